@@ -1,0 +1,51 @@
+"""Mixed and hierarchical models: MCMC's answer, faster than the biased methods."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from platewise.api import fit, load
+from platewise.errors import DataError, FileError, FormulaError, ModelError, PlatewiseError
+
+if TYPE_CHECKING:
+    from platewise.fitting.engine import LocalIW
+    from platewise.interop.hierarchy import HierarchyFit
+    from platewise.mixed.result import MixedFit
+    from platewise.model.groups import Groups
+    from platewise.model.hierarchy import Hierarchy
+    from platewise.report.summary import Summary
+
+__all__ = [
+    "DataError",
+    "FileError",
+    "FormulaError",
+    "Groups",
+    "Hierarchy",
+    "HierarchyFit",
+    "LocalIW",
+    "MixedFit",
+    "ModelError",
+    "PlatewiseError",
+    "Summary",
+    "fit",
+    "load",
+]
+
+# These need JAX or pandas, which `platewise --help` should not wait for.
+_LAZY = {
+    "Groups": "model.groups",
+    "Hierarchy": "model.hierarchy",
+    "HierarchyFit": "interop.hierarchy",
+    "LocalIW": "fitting.engine",
+    "MixedFit": "mixed.result",
+    "Summary": "report.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'platewise' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"platewise.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

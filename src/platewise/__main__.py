@@ -1,0 +1,5 @@
+"""`python -m platewise`."""
+
+from platewise.cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""`fit` and `load`: each hands its argument to the front end that knows it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, overload
+
+from platewise.errors import ModelError
+
+if TYPE_CHECKING:
+    from platewise.fitting.engine import LocalIW
+    from platewise.interop.hierarchy import HierarchyFit
+    from platewise.io.files import PathLike
+    from platewise.mixed.result import MixedFit
+    from platewise.model.groups import Groups
+    from platewise.model.hierarchy import Hierarchy
+
+
+@overload
+def fit(model: str, data: Any, **options: Any) -> "MixedFit": ...
+@overload
+def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": ...
+def fit(  # pyright: ignore[reportInconsistentOverload]
+    model: "str | Hierarchy",
+    data: Any,
+    *,
+    family: str | None = None,
+    ml: bool = False,
+    method: "LocalIW | None" = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> "MixedFit | HierarchyFit":
+    """Fit a model. With no options it chooses its own effort, and ends with a verdict.
+
+    Args:
+        model: A formula such as `"y ~ x + (1 + x | g)"`, or a `Hierarchy`.
+        data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
+            path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`.
+        family: For a formula: `gaussian` (the default), `bernoulli`, `binomial` or `poisson`.
+        ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
+        method: Maximise this bound and stop there, instead of the default, corrected fit.
+        batch_size: The number of groups in a minibatch. Without a `method`, minibatches only
+            find the starting point of the default fit.
+        seed: Seeds every draw. The same seed gives the same fit.
+        progress: Called with a stage's name, the work done in its current pass, and the total.
+
+    Raises:
+        PlatewiseError: If the model, the data or an option cannot be used.
+    """
+    options = {"method": method, "batch_size": batch_size, "progress": progress}
+    if isinstance(model, str):
+        from platewise.mixed import fitting
+
+        name = "gaussian" if family is None else family
+        return fitting.fit(model, data, name, ml=bool(ml), seed=seed, **options)
+
+    from platewise.interop import hierarchy
+
+    if not isinstance(model, hierarchy.Hierarchy):
+        raise ModelError(f"The model must be a formula or a Hierarchy, not {type(model).__name__}.")
+    if family is not None:
+        raise ModelError("A Hierarchy has its own likelihood, so it takes no family.")
+    return hierarchy.fit(model, data, ml=bool(ml), seed=seed, **options)
+
+
+def load(path: "PathLike") -> "MixedFit":
+    """Read a fit that `save` wrote. Nothing in the file is run as code."""
+    from platewise.mixed import result
+
+    return result.load(path)

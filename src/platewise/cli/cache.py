@@ -1,0 +1,32 @@
+"""JAX's compilation cache, in a folder that only this user can write to."""
+
+import os
+from pathlib import Path
+
+_MOST_BYTES = 256 * 2**20
+
+
+def folder() -> Path | None:
+    """Return the private cache folder, or None if there cannot be one.
+
+    Whoever can write to the cache can run code as its user.
+    """
+    try:
+        base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        path = (base if base.is_absolute() else Path.home() / ".cache") / "platewise"
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.lstat()
+    except (OSError, RuntimeError):
+        return None
+    shared = hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022)
+    return None if shared or not os.access(path, os.W_OK) else path
+
+
+def enable() -> None:
+    """Keep compiled programs between runs, unless the user has set up a cache already."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (path := folder()) is not None:
+        jax.config.update("jax_compilation_cache_dir", str(path))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

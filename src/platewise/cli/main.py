@@ -1,0 +1,131 @@
+"""The `platewise` command."""
+
+import io
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from platewise import api
+from platewise.cli import cache
+from platewise.cli.progress import progress_bar
+from platewise.errors import PlatewiseError
+from platewise.io import files
+
+app = typer.Typer(
+    help="Fit mixed models: MCMC's answer, faster than the biased methods.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or Parquet file.")]
+Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
+Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
+
+DEMO_DATA = Path(__file__).with_name("flights.csv")
+DEMO_FORMULA = "late ~ I(hour - 12) + log(distance) + origin + (1 + I(hour - 12) | date)"
+
+
+@app.command()
+def demo(out: Out = None, as_json: Json = False) -> None:
+    """Fit a small real table that comes with the package."""
+    print(
+        "Which flights from New York arrived late in 2013? Each day has its own level of delay,\n"
+        "and its own rate at which delay builds up. This is the same as running:\n\n"
+        f'  platewise fit "{DEMO_DATA}" --family bernoulli \\\n    --formula "{DEMO_FORMULA}"\n',
+        file=sys.stderr,
+    )
+    fit(DEMO_DATA, DEMO_FORMULA, "bernoulli", out=out, as_json=as_json)
+
+
+@app.command()
+def fit(
+    data: Data,
+    formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
+    family: Annotated[
+        str, typer.Option(help="gaussian, bernoulli, binomial or poisson.")
+    ] = "gaussian",
+    ml: Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")] = False,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Fit a mixed model to a table, and print its summary."""
+    files.existing(data)
+    if out is not None:
+        files.check_output(out, data)
+    with progress_bar() as progress:
+        table = _read_while_importing(data, formula)
+        result = api.fit(formula, table, family=family, ml=ml, seed=seed, progress=progress)
+        try:
+            if out is not None:
+                result.save(out)
+        except PlatewiseError:
+            _show(result.summary(), as_json)
+            raise
+    _show(result.summary(), as_json)
+
+
+@app.command()
+def summary(saved: Saved, as_json: Json = False) -> None:
+    """Print the summary of a saved fit."""
+    _show(api.load(saved).summary(), as_json)
+
+
+@app.command()
+def predict(
+    saved: Saved,
+    data: Data,
+    out: Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")] = None,
+    groups: Annotated[
+        str,
+        typer.Option(
+            help="known: use the fitted groups. new: treat all as unseen. zero: no effects."
+        ),
+    ] = "known",
+    seed: Seed = 0,
+) -> None:
+    """Print each row's expected response as CSV: mean, lower, upper."""
+    from platewise.io import sources
+
+    if out is not None:
+        files.check_output(out, saved, data)
+    result = api.load(saved)
+    predictions = result.predict(data, groups=groups, seed=seed)  # type: ignore[arg-type]
+    if result.verdict != "ok":
+        print(f"This fit's verdict is {result.verdict}. See 'platewise summary'.", file=sys.stderr)
+    sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
+
+
+def _read_while_importing(data: Path, formula: str) -> Any:
+    """The reader releases the interpreter, so it can run beside the slow import of JAX."""
+    from platewise.io import sources
+
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(sources.load, data, formula.__contains__)
+        cache.enable()
+        return reading.result()
+
+
+def _show(summary: Any, as_json: bool) -> None:
+    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary)
+
+
+def main() -> None:
+    """Run the command. Bad input ends with a message and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="platewise")
+    except PlatewiseError as error:
+        from platewise.report.summary import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

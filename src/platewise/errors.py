@@ -1,0 +1,52 @@
+"""The errors that platewise raises on purpose."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class PlatewiseError(ValueError):
+    """Input that platewise cannot use. The message names the cause."""
+
+
+class FormulaError(PlatewiseError):
+    """A formula is malformed, or asks for something that is not allowed."""
+
+
+class DataError(PlatewiseError):
+    """A table or an array does not suit the model."""
+
+
+class ModelError(PlatewiseError):
+    """A model, or an option of its fit, is not valid."""
+
+
+class FileError(PlatewiseError):
+    """A file cannot be read or written."""
+
+
+def require_whole_number(name: str, value: Any, *, least: int, most: float = math.inf) -> None:
+    """Refuse an option that is not a whole number in its range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= int(value) <= most):
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ModelError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """Suggest the choice that a misspelt name was meant to be, or list the choices."""
+    choices = list(choices)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    return f"Choose from {listed(choices, most=20)}."
+
+
+def listed(names: Iterable[str], *, most: int = 5) -> str:
+    """Quote the first few names, and count the rest."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(repr(name) for name in names[:most]) + rest

@@ -1,0 +1,1 @@
+"""The global step: optimisers, the correction of the Gaussian, and the verdict."""

@@ -1,0 +1,160 @@
+"""A whole fit of a `Hierarchy`: choose the drivers, run them, and gather the verdict."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from platewise.errors import ModelError, require_whole_number
+from platewise.fitting import correction, minibatch, newton, peak, probes
+from platewise.fitting.marginal import Marginal, Particles, Positions, Progress, Vector
+from platewise.fitting.newton import Curvature
+from platewise.fitting.peak import PILOT_GROUPS, Effort
+from platewise.fitting.verdict import Problem, graded
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Hierarchy, densities
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalIW:
+    """Maximise the local importance-weighted bound with this many particles for each group.
+
+    The fit is by minibatches and is not corrected. One particle gives the ELBO.
+    """
+
+    particles: int = 16
+
+    def __post_init__(self) -> None:
+        require_whole_number("particles", self.particles, least=1)
+
+
+class Result(NamedTuple):
+    """What a fit found, in unconstrained coordinates.
+
+    Attributes:
+        centre: The maximum, or the posterior mean.
+        shape: The Gaussian around it.
+        draws: Draws of the posterior, or of the estimate's sampling distribution.
+        measure: `log_likelihood`, `log_evidence` or `bound`.
+        value: The value of that measure.
+        error: Its Monte Carlo error.
+        tier: `maximum`, `variational`, or the tier of the correction.
+        diagnostics: The numbers behind the verdict.
+        problems: The checks that failed.
+        target: The marginal density, for questions about the groups.
+        particles: Particles that are enough for those.
+    """
+
+    centre: Vector
+    shape: Curvature
+    draws: Positions
+    measure: str
+    value: float
+    error: float
+    tier: str
+    diagnostics: dict[str, float]
+    problems: list[Problem]
+    target: Marginal
+    particles: Particles
+
+    def outcome(self) -> dict[str, Any]:
+        """Return the fields that every summary takes as they are."""
+        return {
+            "measure": self.measure,
+            "value": self.value,
+            "monte_carlo_error": self.error,
+            "inference": self.tier,
+            "diagnostics": self.diagnostics,
+            "problems": self.problems,
+        }
+
+
+def run(
+    model: Hierarchy,
+    data: Groups,
+    *,
+    ml: bool = False,
+    method: LocalIW | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+    effort: Effort | None = None,
+) -> Result:
+    """Fit a model. The options are those of `platewise.fit`."""
+    require_whole_number("seed", seed, least=0)
+    if method is not None and not isinstance(method, LocalIW):
+        raise ModelError(f"method must be None or a method such as LocalIW(16), not {method!r}.")
+    rng, effort, num_groups = np.random.default_rng(seed), effort or Effort(), len(data.sizes)
+    batches = None
+    if batch_size is not None:
+        require_whole_number("batch_size", batch_size, least=1)
+        batches = minibatch.split(rng, num_groups, batch_size)
+    elif method is None and num_groups >= 3 * PILOT_GROUPS:
+        batches = np.split(rng.permutation(num_groups), [PILOT_GROUPS])
+
+    with jax.enable_x64():
+        target = Marginal.of(densities(model, ml=ml), data, batches, progress)
+        start, pilot = target.model.global_start, target
+        if method is not None:
+            return _by_bound(rng, target, method, effort, ml=ml)
+        if batch_size is not None:
+            start = minibatch.train(rng, target, start, peak.first_count(target), ml=ml).mean
+        elif batches is not None:
+            share = len(data.group) / data.sizes[batches[0]].sum()
+            pilot = target.on(target.batches[0], math.sqrt(share * num_groups / PILOT_GROUPS))
+        return _by_sweeps(
+            rng, target, peak.find_peak(rng, target, pilot, start, effort), effort, ml
+        )
+
+
+def _by_sweeps(
+    rng: np.random.Generator, target: Marginal, top: peak.Peak, effort: Effort, ml: bool
+) -> Result:
+    centre, shape, particles = top.position, top.curvature, top.particles
+    height, problems = peak.measure(rng, target, centre, particles.count, effort)
+    if ml:
+        cheap = peak.fresh(rng, peak.first_count(target))
+        problems += top.problems + probes.check_standard_errors(rng, target, centre, shape, cheap)
+        draws, diagnostics = correction.gaussian_draws(rng, centre, shape), {}
+        outcome = ("log_likelihood", height.value, height.error, "maximum")
+    else:
+        # The peak only starts the samplers, whose own checks replace those that it failed.
+        posterior = correction.correct(rng, target, top, height, effort)
+        draws, particles, diagnostics = posterior.draws, posterior.particles, posterior.diagnostics
+        centre, problems = draws.mean(axis=0), problems + posterior.problems
+        outcome = ("log_evidence", posterior.log_evidence, posterior.error, posterior.tier)
+    local = {"particles": particles.count, "worst_group_effective_size": height.effective_size}
+    return Result(centre, shape, draws, *outcome, local | diagnostics, problems, target, particles)
+
+
+def _by_bound(
+    rng: np.random.Generator, target: Marginal, method: LocalIW, effort: Effort, *, ml: bool
+) -> Result:
+    """Train on the bound, then judge its answer against the true marginal density."""
+    q = minibatch.train(rng, target, target.model.global_start, method.particles, ml=ml)
+    bound, error = minibatch.estimate_bound(rng, target, q, method.particles, ml=ml)
+    particles = peak.fresh(rng, 4 * max(peak.first_count(target), method.particles))
+    here, shape = newton.first_sweep(target, q.mean, particles), Curvature(q.root)
+    height, problems = peak.measure(rng, target, q.mean, peak.first_count(target), effort)
+    step = "Use more particles, or leave out the method to get the corrected fit."
+    if ml:
+        shape = newton.curvature(target, here, particles, shape)
+        bias = shape.distance(here.gradient)
+        problems += probes.check_standard_errors(rng, target, q.mean, shape, particles)
+    else:
+        found = probes.probe(rng, target, q.mean, shape, particles)
+        bias = float(np.abs(here.gradient @ q.root + found.shift).max())
+        cause = "The posterior of the global parameters is not the Gaussian that was fitted."
+        problems += graded(found.spread, 0.25, 1, cause, "Leave out the method to correct it.")
+    cause = f"The bound's optimum is about {bias:.2g} sd from the true answer."
+    problems += graded(bias, 0.25, 0.5, cause, step)
+    diagnostics = {
+        "particles": method.particles,
+        "worst_group_effective_size": height.effective_size,
+    }
+    draws, tier = correction.gaussian_draws(rng, q.mean, shape), "maximum" if ml else "variational"
+    return Result(
+        q.mean, shape, draws, "bound", bound, error, tier, diagnostics, problems, target, particles
+    )

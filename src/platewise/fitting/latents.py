@@ -1,0 +1,110 @@
+"""The posterior of each group's z: joint draws with theta, or moments given theta."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
+from platewise.local.importance import Estimate
+from platewise.model.layout import Part
+from platewise.montecarlo.weights import normalise
+
+_PARTICLES_AT_ONCE = 2**22
+
+
+class Moments(NamedTuple):
+    """The first three moments of z given theta.
+
+    z = mean + root x, where x has unit covariance and the third moments `skew`.
+    """
+
+    mean: Float[np.ndarray, "size groups"]
+    root: Float[np.ndarray, "size size groups"]
+    skew: Float[np.ndarray, "size size size groups"]
+
+
+def joint_draws(
+    seed: int, target: Marginal, positions: Positions, count: int
+) -> Float[np.ndarray, "points size groups"]:
+    """For each theta, draw every group's z by resampling fresh particles."""
+    rng = np.random.default_rng(seed)
+
+    def pick(z: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+        cumulative = np.cumsum(normalise(log_weights), axis=0)
+        chosen = np.sum(cumulative[:-1] < rng.random(z.shape[2]), axis=0)
+        return z[:, chosen, np.arange(z.shape[2])]
+
+    particles = [Particles(count, int(each)) for each in rng.integers(2**32, size=len(positions))]
+    target = target.during("Drawing group effects")
+    return np.stack(_over_particles(target, positions, particles, pick))
+
+
+def moments(seed: int, target: Marginal, position: Vector, count: int) -> Moments:
+    """Return the weighted moments of the particles at one theta."""
+    size = len(target.model.local_start)
+
+    def summarise(z: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+        weights = normalise(log_weights)
+        mean = np.einsum("akg,kg->ag", z, weights)
+        centred = z - mean[:, None]
+        covariance = np.einsum("akg,bkg->gab", centred * weights, centred)
+        jitter = 1e-10 * np.einsum("gaa->ga", covariance)[:, None] + 1e-30
+        root = np.linalg.cholesky(covariance + jitter * np.eye(size))
+        standard = np.einsum("gab,bkg->akg", np.linalg.inv(root), centred)
+        skew = np.einsum("akg,bkg,ckg->abcg", standard * weights, standard, standard)
+        return np.concatenate([mean, root.reshape(-1, size**2).T, skew.reshape(size**3, -1)])
+
+    target = target.during("Summarising group effects")
+    [flat] = _over_particles(target, position[None], [Particles(count, seed)], summarise)
+    mean, root, skew = np.split(flat, [size, size + size**2])
+    return Moments(mean, root.reshape(size, size, -1), skew.reshape(size, size, size, -1))
+
+
+def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points size groups"]:
+    """Return every group's mode at each theta."""
+
+    def read(part: Part, estimate: Estimate) -> np.ndarray:
+        return np.asarray(estimate.mode).take(part.leaders, axis=1)
+
+    with jax.enable_x64():
+        requests = [target.request(Particles(1, 0), False, range(0))] * len(positions)
+        visits = target.visit(positions, requests, read)
+        found = np.stack([np.concatenate(outcomes, axis=1) for _, outcomes in visits])
+    return found[:, :, np.argsort(target.groups)]
+
+
+def _over_particles(
+    target: Marginal,
+    positions: Positions,
+    particles: list[Particles],
+    reduce: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> list[np.ndarray]:
+    """Reduce each group's particles and log weights at each theta. Groups are the last axis."""
+
+    def read(part: Part, estimate: Estimate) -> tuple[np.ndarray, ...]:
+        arrays = estimate.z, estimate.log_weights
+        return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)
+
+    blocks = particles[0].num_blocks
+    per_part = particles[0].count * max(len(part.groups) for part in target.parts)
+    stride = max(_PARTICLES_AT_ONCE // per_part, 1)
+    pieces: list[list[np.ndarray]] = [[] for _ in particles]
+    with jax.enable_x64():
+        requests = [
+            target.request(each, False, range(block, block + 1))
+            for each in particles
+            for block in range(blocks)
+        ]
+        for first in range(0, len(target.parts), stride):
+            some = target.on(target.parts[first : first + stride], 1.0)
+            visits = some.visit(np.repeat(positions, blocks, axis=0), requests, read)
+            for piece in pieces:
+                by_block = [next(visits)[1] for _ in range(blocks)]
+                for outcomes in zip(*by_block, strict=True):
+                    z, log_weights = zip(*outcomes, strict=True)
+                    piece.append(reduce(np.concatenate(z, axis=1), np.concatenate(log_weights)))
+    order = np.argsort(target.groups)
+    return [np.concatenate(piece, axis=-1)[..., order] for piece in pieces]

@@ -1,0 +1,190 @@
+"""Find the peak of the marginal density, with as many particles as it turns out to need."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.fitting import newton
+from platewise.fitting.marginal import Marginal, Particles, Sweep, Vector
+from platewise.fitting.newton import Curvature
+from platewise.fitting.verdict import Problem, graded
+from platewise.local.importance import BLOCK
+
+PILOT_GROUPS = 10_000
+_STEADY = 0.1
+_FEWEST_EFFECTIVE = 4.0
+_FREE_WORK = 5e6
+_SIMPLIFY = "Simplify the model, or look for groups with extreme data."
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """The most that a fit spends before it gives a verdict other than `ok`."""
+
+    particles: int = 16_384
+    row_particles: float = 4e9
+    steps: int = 200
+    importance_draws: int = 8192
+    chain_iterations: int = 1600
+
+    def allows(self, count: int, target: Marginal) -> bool:
+        return count <= self.particles and count * target.num_rows <= self.row_particles
+
+
+class Peak(NamedTuple):
+    """The maximum, and the Gaussian around it.
+
+    Attributes:
+        position: The estimate, from fresh particles.
+        curvature: The true curvature there.
+        particles: Particles that were found to be enough.
+        problems: The checks that failed.
+    """
+
+    position: Vector
+    curvature: Curvature
+    particles: Particles
+    problems: list[Problem]
+
+
+class Value(NamedTuple):
+    """A log density, its Monte Carlo error, and the worst group's effective sample size."""
+
+    value: float
+    error: float
+    effective_size: float
+
+
+def fresh(rng: np.random.Generator, count: int) -> Particles:
+    """Return particles that have not been used before."""
+    return Particles(count, int(rng.integers(2**32)))
+
+
+def first_count(target: Marginal) -> int:
+    """Return the number of particles to begin with, which grows with the size of z."""
+    return BLOCK << min(max(len(target.model.local_start) - 2, 0), 3)
+
+
+def find_peak(
+    rng: np.random.Generator, target: Marginal, pilot: Marginal, start: Vector, effort: Effort
+) -> Peak:
+    """Maximise, then raise the particle count until fresh particles stop moving the estimate.
+
+    `pilot` is the target itself, or a random sample of its groups that gets close cheaply.
+    """
+    target, pilot = target.during("Finding the peak"), pilot.during("Finding the peak")
+    particles = fresh(rng, first_count(target))
+    # The sample's own noise exceeds the error of a single block of particles.
+    rough = particles if pilot.weight == 1 else particles._replace(count=BLOCK)
+    here = newton.first_sweep(pilot, start, rough)
+    guess = newton.first_curvature(pilot, here, rough)
+    if pilot.weight != 1:
+        here, guess = newton.ascend(
+            pilot, here, guess, rough, tolerance=0.5, most_steps=effort.steps
+        )
+        guess = newton.curvature(pilot, here, rough, guess)
+        here = newton.first_sweep(target, here.position, particles)
+    while True:
+        here, guess = _maximise(target, pilot, here, guess, particles, effort)
+        check = target.during("Checking with fresh draws").sweep(
+            here.position, fresh(rng, _check_count(target, particles.count))
+        )
+        move = guess.distance(check.gradient - here.gradient) if check.value > -np.inf else np.inf
+        if move <= _STEADY or not effort.allows(8 * particles.count, target):
+            break
+        particles = fresh(rng, 4 * particles.count)
+        retry = target.sweep(here.position, particles)
+        if retry.value == -np.inf:
+            break
+        here = retry
+
+    remaining = guess.distance(here.gradient) if guess.ascent is None else np.inf
+    cause = "The search for the maximum did not converge."
+    problems = graded(remaining, _STEADY, 0.5, cause, _SIMPLIFY)
+    cause = f"With {particles.count} particles a group, the estimate still moves by {move:.2g} sd."
+    problems += graded(move, 2 * _STEADY, 0.5, cause, _SIMPLIFY)
+    position = here.position
+    if not problems:
+        position = position + guess.step(check.gradient)
+    return Peak(position, guess, particles, problems)
+
+
+def _check_count(target: Marginal, count: int) -> int:
+    """Return at least twice the count, and more where more cost next to nothing."""
+    free = 1 << max(int(math.log2(_FREE_WORK / target.num_rows)), 0)
+    return max(2 * count, min(free, 16 * count))
+
+
+def _maximise(
+    target: Marginal,
+    pilot: Marginal,
+    here: Sweep,
+    guess: Curvature,
+    particles: Particles,
+    effort: Effort,
+) -> tuple[Sweep, Curvature]:
+    """Alternate BFGS with the true Hessian until that agrees that this is a maximum."""
+    tolerance = min(max(1e-7 * target.num_rows, 1e-4), 0.05)
+    for _ in range(4):
+        here, guess = newton.ascend(
+            target, here, guess, particles, tolerance=tolerance, most_steps=effort.steps
+        )
+        guess = _true_curvature(target, pilot, here, particles, guess)
+        if guess.ascent is not None:
+            step = guess.ascent / max(1, np.abs(guess.ascent).max())
+            step *= 1 if step @ here.gradient >= 0 else -1
+            here = newton.line_search(target, here, step, particles) or here
+        elif guess.distance(here.gradient) < max(2 * tolerance, 0.01):
+            break
+    return here, guess
+
+
+def _true_curvature(
+    target: Marginal, pilot: Marginal, here: Sweep, particles: Particles, guess: Curvature
+) -> Curvature:
+    """Take the Hessian from the pilot groups if their scores show them to be typical.
+
+    The scores' outer products are noisier than the Hessian, so a sample that reproduces the
+    standard errors from them does better still on the real ones.
+    """
+    if pilot.weight != 1:
+        sample = pilot.sweep(here.position, particles)
+        ratio = newton.from_precision(sample.outer).sd / newton.from_precision(here.outer).sd
+        if np.abs(ratio - 1).max() < 0.04:
+            return newton.curvature(pilot, sample, particles, guess)
+    return newton.curvature(target, here, particles, guess)
+
+
+def measure(
+    rng: np.random.Generator, target: Marginal, position: Vector, count: int, effort: Effort
+) -> tuple[Value, list[Problem]]:
+    """Estimate the log density from two fresh sets of particles, and its error from their gap.
+
+    The logarithm of a mean is too low by half its relative variance, group by group. The same
+    gap estimates that variance, so the bias is added back.
+    """
+    target = target.during("Measuring the likelihood")
+    count = _check_count(target, count)
+    wanted = 0.02 + 0.003 * math.sqrt(len(target.groups))
+    while True:
+        first, second = (target.sweep(position, fresh(rng, count), gradient=False) for _ in "12")
+        with np.errstate(invalid="ignore"):
+            half_gap = (second.group_values - first.group_values) / 2
+            variance = float(np.sum(np.tanh(half_gap) ** 2))
+            averaging = np.sum(np.logaddexp(half_gap, -half_gap) - math.log(2))
+            value = (first.value + second.value + variance) / 2 + float(averaging)
+        sizes = np.nan_to_num(first.effective_sizes + second.effective_sizes)
+        result = Value(value, math.sqrt(variance), float(sizes.min()))
+        enough = result.error <= wanted and result.effective_size >= _FEWEST_EFFECTIVE
+        # More particles cannot help a group whose mode was not found.
+        if enough or result.effective_size == 0 or not effort.allows(2 * count, target):
+            break
+        count *= 4 if result.error > 3 * wanted and effort.allows(4 * count, target) else 2
+
+    poor = int(np.sum(sizes < _FEWEST_EFFECTIVE))
+    cause = f"The proposal is poor in {poor} of the groups, even with {2 * count} particles."
+    problems = graded(poor, 0, 0.01 * len(sizes), cause, _SIMPLIFY)
+    cause = f"The log-likelihood's Monte Carlo error is {result.error:.2g}."
+    return result, problems + graded(result.error, 5 * wanted, 50 * wanted, cause, _SIMPLIFY)

@@ -1,0 +1,83 @@
+"""Check a Gaussian against the marginal density, from a few gradients.
+
+In coordinates x where the Gaussian is standard, the residual r(x) = gradient + x is zero if
+it is exact. The mean of r is the shift of the true mean. What is left measures the rest:
+a skewness of g gives a spread of 0.7 g, and moves a 2.5% quantile by 0.47 g sd.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.fitting.marginal import Marginal, Particles, Vector
+from platewise.fitting.newton import Curvature
+from platewise.fitting.verdict import Problem
+
+# The normal quantiles at the middles of eight equal parts of the half line.
+_MAGNITUDES = np.array([0.078, 0.237, 0.402, 0.579, 0.776, 1.010, 1.318, 1.863])
+
+
+class Probes(NamedTuple):
+    """Mirrored pairs of standardised points, with the log weights and residuals there."""
+
+    log_weights: np.ndarray
+    residuals: np.ndarray
+
+    def extend(self, more: "Probes") -> "Probes":
+        return Probes(*(np.concatenate(pair) for pair in zip(self, more, strict=True)))
+
+    @property
+    def shift(self) -> Vector:
+        return self.residuals.mean(axis=0)
+
+    @property
+    def spread(self) -> float:
+        finite = np.isfinite(self.log_weights).all()
+        return float(self.residuals.std(axis=0).max()) if finite else math.inf
+
+
+def probe(
+    rng: np.random.Generator,
+    target: Marginal,
+    centre: Vector,
+    shape: Curvature,
+    particles: Particles,
+) -> Probes:
+    """Probe a Latin hypercube, so that every axis is visited near the centre and far out.
+
+    Values and gradients are relative to those at the centre, so that the particles' own
+    error cancels and a few particles are enough.
+    """
+    magnitudes = _MAGNITUDES / math.sqrt(np.mean(_MAGNITUDES**2))
+    half = rng.permuted(np.tile(magnitudes[:, None], len(centre)), axis=0)
+    half *= rng.choice([-1, 1], half.shape)
+    points = np.concatenate([np.zeros((1, len(centre))), half, -half])
+    values, slopes = target.evaluate(centre + points @ shape.root.T, particles, gradient=True)
+    slopes = slopes @ shape.root
+    with np.errstate(invalid="ignore"):
+        log_weights = values - values[0] - points @ slopes[0] + 0.5 * np.sum(points**2, axis=1)
+    return Probes(log_weights[1:], (slopes - slopes[0] + points)[1:])
+
+
+def check_standard_errors(
+    rng: np.random.Generator,
+    target: Marginal,
+    centre: Vector,
+    shape: Curvature,
+    particles: Particles,
+) -> list[Problem]:
+    """Check that the likelihood falls away from its maximum roughly as the curvature says.
+
+    It does not if a parameter is infinite or unidentified, and the curvature is then an
+    accident of where the search stopped.
+    """
+    size = len(centre)
+    step = shape.root @ rng.choice([-1, 1], size)
+    points = centre + np.outer([0, 1, -1], step)
+    values = target.evaluate(points, particles, gradient=False)[0]
+    flat = np.any(shape.sd > 1e4 * np.maximum(1, np.abs(centre)))
+    if not flat and values[1:].min() > values[0] - (20 + 3 * size):
+        return []
+    cause = "The likelihood has no clear maximum: a parameter is infinite or not identified."
+    return [Problem("unreliable", cause, "Fit the posterior instead, or simplify the model.")]

@@ -1,0 +1,1 @@
+"""The front end for models written as JAX functions."""

@@ -1,0 +1,1 @@
+"""Tables in, and saved fits in and out."""

@@ -1,0 +1,162 @@
+"""Files and data frames as Arrow columns, and results back out to files."""
+
+import glob
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from platewise.errors import DataError, FileError
+from platewise.io.files import PathLike, existing, replacing
+
+Wanted = Callable[[str], bool]
+
+_PARQUET = (".parquet", ".pq")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods")
+
+
+class Source(NamedTuple):
+    """The wanted columns of a table.
+
+    Attributes:
+        names: The names of all its columns, wanted or not.
+        columns: The wanted ones.
+        num_rows: Its number of rows.
+        untyped: Whether every cell is the text of a file, so that its type is ours to decide.
+    """
+
+    names: list[str]
+    columns: dict[str, pa.Array]
+    num_rows: int
+    untyped: bool
+
+
+def load(table: Any, wanted: Wanted) -> Source:
+    """Read a path, a pandas, Polars or Arrow table, or a mapping of names to columns."""
+    if isinstance(table, Source):
+        return table
+    if isinstance(table, str) or hasattr(table, "__fspath__"):
+        path = existing(table)
+        if path.suffix.lower() in _SPREADSHEETS:
+            raise FileError(f"{str(path)!r} is a spreadsheet. Save it as CSV or Parquet.")
+        return (_parquet if path.suffix.lower() in _PARQUET else _csv)(path, wanted)
+    if isinstance(table, Mapping):
+        return _from_columns([(str(name), column) for name, column in table.items()], wanted)
+    if hasattr(table, "iloc") and hasattr(table, "columns"):
+        return _from_columns([(str(name), column) for name, column in table.items()], wanted)
+    if hasattr(table, "__arrow_c_stream__") and hasattr(table, "schema"):
+        arrow = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
+        return _from_arrow(arrow, arrow.column_names, wanted)
+    raise DataError(
+        "The data must be a pandas, Polars or Arrow table, a dictionary of columns, or the "
+        f"path of a CSV or Parquet file, not {type(table).__name__}."
+    )
+
+
+def _csv(path: Path, wanted: Wanted) -> Source:
+    import duckdb
+
+    if path.stat().st_size == 0:
+        raise DataError(f"{str(path)!r} is empty.")
+    # The header is read as a row, because DuckDB would rename names that differ only in case.
+    query = """from read_csv(?, header = false, all_varchar = true, quote = '"', escape = '"',
+        comment = '', nullstr = ['', 'NA', ' NA'], allow_quoted_nulls = false,
+        hive_partitioning = false)"""
+    try:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+            connection.execute("set enable_progress_bar = false")
+            connection.execute(query, [glob.escape(str(path.absolute()))])
+            cells = _wanted_cells(pa.RecordBatchReader.from_stream(connection.arrow()), wanted)
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
+        raise FileError(
+            f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with the same number of "
+            f"cells in every row. The reader said: {reason[:400]}"
+        ) from error
+    return cells
+
+
+def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
+    """Name the columns by the first row that is not empty, and keep the wanted ones."""
+    names, kept, num_rows = [], [], 0
+    for batch in batches:
+        while batch.num_rows and not any(names):
+            names = [(column[0].as_py() or "").strip() for column in batch.columns]
+            batch = batch.slice(1)
+        if any(names):
+            kept.append(batch.select([index for index, name in enumerate(names) if wanted(name)]))
+            num_rows += batch.num_rows
+    columns = pa.Table.from_batches(kept).columns if kept else []
+    chosen = dict(zip(filter(wanted, names), columns, strict=True))
+    return Source(names, {name: _whole(each) for name, each in chosen.items()}, num_rows, True)
+
+
+def _parquet(path: Path, wanted: Wanted) -> Source:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            names = file.schema_arrow.names
+            source = _from_arrow(file.read(list(filter(wanted, names))), names, wanted)
+            return source._replace(num_rows=file.metadata.num_rows)
+    except (pa.ArrowException, OSError) as error:
+        raise FileError(f"Cannot read {str(path)!r} as Parquet: {error}") from error
+
+
+def _from_arrow(table: pa.Table, names: list[str], wanted: Wanted) -> Source:
+    described = (table.schema.pandas_metadata or {}).get("columns", [])
+    declared = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
+    columns = {
+        name: _whole(column, declared=name in declared)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if wanted(name)
+    }
+    return Source(names, columns, table.num_rows, False)
+
+
+def _from_columns(items: list[tuple[str, Any]], wanted: Wanted) -> Source:
+    lengths = {len(column) if hasattr(column, "__len__") else None for _, column in items}
+    if len(lengths) > 1 or None in lengths:
+        raise DataError("Every column must be a sequence, and all must have one length.")
+    columns = {name: _convert(column) for name, column in items if wanted(name)}
+    return Source([name for name, _ in items], columns, max(lengths, default=0) or 0, False)  # type: ignore[type-var]
+
+
+def _convert(column: Any) -> pa.Array:
+    import pandas as pd
+
+    try:
+        array = pa.array(column, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError):
+        # Mixed types: as text, a stray word can be found and its row named.
+        array = pa.array(pd.Series(list(column), dtype=object).astype("string"))
+    return _whole(array, declared=isinstance(getattr(column, "dtype", None), pd.CategoricalDtype))
+
+
+def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.Array:
+    """Return one array, which is a dictionary only if the column declares its levels' order."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if pa.types.is_dictionary(array.type) and not (declared or array.type.ordered):
+        array = array.dictionary_decode()
+    return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+
+
+def write_table(columns: Mapping[str, Any], destination: PathLike | Any) -> None:
+    """Write numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
+    from pyarrow import csv, parquet
+
+    table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
+
+    def write_csv(stream: Any) -> None:
+        stream.write((",".join(columns) + "\n").encode())
+        csv.write_csv(table, stream, csv.WriteOptions(include_header=False))
+
+    if hasattr(destination, "write"):
+        write_csv(destination)
+        return
+    with replacing(destination) as scratch, scratch.open("wb") as stream:
+        if Path(destination).suffix.lower() in _PARQUET:
+            parquet.write_table(table, stream)
+        else:
+            write_csv(stream)

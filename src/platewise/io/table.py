@@ -1,0 +1,208 @@
+"""What a table's cells mean: which are missing, which are numbers and which are labels."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+
+from platewise.errors import DataError, nearest
+from platewise.io.sources import Source
+
+pc: Any = pyarrow.compute  # Its functions are made at import, so they have no types.
+
+_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+_GROUPED = r"^[-+]?[1-9]\d{{0,2}}{}\d{{3}}$"
+# Numbers dressed as currency, percentages, thousands or dates.
+_DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
+_BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
+_FEW_LEVELS = 12
+_MOST_LEVELS = 200
+
+
+class Labels(NamedTuple):
+    """A column as codes into its levels.
+
+    Attributes:
+        codes: Each row's level.
+        levels: The levels in use, in their declared order or else sorted.
+        numeric: Whether the column's own type was a number.
+    """
+
+    codes: np.ndarray
+    levels: list[str]
+    numeric: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Some rows of a source. Every value that it returns is for those rows only."""
+
+    source: Source
+    rows: np.ndarray
+    _cells: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
+    _parsed: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(source: Source) -> "Table":
+        return Table(source, np.arange(source.num_rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, keep: np.ndarray) -> "Table":
+        return dataclasses.replace(self, rows=self.rows[keep])
+
+    def place(self, position: int | np.integer) -> str:
+        """Name a row as the user would count it, from 1 and without the header."""
+        return f"row {self.rows[position] + 1}"
+
+    def missing(self, name: str) -> np.ndarray:
+        numbers = self._plain_numbers(name)
+        if numbers is not None:
+            return self._chosen(np.isnan(numbers))
+        return self._chosen(self._column(name).is_null().to_numpy(zero_copy_only=False))
+
+    def is_factor(self, name: str) -> bool:
+        """Decide whether a column holds labels, and refuse one that may be spoilt numbers."""
+        column = self._column(name)
+        if pa.types.is_dictionary(column.type):
+            return True
+        if not _is_text(column) or self._plain_numbers(name) is not None:
+            return False
+        codes, levels, _ = self.labels(name)
+        is_number = np.array([re.match(_NUMBER, level) is not None for level in levels])
+        words = [level for level, number in zip(levels, is_number, strict=True) if not number]
+        whole = not any(mark in level for level in levels for mark in ".,")
+        if not words:
+            return not self.source.untyped and whole and len(levels) <= _FEW_LEVELS
+        if len(levels) <= _FEW_LEVELS and whole and all(map(_BAND.fullmatch, words)):
+            return True
+        dressed = np.array([_DRESSED.fullmatch(level) is not None for level in levels])
+        if np.mean(is_number[codes]) >= 0.5:
+            return False
+        if np.mean(dressed[codes]) >= 0.5 and not all(map(_BAND.fullmatch, words)):
+            return False
+        if is_number.sum() > max(len(words), 2):
+            return False
+        if len(levels) > _MOST_LEVELS:
+            raise DataError(
+                f"Column {name!r} is text with {len(levels)} different values, such as "
+                f"{words[0]!r}. If it really is a fixed factor, write C({quoted(name)})."
+            )
+        return True
+
+    def numbers(self, name: str) -> np.ndarray:
+        """Return a column as finite numbers."""
+        numbers = self._plain_numbers(name)
+        numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
+        if not np.isfinite(numbers).all():
+            position = np.argmin(np.isfinite(numbers))
+            raise DataError(f"Column {name!r} is {numbers[position]} in {self.place(position)}.")
+        return numbers
+
+    def labels(self, name: str) -> Labels:
+        """Return a column as labels, exactly as they are written."""
+        column = self._column(name)
+        column = column if len(self) == len(column) else column.take(self.rows)
+        declared = pa.types.is_dictionary(column.type)
+        encoded = column if declared else column.dictionary_encode()
+        codes, values = encoded.indices.to_numpy(zero_copy_only=False), encoded.dictionary
+        if declared:
+            order = np.flatnonzero(np.bincount(codes, minlength=len(values)))
+        else:
+            keys = {"text": values}
+            if self.source.untyped and (numbers := _cast(values)) is not None:
+                keys = {"number": numbers, **keys}
+            order = pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]).to_numpy()
+        rank = np.zeros(len(values), np.intp)
+        rank[order] = np.arange(len(order))
+        values = values.take(order)
+        floating = pa.types.is_floating(values.type)
+        levels = list(map(str, values.to_numpy() if floating else values.to_pylist()))
+        return Labels(rank[codes], levels, floating or pa.types.is_integer(values.type))
+
+    def _chosen(self, values: np.ndarray) -> np.ndarray:
+        return values if len(self) == len(values) else values[self.rows]
+
+    def _column(self, name: str) -> pa.Array:
+        """Return a column, with its text trimmed and its blank cells missing."""
+        if name not in self._cells:
+            if name not in self.source.columns:
+                hint = nearest(name, self.source.names)
+                raise DataError(f"The formula uses {name!r}, which is not in the data. {hint}")
+            if self.source.names.count(name) > 1:
+                raise DataError(f"The data have more than one column called {name!r}.")
+            column = self.source.columns[name]
+            if pa.types.is_nested(column.type):
+                raise DataError(f"Column {name!r} holds {column.type}, not single values.")
+            if _is_text(column):
+                column = pc.utf8_trim_whitespace(column)
+                blank = pc.equal(pc.binary_length(column), 0)
+                column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
+            self._cells[name] = column
+        return self._cells[name]
+
+    def _plain_numbers(self, name: str) -> np.ndarray | None:
+        """Return the whole column as numbers, if it is written in the usual way."""
+        if name not in self._parsed:
+            column, numbers = self._column(name), None
+            if _is_text(column) and self.source.untyped:
+                numbers = _cast(column)
+                if numbers is None and _all_match(column.unique(), "(?i)^(true|false)$"):
+                    numbers = _cast(column.cast(pa.bool_()))
+            elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
+                numbers = _cast(column)
+            self._parsed[name] = numbers
+        return self._parsed[name]
+
+    def _local_numbers(self, name: str) -> np.ndarray:
+        """Read text with decimal commas, or say which cell is not a number."""
+        column = self._column(name)
+        advice = f"Correct it, or write C({quoted(name)}) if the column is a factor."
+        if pa.types.is_temporal(column.type):
+            raise DataError(f"Column {name!r} holds dates or times. Turn them into numbers first.")
+        column = column.cast(pa.large_string())
+
+        def first(flags: pa.Array) -> str:
+            row = pc.index(flags, True).as_py()
+            return f"Column {name!r} has {column[row].as_py()!r} in row {row + 1}"
+
+        stray = pc.invert(pc.match_substring_regex(column, _NUMBER))
+        if pc.any(stray).as_py():
+            raise DataError(f"{first(stray)}, which is not a plain number. {advice}")
+        commas = pc.match_substring(column, ",")
+        if pc.any(commas).as_py():
+            points = pc.any(pc.match_substring(column, ".")).as_py()
+            if points or _all_match(column.filter(commas), _GROUPED.format(",")):
+                raise DataError(
+                    f"{first(commas)}, where the comma could mark decimals or thousands. "
+                    "Save the numbers with a decimal point and no thousands separator."
+                )
+        numbers = _cast(pc.replace_substring(column, ",", "."))
+        assert numbers is not None
+        return numbers
+
+
+def quoted(name: str) -> str:
+    """Write a column's name as a formula needs it."""
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def _is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def _all_match(text: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
+
+
+def _cast(column: pa.Array) -> np.ndarray | None:
+    try:
+        # Arrow only reports a failure after trying every cell, which is slow for text.
+        column[:64].cast(pa.float64(), safe=False)
+        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None

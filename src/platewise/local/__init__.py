@@ -1,0 +1,1 @@
+"""The local step: a proposal for each group, and the estimate that tightens it."""

@@ -1,0 +1,52 @@
+"""Linear algebra on one small matrix for each lane, with the lane as the last axis.
+
+LAPACK, called once for each matrix, would cost as much as the rest of a sweep.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+Matrices = Float[Array, "size size lanes"]
+Vectors = Float[Array, "size lanes"]
+
+
+def times(matrix: Matrices, vector: Vectors) -> Vectors:
+    return jnp.sum(matrix * vector[None], axis=1)
+
+
+def transpose_times(matrix: Matrices, vector: Vectors) -> Vectors:
+    return jnp.sum(matrix * vector[:, None], axis=0)
+
+
+def product(left: Matrices, right: Float[Array, "size n lanes"]) -> Float[Array, "size n lanes"]:
+    return jnp.sum(left[:, :, None] * right[None], axis=1)
+
+
+def transpose(matrix: Matrices) -> Matrices:
+    return jnp.swapaxes(matrix, 0, 1)
+
+
+def identity(like: Matrices) -> Matrices:
+    return jnp.broadcast_to(np.eye(len(like), dtype=like.dtype)[:, :, None], like.shape)
+
+
+def inverse_cholesky(matrix: Matrices) -> Matrices:
+    """Return the lower-triangular R with R A R' = I, by elimination on [A | I].
+
+    A pivot that is not positive is replaced by its size, so R' R is always positive
+    definite and always gives a direction of ascent.
+    """
+    size = len(matrix)
+    row = np.arange(size)[:, None, None]
+
+    def eliminate(pivot: Array, augmented: Array) -> Array:
+        leading = lax.dynamic_index_in_dim(augmented, pivot, keepdims=False)
+        height = jnp.abs(lax.dynamic_index_in_dim(leading, pivot))
+        leading = (leading * lax.rsqrt(jnp.maximum(height, 1e-20)))[None]
+        reduced = augmented - leading[0, :size, None] * leading
+        return jnp.where(row == pivot, leading, jnp.where(row > pivot, reduced, augmented))
+
+    augmented = jnp.concatenate([matrix, identity(matrix)], axis=1)
+    return lax.fori_loop(0, size, eliminate, augmented)[:, size:]

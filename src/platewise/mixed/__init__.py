@@ -1,0 +1,1 @@
+"""The front end for mixed models written as formulas."""

@@ -1,0 +1,83 @@
+"""Orthonormal coordinates for a design, so that its units and origin do not matter."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.errors import DataError
+from platewise.mixed.design import Matrix
+
+_COLLINEAR = 1e-6
+_ROUNDING = 1e-13
+
+
+class Basis(NamedTuple):
+    """A design's independent columns X, with X = Q `triangle` and Q'Q = n I.
+
+    Attributes:
+        kept: Which columns are not combinations of earlier ones.
+        triangle: The upper-triangular map from Q to them.
+        mean: Their means.
+        sd: Their standard deviations, dividing by n - 1.
+        aliases: Each other column, as a combination of them.
+        constant: The combination of them that is 1 in every row, if there is one.
+    """
+
+    kept: np.ndarray
+    triangle: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    aliases: np.ndarray
+    constant: np.ndarray | None
+
+
+def orthonormalise(matrix: Matrix) -> tuple[Basis, np.ndarray]:
+    """Return the basis and Q.
+
+    One pass gives the centred cross-products. A small matrix with the same cross-products as
+    the design then stands in for it, and its last row carries the means without loss.
+    """
+    num_rows = len(matrix.values)
+    # The first row is a shift that is exact for a constant column, where the mean is not.
+    centred = matrix.values - matrix.values[0]
+    shift = np.ones(num_rows) @ centred / num_rows
+    centred -= shift
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean, covariance = matrix.values[0] + shift, centred.T @ centred / num_rows
+    spread = np.sqrt(np.diag(covariance))
+    if not np.isfinite(spread).all():
+        name = matrix.names[np.argmin(np.isfinite(spread))]
+        raise DataError(f"The values of {name!r} are too large to compute with. Rescale them.")
+    unit = np.where(spread > 0, spread, 1)
+    values, vectors = np.linalg.eigh(covariance / np.outer(unit, unit))
+    values = np.where(values > 10 * len(values) * np.finfo(float).eps, values, 0)
+    small = np.vstack([np.sqrt(values)[:, None] * vectors.T * spread, mean])
+
+    directions, kept = np.zeros((len(small), 0)), np.zeros(len(mean), bool)
+    for j, column in enumerate(small.T):
+        rest = _residual(directions, column)
+        if np.linalg.norm(rest) > _COLLINEAR * spread[j] + _ROUNDING * abs(mean[j]):
+            directions, kept[j] = np.column_stack([directions, rest / np.linalg.norm(rest)]), True
+    triangle = np.triu(directions.T @ small[:, kept])
+    inverse, one = np.linalg.inv(triangle), np.eye(len(small))[-1]
+    has_constant = np.linalg.norm(_residual(directions, one)) < _ROUNDING**0.75
+    basis = Basis(
+        kept,
+        triangle,
+        mean[kept],
+        spread[kept] * np.sqrt(num_rows / max(num_rows - 1, 1)),
+        inverse @ directions.T @ small[:, ~kept],
+        inverse @ directions[-1] if has_constant else None,
+    )
+    padded = np.zeros((len(kept), len(inverse)))
+    padded[kept] = inverse
+    orthonormal = centred @ padded
+    orthonormal += directions[-1]
+    return basis, orthonormal
+
+
+def _residual(directions: np.ndarray, column: np.ndarray) -> np.ndarray:
+    # Projecting twice removes what rounding leaves after the first time.
+    for _ in range(2):
+        column = column - directions @ (directions.T @ column)
+    return column

@@ -1,0 +1,149 @@
+"""From a formula and a table to design matrices, for training rows and for new ones."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.parser.types import Factor, Term
+
+from platewise.errors import DataError, FormulaError, listed
+from platewise.io import labels
+from platewise.io.table import Table
+from platewise.mixed import expressions, variables
+from platewise.mixed.expressions import State
+from platewise.mixed.formula import Formula, Terms
+
+
+class Matrix(NamedTuple):
+    """Columns with their names."""
+
+    names: list[str]
+    values: np.ndarray
+
+
+class Matrices(NamedTuple):
+    """The design of some rows.
+
+    Attributes:
+        fixed: The columns of the fixed effects.
+        blocks: The columns of the group effects. Effects are correlated only within a block.
+        offset: The sum of the offsets, or None.
+    """
+
+    fixed: Matrix
+    blocks: list[Matrix]
+    offset: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping:
+    """The known groups. Group i has level `codes[i, j]` of grouping column j."""
+
+    columns: tuple[str, ...]
+    levels: list[list[str]]
+    numeric: list[bool]
+    codes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def labels(self) -> list[np.ndarray]:
+        """Return each grouping column's label for every group."""
+        return [np.array(each, object)[self.codes[:, j]] for j, each in enumerate(self.levels)]
+
+    def find(self, table: Table) -> np.ndarray:
+        """Return each row's group, or -1 if it is not known."""
+        found = [
+            labels.match(table.labels(name), levels, known_numeric=numeric)
+            for name, levels, numeric in zip(self.columns, self.levels, self.numeric, strict=True)
+        ]
+        known = pd.MultiIndex.from_arrays(list(self.codes.T))
+        return known.get_indexer(pd.MultiIndex.from_arrays(found))
+
+
+def learn_grouping(formula: Formula, table: Table) -> tuple[Grouping, np.ndarray]:
+    """Number the groups in the order of their labels, so that the rows' order is irrelevant."""
+    found = [table.labels(name) for name in formula.grouping]
+    group = found[0].codes
+    for more in found[1:]:
+        group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
+    codes = np.zeros((group.max() + 1, len(found)), np.int64)
+    codes[group] = np.column_stack([each.codes for each in found])
+    if len(codes) < 2:
+        raise DataError(
+            f"The grouping factor {formula.group_name!r} has only one level, so variation "
+            "between groups cannot be estimated."
+        )
+    levels, numeric = [each.levels for each in found], [each.numeric for each in found]
+    return Grouping(formula.grouping, levels, numeric, codes), group
+
+
+def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
+    """Keep the rows that have every column, and count the gaps in each."""
+    missing = {name: table.missing(name) for name in columns}
+    keep = ~np.logical_or.reduce([np.zeros(len(table), bool), *missing.values()])
+    return table.where(keep), {
+        name: int(gaps.sum()) for name, gaps in missing.items() if gaps.any()
+    }
+
+
+def training_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
+    """Apply one row mask for the whole formula, and refuse a table that leaves nothing."""
+    columns = [*formula.response.columns, *formula.predictors, *formula.grouping]
+    complete, gaps = complete_rows(table, columns)
+    if not len(table):
+        raise DataError("The table has no rows.")
+    if empty := [name for name, count in gaps.items() if count == len(table)]:
+        raise DataError(f"Column {listed(empty)} is empty.")
+    if not len(complete):
+        raise DataError(f"Every row has a missing value in one of {listed(gaps)}.")
+    return complete, gaps
+
+
+def learn_state(formula: Formula, table: Table) -> State:
+    """Decide which variables are factors. The first call of `matrices` learns the rest."""
+    state: State = {}
+    for variable in formula.variables:
+        if variables.is_factor(variable, table):
+            levels = variables.learn_levels(variable, table, state)
+            if len(levels) < 2:
+                raise DataError(
+                    f"{variable.text} is {levels[0]!r} in every row. Remove it from the formula."
+                )
+    return state
+
+
+def matrices(formula: Formula, table: Table, state: State) -> Matrices:
+    """Build the design of a table's rows, none of which may have a missing value."""
+    values = {each.text: variables.values(each, table, state) for each in formula.variables}
+    blocks = []
+    for term in formula.group_terms:
+        names, columns = _encode(term.terms, values, len(table))
+        single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
+        blocks += [Matrix(names, columns)] if term.correlated else single
+    names = [name for block in blocks for name in block.names]
+    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+        raise FormulaError(
+            f"The group effect {listed(repeated)} appears twice. Write (0 + x | g) for a slope "
+            "without an intercept."
+        )
+    offsets = [expressions.numbers(each, table, state) for each in formula.offsets]
+    offset = np.sum(offsets, axis=0) if offsets else None
+    return Matrices(_encode(formula.fixed, values, len(table)), blocks, offset)
+
+
+def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
+    """Have formulaic code the factors and multiply out the terms, from ready-made values."""
+    if not terms:
+        return Matrix([], np.zeros((num_rows, 0)))
+    intercept = [Factor("1", eval_method="literal")]
+    lookups = [[Factor(each.text, eval_method="lookup") for each in term] for term in terms]
+    spec = formulaic.ModelSpec(
+        formula=formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups]),
+        na_action="ignore",  # type: ignore[arg-type]
+        output="numpy",
+    )
+    encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(num_rows)), context=values)
+    return Matrix(list(encoded.model_spec.column_names), np.asarray(encoded, np.float64))

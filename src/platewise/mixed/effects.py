@@ -1,0 +1,65 @@
+"""The groups' effects, stored without the rows but together with the uncertainty of theta.
+
+Both forms give draws of z'b, for any vector z, that line up with the fit's draws of theta.
+"""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float, Int
+
+NUM_DRAWS = 2048
+
+Groups = Int[np.ndarray, " rows"]
+Columns = Float[np.ndarray, "rows effects"]
+Noise = Float[np.ndarray, "draws effects"]
+Draws = Float[np.ndarray, "rows draws"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """A draw of every group's effects for each draw of theta. It assumes nothing."""
+
+    draws: Float[np.ndarray, "groups effects draws"]
+
+    def contribution(self, groups: Groups, columns: Columns, _: Noise) -> Draws:
+        return np.einsum("re,res->rs", columns, self.draws[groups])
+
+
+@dataclasses.dataclass(frozen=True)
+class Expanded:
+    """Effects that are linear in theta and slightly skewed, for when theta is well determined.
+
+        b = mean + slope t + root (e + skew : (e e' - I) / 6)
+
+    Here t is theta's standardised draw, from `deviations`, and e is standard normal. This is
+    the Cornish-Fisher expansion, and is shrunk to keep the variance.
+    """
+
+    mean: Float[np.ndarray, "groups effects"]
+    slope: Float[np.ndarray, "groups effects theta"]
+    root: Float[np.ndarray, "groups effects effects"]
+    skew: Float[np.ndarray, "groups effects effects effects"]
+    deviations: Float[np.ndarray, "draws theta"]
+
+    def contribution(self, groups: Groups, columns: Columns, noise: Noise) -> Draws:
+        linear = np.einsum("re,ref->rf", columns, self.root[groups])
+        quadratic = (
+            np.einsum("re,refg->rfg", linear, self.skew[groups]).reshape(len(groups), -1) / 6
+        )
+        variance, added = np.sum(linear**2, axis=1), 2 * np.sum(quadratic**2, axis=1)
+        shrink = np.sqrt(variance / np.maximum(variance + added, 1e-300))[:, None]
+        weights = [
+            np.einsum("re,re->r", columns, self.mean[groups])[:, None],
+            np.einsum("re,ret->rt", columns, self.slope[groups]),
+            shrink * linear,
+            shrink * quadratic,
+        ]
+        squares = (noise[:, :, None] * noise[:, None] - np.eye(noise.shape[1])).reshape(
+            len(noise), -1
+        )
+        basis = [np.ones((len(noise), 1)), self.deviations, noise, squares]
+        return np.hstack(weights) @ np.hstack(basis).T
+
+
+Effects = Drawn | Expanded

@@ -1,0 +1,106 @@
+"""The unconstrained vector of a mixed model, and the parameters that it stands for.
+
+The vector holds the fixed effects of the orthonormal design, one diagonal entry for each
+group effect, one entry for each correlation, and log sigma. A group's effects are b = L z
+with z standard normal, so that a variance can reach zero without a funnel.
+
+For maximum likelihood the middle entries are those of L itself, for the orthonormal group
+design: a zero variance is then an ordinary point. For the posterior they are the logs of
+the standard deviations and the inverse tanh of the partial correlations, in which the
+priors are simple.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Vector = Any
+"""A NumPy or JAX array with the parameters on its last axis."""
+
+
+class Natural(NamedTuple):
+    """Parameters in the user's units. `loadings` is L, so the effects' covariance is L L'."""
+
+    coefficients: Vector
+    loadings: Vector
+    sigma: Vector
+
+
+def pairs(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row and column of every correlation, below the diagonal, column by column."""
+    block = np.repeat(np.arange(len(blocks)), blocks)
+    columns, rows = np.nonzero(np.triu(block[:, None] == block, 1))
+    return rows, columns
+
+
+def log_cosh(x: Vector) -> Vector:
+    return x.__array_namespace__().logaddexp(x, -x) - math.log(2)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+    """The map from the unconstrained vector. It works on NumPy and JAX arrays alike.
+
+    Attributes:
+        origin: The coefficients when the vector is zero.
+        to_coefficients: What the vector's first entries add to them.
+        group_triangle: Maps the orthonormal group design to the user's, block by block.
+        unit: The response's scale inside the fit.
+    """
+
+    origin: np.ndarray
+    to_coefficients: np.ndarray
+    group_triangle: np.ndarray
+    unit: float
+    blocks: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    ml: bool = dataclasses.field(metadata={"static": True})
+
+    def split(self, vector: Vector) -> list[Vector]:
+        """Return the fixed effects, the diagonal, the correlations and log sigma (if any)."""
+        sizes = len(self.origin), sum(self.blocks), len(pairs(self.blocks)[0])
+        cuts = [0, *np.cumsum(sizes), None]
+        return [vector[..., start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+
+    def inner_loadings(self, vector: Vector) -> Vector:
+        """Return L for the orthonormal group design, in the fit's own unit."""
+        xp, (_, diagonal, below, _) = vector.__array_namespace__(), self.split(vector)
+        identity, (rows, columns) = np.eye(sum(self.blocks)), pairs(self.blocks)
+        lower = xp.tensordot(below, identity[rows, :, None] * identity[columns, None, :], 1)
+        ones = xp.broadcast_to(identity, lower.shape)
+        if self.ml:
+            return lower + ones * diagonal[..., None]
+        log_remaining = -log_cosh(lower) @ np.triu(np.ones_like(identity), 1)
+        factor = (xp.tanh(lower) + ones) * xp.exp(log_remaining + diagonal[..., None])
+        return self.group_triangle @ factor
+
+    def natural(self, vector: np.ndarray) -> Natural:
+        fixed, _, _, log_sigma = self.split(vector)
+        loadings = np.linalg.solve(self.group_triangle, self.inner_loadings(vector))
+        coefficients = self.origin + fixed @ self.to_coefficients.T
+        return Natural(coefficients, self.unit * loadings, self.unit * np.exp(log_sigma))
+
+    def for_groups(self, vector: Vector) -> dict[str, Any]:
+        """Return what a row's likelihood reads. L comes as each block's columns."""
+        fixed, _, _, log_sigma = self.split(vector)
+        loadings, ends = self.inner_loadings(vector), np.cumsum(self.blocks)
+        columns = tuple(
+            tuple(loadings[end - size : end, j] for j in range(end - size, end))
+            for end, size in zip(ends, self.blocks, strict=True)
+        )
+        return {"fixed": fixed, "loadings": columns, "log_sigma": next(iter(log_sigma), None)}
+
+    def start(self, fixed: np.ndarray, *, has_sigma: bool) -> np.ndarray:
+        """Return a vector in which the orthonormal group effects are independent and modest."""
+        size, (rows, columns) = sum(self.blocks), pairs(self.blocks)
+        diagonal, below = np.full(size, 0.7 / math.sqrt(size)), np.zeros(len(rows))
+        if not self.ml:
+            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * diagonal).T, "r")
+            factor = (upper * np.sign(np.diag(upper))[:, None]).T
+            remaining = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
+            diagonal = np.log(remaining[:, 0])
+            below = np.arcsinh(factor[rows, columns] / remaining[rows, columns + 1])
+        return np.concatenate([fixed, diagonal, below, [math.log(0.7)] * has_sigma])

@@ -1,0 +1,124 @@
+"""Predictions from a fit's draws. They need NumPy only."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from platewise.errors import DataError, ModelError, nearest
+from platewise.fitting.threads import in_parallel
+from platewise.io.table import Table
+from platewise.mixed import design
+from platewise.mixed.design import Grouping
+from platewise.mixed.effects import NUM_DRAWS, Effects
+from platewise.mixed.expressions import State
+from platewise.mixed.families import Family
+from platewise.mixed.formula import Formula
+from platewise.montecarlo.lattice import normal_points
+from platewise.report.summary import INTERVAL
+
+GroupChoice = Literal["known", "new", "zero"]
+
+_ROWS_AT_ONCE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """What a fit keeps in order to predict, apart from the known groups' effects.
+
+    Attributes:
+        state: What the formula's terms learned from the training rows.
+        kept: Which fixed columns have a coefficient.
+        aliases: The others, as the combinations of those that they were in training.
+        coefficients: Draws of the fixed effects.
+        loadings: Draws of a factor of the group effects' covariance.
+    """
+
+    formula: Formula
+    family: Family
+    state: State
+    grouping: Grouping
+    kept: np.ndarray
+    aliases: np.ndarray
+    effect_names: list[str]
+    coefficients: np.ndarray
+    loadings: np.ndarray
+
+    def predict(
+        self, table: Table, effects: Callable[[], Effects], groups: GroupChoice, seed: int
+    ) -> np.ndarray:
+        """Return the mean, lower and upper limit of each row's expected response."""
+        if groups not in (choices := ("known", "new", "zero")):
+            raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
+        if groups == "known" and (absent := set(self.formula.grouping) - set(table.source.names)):
+            raise DataError(
+                f"The data have no column {min(absent)!r}. Add it, or set groups to 'new' to "
+                "predict for groups that the fit has not seen."
+            )
+        needed = self.formula.predictors + list(self.formula.grouping) * (groups == "known")
+        complete, _ = design.complete_rows(table, needed)
+        result = np.full((len(table), 3), np.nan)
+        if not len(complete):
+            return result
+        matrices = design.matrices(self.formula, complete, self.state)
+        x = self._estimable(matrices.fixed, complete)
+        z = np.hstack([block.values for block in matrices.blocks])
+        offset = np.zeros(len(x)) if matrices.offset is None else matrices.offset
+        group = self.grouping.find(complete) if groups == "known" else np.full(len(x), -1)
+        known, noise = effects() if group.max() >= 0 else None, self._noise(seed)
+        coefficients = self.coefficients[:NUM_DRAWS].T
+        population = np.einsum("sef,sf->es", self.loadings[:NUM_DRAWS], noise) * (groups != "zero")
+
+        def summarise(rows: np.ndarray) -> np.ndarray:
+            if known is not None and group[rows[0]] >= 0:
+                eta = known.contribution(group[rows], z[rows], noise)
+            else:
+                eta = z[rows] @ population
+            eta += np.column_stack([x[rows], offset[rows]]) @ with_offset
+            with np.errstate(over="ignore"):
+                limits = self.family.mean(_interval(eta))
+                return np.column_stack([self.family.mean(eta).mean(axis=1), limits])
+
+        with_offset = np.vstack([coefficients, np.ones(NUM_DRAWS)])
+        batches = _batches(np.flatnonzero(group >= 0)) + _batches(np.flatnonzero(group < 0))
+        for rows, values in zip(batches, in_parallel(summarise, batches), strict=True):
+            result[complete.rows[rows]] = values
+        return result
+
+    def group_effects(self, effects: Effects) -> np.ndarray:
+        """Return the mean, sd and limits of every effect of every group, group by group."""
+        size, noise = len(self.effect_names), self._noise(0)
+
+        def summarise(entries: np.ndarray) -> np.ndarray:
+            draws = effects.contribution(entries // size, np.eye(size)[entries % size], noise)
+            return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
+
+        return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])
+
+    def _noise(self, seed: int) -> np.ndarray:
+        """Draw once for all groups. Each row is summarised alone, so they can share."""
+        return normal_points(np.random.default_rng(seed), NUM_DRAWS, len(self.effect_names))
+
+    def _estimable(self, fixed: design.Matrix, table: Table) -> np.ndarray:
+        """Return the kept columns, refusing a row that needs a coefficient that was left out."""
+        x, others = fixed.values[:, self.kept], fixed.values[:, ~self.kept]
+        allowed = 1e-5 * (np.abs(x) @ np.abs(self.aliases) + np.abs(others)) + 1e-9
+        if len(wrong := np.argwhere(np.abs(others - x @ self.aliases) > allowed)):
+            name = fixed.names[np.flatnonzero(~self.kept)[wrong[0, 1]]]
+            raise DataError(
+                f"Cannot predict {table.place(wrong[0, 0])}: it needs the effect of {name!r}, "
+                "which the training data could not tell from the others."
+            )
+        return x
+
+
+def _batches(indices: np.ndarray) -> list[np.ndarray]:
+    return [indices[at : at + _ROWS_AT_ONCE] for at in range(0, len(indices), _ROWS_AT_ONCE)]
+
+
+def _interval(draws: np.ndarray) -> np.ndarray:
+    """Return each row's limits. Sorting in place is several times as fast as `np.quantile`."""
+    draws.sort(axis=1)
+    lower = round(INTERVAL[0] * draws.shape[1] - 0.5)
+    return draws[:, [lower, -1 - lower]]

@@ -1,0 +1,123 @@
+"""A fitted mixed model."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from platewise.errors import FileError, PlatewiseError
+from platewise.io import archive, sources
+from platewise.io.files import PathLike
+from platewise.io.table import Table
+from platewise.mixed import families
+from platewise.mixed.design import Grouping
+from platewise.mixed.effects import Drawn, Effects, Expanded
+from platewise.mixed.formula import parse
+from platewise.mixed.prediction import GroupChoice, Predictor
+from platewise.report.fit import Fit
+from platewise.report.summary import Parameter, Summary
+
+_FORMS = {"drawn": Drawn, "expanded": Expanded}
+_PREDICTOR_ARRAYS = ("kept", "aliases", "coefficients", "loadings")
+
+
+class MixedFit(Fit):
+    """What `platewise.fit` returns for a formula, and what `platewise.load` reads."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        draws: np.ndarray,
+        predictor: Predictor,
+        effects: Callable[[], Effects],
+    ) -> None:
+        self._summary, self._draws, self._predictor = summary, draws, predictor
+        # The effects cost more sweeps, so they wait until something needs them.
+        self._effects = functools.cache(effects)
+
+    def draws(self) -> pd.DataFrame:
+        """Return equally weighted draws of the parameters, a column for each.
+
+        They are of the posterior or, with `ml`, of the estimate's Gaussian approximation.
+        """
+        return pd.DataFrame(self._draws.copy(), columns=pd.Index(list(self._summary.parameters)))
+
+    def group_effects(self) -> pd.DataFrame:
+        """Return every group's deviations from the fixed effects, with their uncertainty.
+
+        There is a row for each group and effect. The columns are the grouping columns,
+        `effect`, `estimate`, `sd`, `lower` and `upper`.
+        """
+        grouping, names = self._predictor.grouping, self._predictor.effect_names
+        labels = [np.repeat(each, len(names)) for each in grouping.labels()]
+        values = self._predictor.group_effects(self._effects())
+        frame = pd.DataFrame(dict(enumerate([*labels, names * len(grouping), *values.T])))
+        own = ["effect", *Parameter._fields]
+        frame.columns = [
+            f"{name}_group" if name in own else name for name in grouping.columns
+        ] + own
+        return frame
+
+    def predict(self, data: Any, *, groups: GroupChoice = "known", seed: int = 0) -> pd.DataFrame:
+        """Return the `mean` of each row's expected response, and its `lower` and `upper` limits.
+
+        Args:
+            data: A table or a path, as for `platewise.fit`. A row with a missing value gets
+                missing predictions.
+            groups: With `known`, a group that the fit saw has its own effects, and any other
+                is averaged over the population. `new` treats every group as unseen, and `zero`
+                sets the effects to zero. Neither of those needs the grouping column.
+            seed: Seeds the draws of effects.
+        """
+        table = Table.of(sources.load(data, self._predictor.formula.text.__contains__))
+        values = self._predictor.predict(table, self._effects, groups, seed)
+        index = data.index if isinstance(data, pd.DataFrame) else None
+        return pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to one file, atomically. It holds no training rows."""
+        predictor, effects = self._predictor, self._effects()
+        [form] = (name for name, kind in _FORMS.items() if isinstance(effects, kind))
+        document = {
+            "kind": "mixed",
+            "summary": self._summary.to_dict(),
+            "state": predictor.state,
+            "effect_names": predictor.effect_names,
+            "effect_form": form,
+            "grouping_numeric": predictor.grouping.numeric,
+        }
+        arrays = {name: getattr(predictor, name) for name in _PREDICTOR_ARRAYS}
+        arrays |= {f"effects.{name}": array for name, array in vars(effects).items()}
+        # Millions of labels would not fit in the header.
+        labels = np.frombuffer(json.dumps(predictor.grouping.levels).encode(), np.uint8)
+        arrays |= {"grouping.levels": labels, "grouping.codes": predictor.grouping.codes}
+        archive.write(path, document, arrays | {"draws": self._draws})
+
+
+def load(path: PathLike) -> MixedFit:
+    """Read what `MixedFit.save` wrote. Its formula is checked like any other."""
+    try:
+        document, arrays = archive.read(path)
+        summary = Summary.from_dict(document["summary"])
+        formula = parse(summary.model["formula"])
+        levels = json.loads(arrays["grouping.levels"].tobytes())
+        numeric, codes = document["grouping_numeric"], arrays["grouping.codes"]
+        predictor = Predictor(
+            formula=formula,
+            family=families.named(summary.model["family"]),
+            state=document["state"],
+            grouping=Grouping(formula.grouping, levels, numeric, codes),
+            effect_names=document["effect_names"],
+            **{name: arrays[name] for name in _PREDICTOR_ARRAYS},
+        )
+        form = _FORMS[document["effect_form"]]
+        effects = form(*(arrays[f"effects.{field.name}"] for field in dataclasses.fields(form)))
+        return MixedFit(summary, arrays["draws"], predictor, lambda: effects)
+    except PlatewiseError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise FileError(f"{str(path)!r} does not hold a whole mixed-model fit.") from error

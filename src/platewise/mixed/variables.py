@@ -1,0 +1,136 @@
+"""The values of a term's variables: numbers, factors and polynomials."""
+
+import ast
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import contrasts
+
+from platewise.errors import DataError, FormulaError, listed, nearest
+from platewise.io import labels
+from platewise.io.table import Labels, Table
+from platewise.mixed import expressions
+from platewise.mixed.expressions import FACTOR_CALLS, Expression, State
+
+_MOST_DEGREE = 20
+
+
+def options(expression: Expression) -> dict[str, Any]:
+    """Read the options of `poly` and `C`, which are constants and are never evaluated."""
+    if expression.call == "poly":
+        match expression.option(1, "degree"):
+            case ast.Constant(int(degree)) if 1 <= degree <= _MOST_DEGREE:
+                return {"degree": degree}
+        raise FormulaError(f"{expression.text} needs a degree from 1 to {_MOST_DEGREE}.")
+    if expression.call not in FACTOR_CALLS:
+        return {}
+    found: dict[str, Any] = {}
+    match expression.option(1, "contrasts"):
+        case None | ast.Attribute(ast.Name("contr"), "treatment"):
+            pass
+        case ast.Attribute(ast.Name("contr"), "sum"):
+            found["sum"] = True
+        case ast.Call(ast.Attribute(ast.Name("contr"), "treatment"), [ast.Constant(base)], []):
+            found["baseline"] = str(base)
+        case _:
+            raise FormulaError(
+                f"The contrasts in {expression.text} must be contr.treatment, "
+                "contr.treatment('baseline') or contr.sum."
+            )
+    match expression.option(2, "levels"):
+        case None:
+            pass
+        case ast.List(items) if all(isinstance(item, ast.Constant) for item in items):
+            found["levels"] = [str(ast.literal_eval(item)) for item in items]
+        case _:
+            raise FormulaError(f"The levels in {expression.text} must be a list like ['a', 'b'].")
+    return found
+
+
+def is_factor(expression: Expression, table: Table) -> bool:
+    """Decide, from the training rows, whether an expression is a factor."""
+    if isinstance(expression.node, ast.Name):
+        return table.is_factor(expression.node.id)
+    return expression.call in FACTOR_CALLS
+
+
+def factor(expression: Expression, table: Table, state: State) -> Labels:
+    """Return a factor's labels, in the order that its `levels` option gives, if any."""
+    inner = expression.argument(0) if expression.call else expression
+    if isinstance(inner.node, ast.Name):
+        return table.labels(inner.node.id)
+    values, codes = np.unique(expressions.numbers(inner, table, state), return_inverse=True)
+    if isinstance(inner.node, ast.Compare):
+        return Labels(codes, [str(bool(value)) for value in values], False)
+    return Labels(codes, [str(value).removesuffix(".0") for value in values], True)
+
+
+def learn_levels(expression: Expression, table: Table, state: State) -> list[str]:
+    """Record a factor's levels in `state`, and return them."""
+    found = factor(expression, table, state)
+    levels = found.levels
+    if (declared := options(expression).get("levels")) is not None:
+        each_once = found._replace(codes=np.arange(len(levels)))
+        rank = labels.match(each_once, declared, known_numeric=False)
+        if rank.min() < 0:
+            raise DataError(f"{expression.text} leaves out the level {levels[rank.argmin()]!r}.")
+        levels = [levels[index] for index in np.argsort(rank)]
+    state[expression.text] = {"levels": levels, "numeric": found.numeric}
+    return levels
+
+
+def codes(expression: Expression, table: Table, state: State) -> np.ndarray:
+    """Return each row's index among the levels that were learned."""
+    learned, found = state[expression.text], factor(expression, table, state)
+    matched = labels.match(found, learned["levels"], known_numeric=learned["numeric"])
+    if matched.min() < 0:
+        position = matched.argmin()
+        raise DataError(
+            f"{expression.text} is {found.levels[found.codes[position]]!r} in "
+            f"{table.place(position)}, but the fit only saw {listed(learned['levels'])}."
+        )
+    return matched
+
+
+def values(expression: Expression, table: Table, state: State) -> Any:
+    """Evaluate a variable to something that formulaic can encode."""
+    if "levels" in state.get(expression.text, {}):
+        return _encodable(expression, codes(expression, table, state), state)
+    if expression.call == "poly":
+        return _polynomial(expression, table, state)
+    return expressions.numbers(expression, table, state)
+
+
+def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
+    learned, chosen = state[expression.text], options(expression)
+    levels = learned["levels"]
+    coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
+    if (baseline := chosen.get("baseline")) is not None:
+        wanted = Labels(np.zeros(1, int), [baseline], False)
+        [index] = labels.match(wanted, levels, known_numeric=learned["numeric"])
+        if index < 0:
+            hint = nearest(baseline, levels)
+            raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
+        coding = contrasts.TreatmentContrasts(base=levels[index])
+    series = pd.Series(pd.Categorical.from_codes(codes, levels))
+    return contrasts.C(series, coding, levels=levels)
+
+
+def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
+    """Return polynomials that are orthonormal over the training rows, as R's `poly` does."""
+    x, degree = (
+        expressions.numbers(expression.argument(0), table, state),
+        options(expression)["degree"],
+    )
+    if expression.text not in state:
+        if len(np.unique(x)) <= degree:
+            raise DataError(f"{expression.text} needs more than {degree} different values.")
+        center, scale = float(x.mean()), float(np.ptp(x) / 2)
+        r = np.linalg.qr(np.vander((x - center) / scale, degree + 1, increasing=True), "r")
+        weights = np.linalg.inv(r * np.sign(np.diag(r))[:, None])
+        state[expression.text] = {"center": center, "scale": scale, "weights": weights.tolist()}
+    learned = state[expression.text]
+    powers = np.vander((x - learned["center"]) / learned["scale"], degree + 1, increasing=True)
+    basis = powers @ np.array(learned["weights"])
+    return {power: basis[:, power] for power in range(1, degree + 1)}

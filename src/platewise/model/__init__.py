@@ -1,0 +1,1 @@
+"""The contract that a model meets, and the layout of its ragged data."""

@@ -1,0 +1,195 @@
+"""Ragged groups packed into chunks of one shape.
+
+A chunk is a fixed number of *lanes*, side by side in memory. A lane holds the rows of one
+group, and a loop steps through all lanes' rows together, so that the arithmetic is dense
+and elementwise. Groups of like size share a chunk, and the loop's length is not part of
+the shape, so there is little padding and one compilation however ragged the groups are.
+
+A long group is spread over neighbouring lanes. They hold the same z and the same draws,
+and `pool` adds up their partial sums.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import LocalDensity
+from platewise.model.space import PyTree
+
+# The work on a lane that does not depend on its rows costs about as much as this many.
+_LANE_COST = 8
+# Longer sums lose digits in single precision.
+_MOST_DEPTH = 256
+
+
+class Chunk(NamedTuple):
+    """One chunk, on the device. The lane is the last axis of every array.
+
+    Attributes:
+        rows: The rows of all chunks, with the step of the loop as the first axis.
+        covariates: The covariates of each lane's group.
+        extent: This chunk's first step in `rows`, and its number of steps.
+        lanes: For each lane, its number of rows, its group, and that group's first lane.
+            An empty lane repeats a real group, with no rows and -1 for a first lane.
+    """
+
+    rows: PyTree
+    covariates: PyTree
+    extent: Array
+    lanes: Array
+
+
+class Part(NamedTuple):
+    """A chunk, with what the host needs to read its results.
+
+    Attributes:
+        number: Its place in the layout.
+        groups: The groups that it holds.
+        leaders: The first lane of each.
+    """
+
+    number: int
+    chunk: Chunk
+    groups: np.ndarray
+    leaders: np.ndarray
+
+
+class _Plan(NamedTuple):
+    groups: np.ndarray
+    widths: np.ndarray
+    depth: int
+
+
+def pack(
+    data: Groups, batches: list[np.ndarray] | None = None, *, num_lanes: int | None = None
+) -> list[list[Part]]:
+    """Pack each batch of groups (by default, one of all groups) into chunks of its own."""
+    batches = batches or [np.arange(len(data.sizes))]
+    lanes = num_lanes or _num_lanes(data, batches)
+    plans = [_plan(batch, data.sizes[batch], lanes) for batch in batches]
+    flat = [plan for batch in plans for plan in batch]
+    firsts = np.cumsum([0] + [plan.depth for plan in flat])
+    order, starts = data.order()
+    index = np.zeros((_round_up(int(firsts[-1])), lanes), np.intp)
+    tables = []
+    for plan, first in zip(flat, firsts, strict=False):
+        table, offset = _lane_table(plan, data.sizes, lanes)
+        # Padding repeats a real row, so that the model never sees an impossible one.
+        step = np.minimum(np.arange(plan.depth)[:, None], np.maximum(table[0], 1) - 1)
+        index[first : first + plan.depth] = order[starts[table[1]] + offset + step]
+        tables.append(table)
+
+    def lanes_last(tree: PyTree, index: np.ndarray) -> PyTree:
+        def gathered(leaf: np.ndarray) -> Array:
+            leaf = leaf.astype(data.dtype, copy=False) if leaf.dtype.kind == "f" else leaf
+            return jax.device_put(np.moveaxis(leaf.take(index, axis=0), index.ndim - 1, -1))
+
+        return jax.tree.map(gathered, tree)
+
+    rows = lanes_last(data.rows, index)
+    parts = []
+    for number, (plan, table) in enumerate(zip(flat, tables, strict=True)):
+        extent = np.array([firsts[number], plan.depth], np.int32)
+        covariates = lanes_last(data.covariates, table[1])
+        chunk = Chunk(rows, covariates, jax.device_put(extent), jax.device_put(table))
+        parts.append(Part(number, chunk, plan.groups, np.cumsum(plan.widths) - plan.widths))
+    remaining = iter(parts)
+    return [[next(remaining) for _ in batch] for batch in plans]
+
+
+def _num_lanes(data: Groups, batches: list[np.ndarray]) -> int:
+    """Choose among a few widths, so that data of a similar size share a program."""
+    work = (len(data.group) + _LANE_COST * len(data.sizes)) / len(batches)
+    row_size = sum(leaf[0].size for leaf in jax.tree.leaves(data.rows))
+    wanted = min(work / 16, 2**17 / row_size)
+    return max(lanes for lanes in (32, 128, 512, 2048) if lanes <= max(wanted * 2, 32))
+
+
+def _round_up(steps: int) -> int:
+    unit = max(256, 1 << max(steps.bit_length() - 3, 0))
+    return -(-steps // unit) * unit
+
+
+def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
+    """Split long groups over lanes, then fill chunks from the longest lanes down."""
+    distinct, counts = np.unique(sizes, return_counts=True)
+    limits = np.unique(np.geomspace(1, _MOST_DEPTH, 40).astype(int))
+    lanes_needed = np.minimum(-(-distinct // limits[:, None]), lanes) @ counts
+    # Sorted lanes waste about half the longest of them, over all chunks together.
+    limit = limits[np.argmin(limits / 2 + _LANE_COST * np.ceil(lanes_needed / lanes))]
+    widths = np.minimum(-(-sizes // limit), lanes)
+    depths = -(-sizes // widths)
+    order = np.argsort(-depths, kind="stable")
+    ends = np.cumsum(widths[order])
+    plans, start = [], 0
+    while start < len(order):
+        stop = int(np.searchsorted(ends, ends[start] - widths[order[start]] + lanes, "right"))
+        members = order[start:stop]
+        plans.append(_Plan(groups[members], widths[members], int(depths[members[0]])))
+        start = stop
+    return plans
+
+
+def _lane_table(plan: _Plan, sizes: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `Chunk.lanes`, and where each lane starts among its group's rows."""
+    group, width = np.repeat(plan.groups, plan.widths), np.repeat(plan.widths, plan.widths)
+    leader = np.repeat(np.cumsum(plan.widths) - plan.widths, plan.widths)
+    rank = np.arange(len(group)) - leader
+    offset = rank * sizes[group] // width
+    length = (rank + 1) * sizes[group] // width - offset
+    table = np.tile(np.array([[0], [group[0]], [-1]], np.int32), lanes)
+    table[:, : len(group)] = length, group, leader
+    return table, np.pad(offset, (0, lanes - len(group)))
+
+
+def is_real(chunk: Chunk) -> Array:
+    """Tell the lanes that hold rows from the empty ones."""
+    return chunk.lanes[0] > 0
+
+
+def lane_sum(
+    density: LocalDensity, chunk: Chunk, operator: Callable[..., PyTree], *args: PyTree
+) -> PyTree:
+    """Apply a linear operator to each lane's share of log p(z, y | theta).
+
+    `operator(f, *args)` is given one term f(theta, z) of that sum, the local prior or one
+    row's likelihood, for all lanes. It may evaluate or differentiate it. Derivatives are
+    thus taken inside the loop, which stores nothing for a backward pass.
+    """
+    length, _, leader = chunk.lanes
+
+    def masked(term: Callable[..., Array], data: PyTree, mask: Array) -> PyTree:
+        over_lanes = jax.vmap(term, in_axes=-1, out_axes=-1)
+        result = operator(lambda theta, z: over_lanes(data, theta, z), *args)
+        return jax.tree.map(lambda x: jnp.where(jnp.broadcast_to(mask, x.shape), x, 0), result)
+
+    def add_row(step: Array, total: PyTree) -> PyTree:
+        def current(leaf: Array) -> Array:
+            at = chunk.extent[0] + step
+            return lax.dynamic_index_in_dim(leaf, at, keepdims=False, allow_negative_indices=False)
+
+        row = jax.tree.map(current, chunk.rows)
+        return jax.tree.map(lax.add, total, masked(density.log_likelihood, row, step < length))
+
+    prior = masked(density.log_prior, chunk.covariates, leader == jnp.arange(len(leader)))
+    return lax.fori_loop(np.int32(0), chunk.extent[1], add_row, prior)
+
+
+def pool(chunk: Chunk, partial: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:
+    """Give every lane the total over its group's lanes, in double precision."""
+    lane = jnp.arange(partial.shape[-1], dtype=np.int32)
+    leader = jnp.where(is_real(chunk), chunk.lanes[2], lane)
+
+    def totals(partial: Array) -> Array:
+        sums = jnp.zeros(partial.shape[::-1], np.float64)
+        options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        sums = sums.at[leader].add(partial.T.astype(np.float64), **options)
+        return sums.at[leader].get(**options).T
+
+    return lax.cond(jnp.any(leader != lane), totals, lambda x: x.astype(np.float64), partial)

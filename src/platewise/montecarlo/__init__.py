@@ -1,0 +1,1 @@
+"""Draws, weights, chains and their diagnostics. Nothing here knows of groups."""

@@ -1,0 +1,1 @@
+"""What every kind of fit tells its user."""

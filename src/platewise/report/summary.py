@@ -1,0 +1,181 @@
+"""The summary of a fit, as text, as HTML and as JSON."""
+
+import dataclasses
+import html
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from platewise.fitting.verdict import Problem, Verdict, verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+INTERVAL = (0.025, 0.975)
+
+_TIERS = {
+    "maximum": "maximum likelihood",
+    "variational": "Gaussian posterior from the bound, uncorrected",
+    "gaussian": "posterior: Gaussian, confirmed by probes",
+    "importance": "posterior: corrected by importance sampling",
+    "mcmc": "posterior: corrected by MCMC",
+}
+_MEASURES = {"log_likelihood": "Log-likelihood", "log_evidence": "Log evidence", "bound": "Bound"}
+
+
+class Parameter(NamedTuple):
+    """An estimate, its posterior sd or standard error, and its 95% interval."""
+
+    estimate: float
+    sd: float
+    lower: float
+    upper: float
+
+
+def describe(draws: np.ndarray) -> Parameter:
+    """Summarise one parameter's draws."""
+    return Parameter(*map(float, (draws.mean(), draws.std(), *np.quantile(draws, INTERVAL))))
+
+
+def printable(text: str) -> str:
+    """Escape control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """The estimates of a fit, with its verdict. Print it, or show it in a notebook."""
+
+    model: dict[str, str]
+    rows: int
+    groups: dict[str, int]
+    parameters: dict[str, Parameter]
+    measure: str
+    value: float
+    monte_carlo_error: float
+    inference: str
+    diagnostics: dict[str, float]
+    problems: list[Problem]
+    dropped: dict[str, int] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    priors: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.problems)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return `estimate`, `sd`, `lower` and `upper`, with a row for each parameter."""
+        import pandas as pd
+
+        return pd.DataFrame(list(self.parameters.values()), index=pd.Index(list(self.parameters)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints. A number that is not finite becomes None."""
+        return _json_ready(
+            {
+                **self.model,
+                "rows": self.rows,
+                "groups": self.groups,
+                "verdict": self.verdict,
+                "problems": self.problems,
+                self.measure: self.value,
+                **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+                "parameters": self.parameters,
+            }
+        )
+
+    @staticmethod
+    def from_dict(content: dict[str, Any]) -> "Summary":
+        """Invert `to_dict`."""
+        [measure] = content.keys() & _MEASURES
+        plain = {name: content[name] for name in _PLAIN_FIELDS}
+        plain["monte_carlo_error"] = _number(plain["monte_carlo_error"])
+        return Summary(
+            model={key: content[key] for key in ("formula", "family") if key in content},
+            rows=content["rows"],
+            groups=content["groups"],
+            parameters={
+                name: Parameter(*(_number(values[field]) for field in Parameter._fields))
+                for name, values in content["parameters"].items()
+            },
+            measure=measure,
+            value=_number(content[measure]),
+            problems=[Problem(**problem) for problem in content["problems"]],
+            **plain,
+        )
+
+    def __repr__(self) -> str:
+        cells = [[printable(cell) for cell in row] for row in self._cells()]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        table = [
+            name.ljust(first) + "".join(x.rjust(w + 2) for x, w in zip(rest, widths, strict=True))
+            for name, *rest in cells
+        ]
+        closing = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self._closing()]
+        return printable("\n".join([*self._opening(), "", *table, "", *closing]))
+
+    def _repr_html_(self) -> str:
+        def block(lines: list[str]) -> str:
+            body = html.escape("\n".join(lines))
+            return f'<pre style="white-space: pre-wrap">{body}</pre>'
+
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(x)}</{tag}>" for x in cells) + "</tr>"
+
+        header, *body = self._cells()
+        table = f"<thead>{row(header, 'th')}</thead><tbody>{''.join(row(x, 'td') for x in body)}"
+        inner = f"{block(self._opening())}<table>{table}</tbody></table>{block(self._closing())}"
+        # Notebooks typeset anything between dollar signs unless told not to.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{inner}</div>'
+
+    def _opening(self) -> list[str]:
+        counts = ", ".join(f"{count:,} levels of {name}" for name, count in self.groups.items())
+        return [
+            *(f"{key.capitalize() + ':':<9}{value}" for key, value in self.model.items()),
+            f"Data:    {self.rows:,} rows, {counts}",
+            f"Fit:     {_TIERS[self.inference]}",
+        ]
+
+    def _cells(self) -> list[list[str]]:
+        spread = "std. error" if self.inference == "maximum" else "sd"
+        rows = [[name, *_formatted(values)] for name, values in self.parameters.items()]
+        return [["", "estimate", spread, "2.5%", "97.5%"], *rows]
+
+    def _closing(self) -> list[str]:
+        lines = [f"  {name} ~ {prior}" for name, prior in self.priors.items()]
+        lines = ["Priors:", *lines] if lines else []
+        lines += [f"Note: {note}" for note in self.notes]
+        error = f"Monte Carlo error {self.monte_carlo_error:.3f}"
+        lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
+        lines += [f"Verdict: {self.verdict}"]
+        return lines + [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
+
+
+_PLAIN_FIELDS = ("monte_carlo_error", "inference", "diagnostics", "dropped", "notes", "priors")
+
+
+def _formatted(values: Parameter) -> list[str]:
+    """Show each number to the third digit of the sd, but no finer than means anything."""
+    if not (math.isfinite(values.sd) and 1e-6 < values.sd < 1e9):
+        return [f"{value:.4g}" for value in values]
+    decimals = max(2 - math.floor(math.log10(values.sd)), 0)
+    return [f"{value:z.{decimals}f}" for value in values]
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else float(value)
+
+
+def _json_ready(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _json_ready(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_json_ready(each) for each in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value
