@@ -1,6 +1,7 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, overload
 
 from platewise.errors import ModelError
@@ -48,10 +49,16 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     """
     options = {"method": method, "batch_size": batch_size, "progress": progress}
     if isinstance(model, str):
-        from platewise.mixed import fitting
+        from platewise.io.table import Table
 
-        name = "gaussian" if family is None else family
-        return fitting.fit(model, data, name, ml=bool(ml), seed=seed, **options)
+        # Reading releases the interpreter, so it runs beside the slow import of JAX.
+        with ThreadPoolExecutor(1) as thread:
+            table = thread.submit(lambda: Table.read(data, model).prepared())
+            from platewise.mixed import families, fitting, formula
+
+            parsed = formula.parse(model)
+            chosen = families.named("gaussian" if family is None else family)
+        return fitting.fit(parsed, table.result(), chosen, ml=bool(ml), seed=seed, **options)
 
     from platewise.interop import hierarchy
 

@@ -23,10 +23,11 @@ def folder() -> Path | None:
 
 
 def enable() -> None:
-    """Keep compiled programs between runs, unless the user has set up a cache already."""
-    import jax
+    """Keep compiled programs between runs, unless the user has set up a cache already.
 
+    JAX reads these variables when it is imported, which this must not wait for.
+    """
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (path := folder()) is not None:
-        jax.config.update("jax_compilation_cache_dir", str(path))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(path)
+        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(_MOST_BYTES)
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

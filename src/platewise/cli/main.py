@@ -1,9 +1,9 @@
 """The `platewise` command."""
 
+import gc
 import io
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,9 +61,9 @@ def fit(
     files.existing(data)
     if out is not None:
         files.check_output(out, data)
+    cache.enable()
     with progress_bar() as progress:
-        table = _read_while_importing(data, formula)
-        result = api.fit(formula, table, family=family, ml=ml, seed=seed, progress=progress)
+        result = api.fit(formula, data, family=family, ml=ml, seed=seed, progress=progress)
         try:
             if out is not None:
                 result.save(out)
@@ -104,16 +104,6 @@ def predict(
     sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
 
 
-def _read_while_importing(data: Path, formula: str) -> Any:
-    """The reader releases the interpreter, so it can run beside the slow import of JAX."""
-    from platewise.io import sources
-
-    with ThreadPoolExecutor(1) as thread:
-        reading = thread.submit(sources.load, data, formula.__contains__)
-        cache.enable()
-        return reading.result()
-
-
 def _show(summary: Any, as_json: bool) -> None:
     print(json.dumps(summary.to_dict(), indent=2) if as_json else summary)
 
@@ -122,6 +112,8 @@ def main() -> None:
     """Run the command. Bad input ends with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing JAX makes millions of objects that the collector would scan again and again.
+    gc.set_threshold(200_000)
     try:
         app(prog_name="platewise")
     except PlatewiseError as error:
@@ -129,3 +121,5 @@ def main() -> None:
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()

@@ -13,9 +13,8 @@ import numpy as np
 from platewise.fitting import probes
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.fitting.newton import Curvature, from_precision
-from platewise.fitting.peak import Effort, Peak, Value, fresh
+from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
 from platewise.fitting.verdict import Problem, graded
-from platewise.local.importance import BLOCK
 from platewise.montecarlo import hamiltonian, lattice, skewed, weights
 
 NUM_DRAWS = 4096
@@ -75,7 +74,7 @@ def _confirm_gaussian(
     """
     target, found = target.during("Probing the Gaussian"), None
     shape = from_precision(np.linalg.inv(peak.curvature.covariance))
-    count = max(peak.particles.count // 4, BLOCK)
+    count = fewer(peak.particles, target).count
     limits = [0.05] if target.is_cheap else [0.1, 0.13, 0.15]
     for limit in limits:
         more = probes.probe(rng, target, peak.position, shape, fresh(rng, count))

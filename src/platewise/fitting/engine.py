@@ -45,6 +45,8 @@ class Result(NamedTuple):
         problems: The checks that failed.
         target: The marginal density, for questions about the groups.
         particles: Particles that are enough for those.
+        settled: Whether the searches for the peak and the groups' modes converged. If not,
+            double precision may help.
     """
 
     centre: Vector
@@ -58,6 +60,7 @@ class Result(NamedTuple):
     problems: list[Problem]
     target: Marginal
     particles: Particles
+    settled: bool = True
 
     def outcome(self) -> dict[str, Any]:
         """Return the fields that every summary takes as they are."""
@@ -115,7 +118,7 @@ def _by_sweeps(
     centre, shape, particles = top.position, top.curvature, top.particles
     height, problems = peak.measure(rng, target, centre, particles.count, effort)
     if ml:
-        cheap = peak.fresh(rng, peak.first_count(target))
+        cheap = peak.fewer(particles, target)
         problems += top.problems + probes.check_standard_errors(rng, target, centre, shape, cheap)
         draws, diagnostics = correction.gaussian_draws(rng, centre, shape), {}
         outcome = ("log_likelihood", height.value, height.error, "maximum")
@@ -126,7 +129,9 @@ def _by_sweeps(
         centre, problems = draws.mean(axis=0), problems + posterior.problems
         outcome = ("log_evidence", posterior.log_evidence, posterior.error, posterior.tier)
     local = {"particles": particles.count, "worst_group_effective_size": height.effective_size}
-    return Result(centre, shape, draws, *outcome, local | diagnostics, problems, target, particles)
+    found = (*outcome, local | diagnostics, problems)
+    settled = not top.problems and height.effective_size > 0
+    return Result(centre, shape, draws, *found, target, particles, settled)
 
 
 def _by_bound(
@@ -140,7 +145,7 @@ def _by_bound(
     height, problems = peak.measure(rng, target, q.mean, peak.first_count(target), effort)
     step = "Use more particles, or leave out the method to get the corrected fit."
     if ml:
-        shape = newton.curvature(target, here, particles, shape)
+        shape = newton.curvature(target, q.mean, particles, shape)
         bias = shape.distance(here.gradient)
         problems += probes.check_standard_errors(rng, target, q.mean, shape, particles)
     else:

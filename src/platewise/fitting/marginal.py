@@ -84,7 +84,7 @@ class Marginal:
         packed = layout.pack(data.whole() if model.local_density.whole_groups else data, batches)
         parts = [part for batch in packed for part in batch]
         start = model.local_start.astype(data.dtype)
-        guess = jax.device_put(np.tile(start[:, None], parts[0].chunk.lanes.shape[1]))
+        guess = jax.device_put(np.tile(start[:, None], len(parts[0].chunk.group)))
         programs = compile_programs(model, parts[0].chunk, guess)
         modes = dict.fromkeys(range(len(parts)), guess)
         return Marginal(model, programs, packed, parts, modes, data.sizes, progress)
@@ -122,7 +122,7 @@ class Marginal:
         """Evaluate one theta in full."""
 
         def read(part: Part, estimate: Estimate) -> tuple:
-            scores = np.asarray(estimate.score).take(part.leaders, axis=1)
+            scores = np.asarray(estimate.score).take(part.leaders, axis=1).astype(np.float64)
             values = np.asarray(estimate.log_evidence)[part.leaders]
             sizes = np.asarray(estimate.effective_size)[part.leaders]
             return values, sizes, scores.sum(axis=1), scores @ scores.T, estimate.mode
@@ -145,7 +145,8 @@ class Marginal:
             value = np.asarray(estimate.log_evidence)[part.leaders].sum()
             if not gradient:
                 return value, None
-            return value, np.asarray(estimate.score).take(part.leaders, axis=1).sum(axis=1)
+            scores = np.asarray(estimate.score).take(part.leaders, axis=1)
+            return value, scores.sum(axis=1, dtype=np.float64)
 
         requests = [self.request(particles, gradient)] * len(positions)
         with np.errstate(all="ignore"):

@@ -11,6 +11,7 @@ from platewise.errors import ModelError
 from platewise.fitting.marginal import Marginal, Matrix, Particles, Sweep, Vector
 
 _GROUPS_PER_PARAMETER = 20
+_SHORT_GROUP = 50
 _DIFFERENCE = 0.02
 _FLAT = 1e-10
 
@@ -67,29 +68,33 @@ def first_sweep(target: Marginal, start: Vector, particles: Particles) -> Sweep:
 
 
 def first_curvature(target: Marginal, here: Sweep, particles: Particles) -> Curvature:
-    """Use the scores' outer products, which are free, if there are groups enough."""
-    size = len(here.position)
+    """Use the scores' outer products, which are free, if the groups are many and short.
+
+    Far from the peak, a long group's squared score is many times its curvature.
+    """
+    size, rows = len(here.position), target.sizes[target.groups]
     rough = from_precision(here.outer + np.eye(size))
-    if len(target.groups) >= _GROUPS_PER_PARAMETER * size:
+    many = len(rows) >= _GROUPS_PER_PARAMETER * size and not target.is_cheap
+    if many and np.average(rows, weights=rows) <= _SHORT_GROUP:
         return rough
-    return curvature(target, here, particles, from_precision(np.diag(1 + np.diag(here.outer))))
+    return curvature(target, here.position, particles, rough, attempts=1)
 
 
-def curvature(target: Marginal, here: Sweep, particles: Particles, guess: Curvature) -> Curvature:
+def curvature(
+    target: Marginal, position: Vector, particles: Particles, guess: Curvature, attempts: int = 3
+) -> Curvature:
     """Measure the true Hessian by differences of the exact gradient, along `guess`'s axes.
 
-    This reuses the sweep's program, where a second derivative would need another.
+    This reuses the sweep's program, where a second derivative would need another. It is
+    measured again if the guess was so poor that the steps had the wrong lengths.
     """
-    for _ in range(3):
+    for _ in range(attempts):
         # A flat direction has an enormous sd, which is no guide to a small step.
-        reach = np.abs(guess.root / np.maximum(1, np.abs(here.position))[:, None]).max(axis=0)
+        reach = np.abs(guess.root / np.maximum(1, np.abs(position))[:, None]).max(axis=0)
         steps = (guess.root * _DIFFERENCE / np.maximum(reach, 1)).T
-        ahead = target.evaluate(here.position + steps, particles, gradient=True)[1]
-        if target.is_cheap:
-            behind = target.evaluate(here.position - steps, particles, gradient=True)[1]
-            change = (behind - ahead) / 2
-        else:
-            change = here.gradient - ahead
+        back = -steps if target.is_cheap else 0 * steps[:1]
+        slopes = target.evaluate(position + np.vstack([steps, back]), particles, gradient=True)[1]
+        change = (slopes[len(steps) :] - slopes[: len(steps)]) / (2 if target.is_cheap else 1)
         inverse, scaled = np.linalg.inv(steps), change @ steps.T
         measured = from_precision(inverse @ (scaled + scaled.T) / 2 @ inverse.T)
         stretch = np.linalg.svd(np.linalg.solve(guess.root, measured.root), compute_uv=False)

@@ -1,7 +1,9 @@
 """Find the peak of the marginal density, with as many particles as it turns out to need."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +27,7 @@ class Effort:
 
     particles: int = 16_384
     row_particles: float = 4e9
-    steps: int = 200
+    steps: int = 300
     importance_draws: int = 8192
     chain_iterations: int = 1600
 
@@ -67,6 +69,15 @@ def first_count(target: Marginal) -> int:
     return BLOCK << min(max(len(target.model.local_start) - 2, 0), 3)
 
 
+def fewer(particles: Particles, target: Marginal) -> Particles:
+    """Thin the particles, where that saves time, for work that their error hardly affects.
+
+    That is differences of the gradient, in which it cancels, and the first steps of a search.
+    """
+    count = particles.count if target.is_cheap else max(particles.count // 4, BLOCK)
+    return particles._replace(count=count)
+
+
 def find_peak(
     rng: np.random.Generator, target: Marginal, pilot: Marginal, start: Vector, effort: Effort
 ) -> Peak:
@@ -76,18 +87,21 @@ def find_peak(
     """
     target, pilot = target.during("Finding the peak"), pilot.during("Finding the peak")
     particles = fresh(rng, first_count(target))
-    # The sample's own noise exceeds the error of a single block of particles.
-    rough = particles if pilot.weight == 1 else particles._replace(count=BLOCK)
+    rough = fewer(particles, target)
     here = newton.first_sweep(pilot, start, rough)
     guess = newton.first_curvature(pilot, here, rough)
     if pilot.weight != 1:
-        here, guess = newton.ascend(
-            pilot, here, guess, rough, tolerance=0.5, most_steps=effort.steps
-        )
-        guess = newton.curvature(pilot, here, rough, guess)
+        remeasure = functools.partial(_true_curvature, pilot, pilot, rough)
+        here, guess = _climb(pilot, here, guess, rough, effort, 1.0, remeasure)
+    elif rough != particles:
+        steps = min(len(start) + 12, effort.steps)
+        here, guess = newton.ascend(target, here, guess, rough, tolerance=1.0, most_steps=steps)
+    if pilot.weight != 1 or rough != particles:
         here = newton.first_sweep(target, here.position, particles)
+    tolerance = min(max(1e-7 * target.num_rows, 1e-4), 0.05)
     while True:
-        here, guess = _maximise(target, pilot, here, guess, particles, effort)
+        remeasure = functools.partial(_true_curvature, target, pilot, fewer(particles, target))
+        here, guess = _climb(target, here, guess, particles, effort, tolerance, remeasure)
         check = target.during("Checking with fresh draws").sweep(
             here.position, fresh(rng, _check_count(target, particles.count))
         )
@@ -117,44 +131,48 @@ def _check_count(target: Marginal, count: int) -> int:
     return max(2 * count, min(free, 16 * count))
 
 
-def _maximise(
+def _climb(
     target: Marginal,
-    pilot: Marginal,
     here: Sweep,
     guess: Curvature,
     particles: Particles,
     effort: Effort,
+    tolerance: float,
+    remeasure: Callable[[Sweep, Curvature], Curvature],
 ) -> tuple[Sweep, Curvature]:
     """Alternate BFGS with the true Hessian until that agrees that this is a maximum."""
-    tolerance = min(max(1e-7 * target.num_rows, 1e-4), 0.05)
-    for _ in range(4):
+    most_steps = min(len(here.position) + 12, effort.steps)
+    for attempt in range(max(effort.steps // most_steps, 1)):
+        before = here
         here, guess = newton.ascend(
-            target, here, guess, particles, tolerance=tolerance, most_steps=effort.steps
+            target, here, guess, particles, tolerance=tolerance, most_steps=most_steps
         )
-        guess = _true_curvature(target, pilot, here, particles, guess)
+        guess = remeasure(here, guess)
         if guess.ascent is not None:
             step = guess.ascent / max(1, np.abs(guess.ascent).max())
             step *= 1 if step @ here.gradient >= 0 else -1
             here = newton.line_search(target, here, step, particles) or here
-        elif guess.distance(here.gradient) < max(2 * tolerance, 0.01):
+        elif guess.distance(here.gradient) < max(2 * tolerance, 0.003):
+            break
+        if here is before and attempt > 0:
             break
     return here, guess
 
 
 def _true_curvature(
-    target: Marginal, pilot: Marginal, here: Sweep, particles: Particles, guess: Curvature
+    target: Marginal, pilot: Marginal, particles: Particles, here: Sweep, guess: Curvature
 ) -> Curvature:
     """Take the Hessian from the pilot groups if their scores show them to be typical.
 
     The scores' outer products are noisier than the Hessian, so a sample that reproduces the
     standard errors from them does better still on the real ones.
     """
-    if pilot.weight != 1:
+    if pilot.weight != target.weight:
         sample = pilot.sweep(here.position, particles)
         ratio = newton.from_precision(sample.outer).sd / newton.from_precision(here.outer).sd
         if np.abs(ratio - 1).max() < 0.04:
-            return newton.curvature(pilot, sample, particles, guess)
-    return newton.curvature(target, here, particles, guess)
+            return newton.curvature(pilot, here.position, particles, guess)
+    return newton.curvature(target, here.position, particles, guess)
 
 
 def measure(

@@ -70,6 +70,7 @@ def _jitted() -> tuple[Any, Any]:
         # The options only affect speed, and XLA does not promise to keep them.
         options = {}
     return (
-        jax.jit(_for_theta, compiler_options=options),
+        # This program does so little that optimising it would cost more than it saves.
+        jax.jit(_for_theta, compiler_options=options | {"xla_backend_optimization_level": 0}),
         jax.jit(importance.estimate, compiler_options=options),
     )

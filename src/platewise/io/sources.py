@@ -14,6 +14,17 @@ Wanted = Callable[[str], bool]
 
 _PARQUET = (".parquet", ".pq")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
+_CSV_OPTIONS: dict[str, Any] = {
+    # The header is read as a row, because DuckDB would rename names that differ only in case.
+    "header": False,
+    "all_varchar": True,
+    "quotechar": '"',
+    "escapechar": '"',
+    "comment": "",
+    "na_values": ["", "NA", " NA"],
+    "allow_quoted_nulls": False,
+    "hive_partitioning": False,
+}
 
 
 class Source(NamedTuple):
@@ -34,16 +45,12 @@ class Source(NamedTuple):
 
 def load(table: Any, wanted: Wanted) -> Source:
     """Read a path, a pandas, Polars or Arrow table, or a mapping of names to columns."""
-    if isinstance(table, Source):
-        return table
     if isinstance(table, str) or hasattr(table, "__fspath__"):
         path = existing(table)
         if path.suffix.lower() in _SPREADSHEETS:
             raise FileError(f"{str(path)!r} is a spreadsheet. Save it as CSV or Parquet.")
         return (_parquet if path.suffix.lower() in _PARQUET else _csv)(path, wanted)
-    if isinstance(table, Mapping):
-        return _from_columns([(str(name), column) for name, column in table.items()], wanted)
-    if hasattr(table, "iloc") and hasattr(table, "columns"):
+    if isinstance(table, Mapping) or (hasattr(table, "iloc") and hasattr(table, "columns")):
         return _from_columns([(str(name), column) for name, column in table.items()], wanted)
     if hasattr(table, "__arrow_c_stream__") and hasattr(table, "schema"):
         arrow = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
@@ -59,15 +66,11 @@ def _csv(path: Path, wanted: Wanted) -> Source:
 
     if path.stat().st_size == 0:
         raise DataError(f"{str(path)!r} is empty.")
-    # The header is read as a row, because DuckDB would rename names that differ only in case.
-    query = """from read_csv(?, header = false, all_varchar = true, quote = '"', escape = '"',
-        comment = '', nullstr = ['', 'NA', ' NA'], allow_quoted_nulls = false,
-        hive_partitioning = false)"""
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
             connection.execute("set enable_progress_bar = false")
-            connection.execute(query, [glob.escape(str(path.absolute()))])
-            cells = _wanted_cells(pa.RecordBatchReader.from_stream(connection.arrow()), wanted)
+            relation = connection.read_csv(glob.escape(str(path.absolute())), **_CSV_OPTIONS)
+            cells = _wanted_cells(relation.to_arrow_reader(), wanted)
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
         raise FileError(

@@ -1,5 +1,6 @@
 """What a table's cells mean: which are missing, which are numbers and which are labels."""
 
+import contextlib
 import dataclasses
 import re
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute
 
 from platewise.errors import DataError, nearest
+from platewise.io import sources
 from platewise.io.sources import Source
 
 pc: Any = pyarrow.compute  # Its functions are made at import, so they have no types.
@@ -46,8 +48,24 @@ class Table:
     _parsed: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(source: Source) -> "Table":
+    def read(data: Any, formula: str) -> "Table":
+        """Read the columns of a file or data frame whose names appear in a formula's text."""
+        source = sources.load(data, formula.__contains__)
         return Table(source, np.arange(source.num_rows))
+
+    def prepared(self) -> "Table":
+        """Parse every column now, so that a thread can do it ahead of need."""
+        for name in self.source.columns:
+            # The formula may not use the column. If it does, the error is raised again.
+            with contextlib.suppress(DataError):
+                self._plain_numbers(name)
+        return self
+
+    def release(self) -> None:
+        """Give the cells' memory back, whoever still holds the table."""
+        for cache in (self.source.columns, self._cells, self._parsed):
+            cache.clear()
+        pa.default_memory_pool().release_unused()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -138,7 +156,9 @@ class Table:
             column = self.source.columns[name]
             if pa.types.is_nested(column.type):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
-            if _is_text(column):
+            if _is_text(column) and self.source.untyped and (numbers := _cast(column)) is not None:
+                self._parsed[name] = numbers
+            elif _is_text(column):
                 column = pc.utf8_trim_whitespace(column)
                 blank = pc.equal(pc.binary_length(column), 0)
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
@@ -147,8 +167,8 @@ class Table:
 
     def _plain_numbers(self, name: str) -> np.ndarray | None:
         """Return the whole column as numbers, if it is written in the usual way."""
+        column, numbers = self._column(name), None
         if name not in self._parsed:
-            column, numbers = self._column(name), None
             if _is_text(column) and self.source.untyped:
                 numbers = _cast(column)
                 if numbers is None and _all_match(column.unique(), "(?i)^(true|false)$"):

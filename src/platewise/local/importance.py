@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float
 
 from platewise.local import laplace, matrices
 from platewise.model.hierarchy import LocalDensity
-from platewise.model.layout import Chunk, is_real, lane_sum, pool
+from platewise.model.layout import Chunk, lane_sum, pool
 from platewise.model.space import PyTree
 from platewise.montecarlo import lattice, logistic
 
@@ -66,7 +66,12 @@ class Estimate(NamedTuple):
 class Request(NamedTuple):
     """The settings of a sweep, as arrays on the device."""
 
-    integers: Array
+    count: Array
+    seed: Array
+    calibrated: Array
+    gradient: Array
+    first_block: Array
+    end_block: Array
     step: Array
     width: Array
     start: Array
@@ -77,10 +82,11 @@ def request(
 ) -> Request:
     """Ask for all the particles, or some blocks of them. `start` is the model's first z."""
     blocks = range(particles.num_blocks) if blocks is None else blocks
-    integers = np.array([*particles, gradient, blocks.start, blocks.stop], np.uint32)
+    count, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
+    flags = np.bool_(particles.calibrated), np.bool_(gradient)
     width = np.float32(logistic.logistic_width(particles.count, len(start)))
     step = lattice.lattice_step(particles.count, len(start))
-    return jax.device_put(Request(integers, step, width, start))  # type: ignore[arg-type]
+    return Request(*jax.device_put((count, seed, *flags, first, end, step, width, start)))
 
 
 class _Sums(NamedTuple):
@@ -109,13 +115,13 @@ def estimate(
     settings: Request,
 ) -> Estimate:
     """Estimate the evidence of every group in a chunk, given last time's modes."""
-    count, seed, calibrated, gradient, first_block, end_block = settings.integers
+    count, seed, calibrated, gradient, first_block, end_block = settings[:6]
     dtype, (size, lanes) = guess.dtype, guess.shape
     # A copy of theta in each lane makes reverse mode give each group's own score.
     theta = density.theta_packing.unravel(_to_lanes(flat_theta.astype(dtype), lanes))
     proposal = laplace.find(density, chunk, theta, guess, _to_lanes(settings.start, lanes))
     log_volume = jnp.sum(jnp.log(jnp.sum(proposal.root * matrices.identity(proposal.root), 0)), 0)
-    shifts = logistic.random_shifts(seed, chunk.lanes[1].astype(np.uint32), size)
+    shifts = logistic.random_shifts(seed, chunk.group.astype(np.uint32), size)
     nothing = jnp.zeros(lanes, dtype)
     zeros = _Sums(nothing, *jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
 
@@ -126,13 +132,14 @@ def estimate(
         log_q = jnp.where((index < count)[:, None], log_q.astype(dtype), np.inf)
         z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
         tree = density.space.packing.unravel(z)
-        log_joint = pool(chunk, lane_sum(density, chunk, _over_particles, theta, tree))
-        log_weights = log_joint + (log_volume[None] - log_q)
+        # A long group's total is large beside the differences between its particles.
+        log_joint = lane_sum(density, chunk, _over_particles, theta, tree).astype(np.float64)
+        log_weights = pool(chunk, log_joint) + (log_volume[None] - log_q)
         peak = jnp.maximum(old.peak, jnp.max(log_weights, axis=0))
         weights = jnp.exp((log_weights - peak[None]).astype(dtype))
         fade = jnp.exp((old.peak - peak).astype(dtype))
         terms = lax.cond(
-            gradient > 0,
+            gradient,
             lambda: _weighted_gradients(density, chunk, theta, proposal, points, z, weights),
             lambda: tuple(zeros[1:]),
         )
@@ -151,17 +158,17 @@ def estimate(
     start = _Running(lowest, zeros, nothing, nothing, *no_particles)
     end = lax.fori_loop(first_block, end_block, add_block, start)
     total = end.sums.weight
-    divisor = jnp.where(calibrated > 0, end.normal_weight, count.astype(dtype))
+    divisor = jnp.where(calibrated, end.normal_weight, count.astype(dtype))
     score = lax.cond(
-        gradient > 0,
+        gradient,
         lambda: _score(density, chunk, theta, proposal, end.sums),
-        lambda: jnp.zeros((len(flat_theta), lanes), np.float64),
+        lambda: jnp.zeros((len(flat_theta), lanes), dtype),
     )
     return Estimate(
         end.peak + jnp.log(total / divisor),
         score,
         jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
-        jnp.where(is_real(chunk)[None], proposal.mode, guess),
+        proposal.mode,
         end.z,
         end.log_weights,
     )
@@ -203,7 +210,7 @@ def _score(
 ) -> Array:
     size, lanes = proposal.mode.shape
     flat = jnp.concatenate([sums.by_mode, sums.by_root.reshape(-1, lanes)]) / sums.weight[None]
-    flat = pool(chunk, flat).astype(flat.dtype)
+    flat = pool(chunk, flat)
     by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
     indirect = laplace.pull_back(density, chunk, theta, proposal, by_mode, by_root)
     ravel = density.theta_packing.ravel

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool
 from platewise.local import matrices
 from platewise.local.matrices import Matrices, Vectors
 from platewise.model.hierarchy import LocalDensity
-from platewise.model.layout import Chunk, is_real, lane_sum, pool
+from platewise.model.layout import Chunk, lane_sum, pool
 from platewise.model.space import Packing, PyTree
 
 _MOST_STEPS = 120
@@ -55,7 +55,7 @@ def find(
             density, chunk, functools.partial(_expand, packing), theta, packing.unravel(point)
         )
         terms = [value[None], packing.ravel(gradient), packing.ravel(hessian).reshape(-1, lanes)]
-        totals = pool(chunk, jnp.concatenate(terms))
+        totals = pool(chunk, jnp.concatenate(terms).astype(np.float64))
         value, rest = totals[0], totals[1:].astype(dtype)
         root = matrices.inverse_cholesky(-rest[size:].reshape(size, size, lanes))
         scaled = matrices.times(root, rest[:size])
@@ -69,7 +69,7 @@ def find(
 
     def unfinished(state: tuple[int, _Search]) -> Array:
         count, best = state
-        return (count < _MOST_STEPS) & jnp.any(is_real(chunk) & (best.decrement > _TOLERANCE))
+        return (count < _MOST_STEPS) & jnp.any(chunk.leads & (best.decrement > _TOLERANCE))
 
     start = _Search(
         fallback,
@@ -109,7 +109,7 @@ def pull_back(
         return jax.vjp(functools.partial(_hessian, packing, f), theta, mode)[1](weights)
 
     direct, moved = lane_sum(density, chunk, through_hessian, packing.unravel(by_hessian))
-    by_mode = by_mode + pool(chunk, packing.ravel(moved)).astype(root.dtype)
+    by_mode = by_mode + pool(chunk, packing.ravel(moved))
     direction = matrices.transpose_times(root, matrices.times(root, by_mode))
 
     def through_gradient(f: Callable[..., Array], weights: PyTree) -> PyTree:

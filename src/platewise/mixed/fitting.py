@@ -8,12 +8,11 @@ import numpy as np
 from platewise.errors import DataError, listed
 from platewise.fitting import engine, latents
 from platewise.fitting.engine import Result
-from platewise.io import sources
 from platewise.io.table import Table
-from platewise.mixed import design, effects, estimates, families, model, priors, response, variables
+from platewise.mixed import design, effects, estimates, model, priors, response, variables
 from platewise.mixed.expressions import State
-from platewise.mixed.families import Response
-from platewise.mixed.formula import Formula, parse
+from platewise.mixed.families import Family, Response
+from platewise.mixed.formula import Formula
 from platewise.mixed.parameters import Parameters
 from platewise.mixed.prediction import Predictor
 from platewise.mixed.result import MixedFit
@@ -23,10 +22,10 @@ _MOST_DRAWN_EFFECTS = 2000
 _FEW_GROUPS = 5
 
 
-def fit(text: str, data: Any, family_name: str, *, ml: bool, seed: int, **options: Any) -> MixedFit:
+def fit(
+    formula: Formula, table: Table, family: Family, *, ml: bool, seed: int, **options: Any
+) -> MixedFit:
     """Check everything, fit, and put the answer in the user's terms."""
-    formula, family = parse(text), families.named(family_name)
-    table = Table.of(sources.load(data, text.__contains__))
     total = len(table)
     table, dropped = design.training_rows(formula, table)
     outcome, notes = response.read(formula.response, table, family)
@@ -57,11 +56,12 @@ def fit(text: str, data: Any, family_name: str, *, ml: bool, seed: int, **option
     if len(grouping) < _FEW_GROUPS and not ml:
         notes.append(f"With only {len(grouping)} groups, their spread rests largely on its prior.")
     num_rows = len(table)
+    table.release()
     del table, matrices
 
     run = functools.partial(engine.run, mixed.hierarchy, ml=ml, seed=seed, **options)
     result = run(mixed.data(group, np.float32 if mixed.single_precision else np.float64))
-    if result.problems and mixed.single_precision and options.get("method") is None:
+    if mixed.single_precision and not result.settled:
         result = run(mixed.data(group, np.float64))
 
     problems, draws = result.problems, result.draws
@@ -80,7 +80,7 @@ def fit(text: str, data: Any, family_name: str, *, ml: bool, seed: int, **option
     if not ml:
         values = [describe(column) for column in named.T]
     summary = Summary(
-        model={"formula": text, "family": family.name},
+        model={"formula": formula.text, "family": family.name},
         rows=num_rows,
         groups={group_name: len(grouping)},
         parameters=dict(zip(names, values, strict=True)),

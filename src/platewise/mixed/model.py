@@ -20,6 +20,8 @@ from platewise.mixed.parameters import Parameters
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
 
+_START_ROWS = 20_000
+
 
 class MixedModel(NamedTuple):
     """Everything that the engine needs, and what turns its answer back into the user's terms.
@@ -60,7 +62,7 @@ def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> 
         response, rows["offset"] = Response(residual / unit), None
     else:
         spread, unit, origin = 1.0, 1.0, np.zeros(len(inverse))
-        start = inverse.T @ fixed.mean * centre
+        start = _pooled_fit(x, offset, response, family, inverse.T @ fixed.mean * centre)
     rows["response"], constant = family.columns(response)
 
     blocks = tuple(len(basis.mean) for basis in bases)
@@ -93,6 +95,25 @@ def _least_squares(orthonormal: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, 
     first = y @ orthonormal / len(y)
     coefficients = first + (y - orthonormal @ first) @ orthonormal / len(y)
     return coefficients, y - orthonormal @ coefficients
+
+
+def _pooled_fit(
+    x: np.ndarray, offset: np.ndarray, response: Response, family: Family, start: np.ndarray
+) -> np.ndarray:
+    """Roughly fit the model without groups to some of the rows, as a place to start from."""
+    trials = np.ones(1) if response.trials is None else response.trials
+    rows = slice(None, None, -(-len(x) // _START_ROWS))
+    y, trials, offset = (each[rows] for each in (response.values, trials, offset))
+    x, coefficients = x[rows], start
+    for _ in range(6):
+        eta = np.clip(x @ coefficients + offset, -30, 30)
+        mean = trials * family.mean(eta)
+        slope = (trials * family.mean(eta + 1e-4) - mean) / 1e-4
+        # The ridge keeps a coefficient that predicts perfectly from running away.
+        gradient = (y - mean) @ x - (coefficients - start)
+        step = np.linalg.solve(x.T * slope @ x + np.eye(len(start)), gradient)
+        coefficients = coefficients + step / max(np.abs(x @ step).max() / 3, 1)
+    return coefficients
 
 
 def _group_basis(block: Matrix) -> tuple[Basis, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from platewise.errors import FileError, PlatewiseError
-from platewise.io import archive, sources
+from platewise.io import archive
 from platewise.io.files import PathLike
 from platewise.io.table import Table
 from platewise.mixed import families
@@ -73,7 +73,7 @@ class MixedFit(Fit):
                 sets the effects to zero. Neither of those needs the grouping column.
             seed: Seeds the draws of effects.
         """
-        table = Table.of(sources.load(data, self._predictor.formula.text.__contains__))
+        table = Table.read(data, self._predictor.formula.text)
         values = self._predictor.predict(table, self._effects, groups, seed)
         index = data.index if isinstance(data, pd.DataFrame) else None
         return pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))

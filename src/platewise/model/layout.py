@@ -10,7 +10,7 @@ and `pool` adds up their partial sums.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from platewise.model.space import PyTree
 _LANE_COST = 8
 # Longer sums lose digits in single precision.
 _MOST_DEPTH = 256
+_SPARE_STEPS = 96
 
 
 class Chunk(NamedTuple):
@@ -34,15 +35,22 @@ class Chunk(NamedTuple):
     Attributes:
         rows: The rows of all chunks, with the step of the loop as the first axis.
         covariates: The covariates of each lane's group.
-        extent: This chunk's first step in `rows`, and its number of steps.
-        lanes: For each lane, its number of rows, its group, and that group's first lane.
-            An empty lane repeats a real group, with no rows and -1 for a first lane.
+        first_step: Where this chunk's rows start in `rows`.
+        num_steps: The length of its longest lane.
+        length: Each lane's number of rows. An empty lane repeats a real group, with none.
+        group: Each lane's group.
+        leads: Whether the lane is its group's first.
+        leader: That first lane, or None if no group of the whole layout is spread.
     """
 
     rows: PyTree
     covariates: PyTree
-    extent: Array
-    lanes: Array
+    first_step: Array
+    num_steps: Array
+    length: Array
+    group: Array
+    leads: Array
+    leader: Array | None
 
 
 class Part(NamedTuple):
@@ -93,11 +101,12 @@ def pack(
         return jax.tree.map(gathered, tree)
 
     rows = lanes_last(data.rows, index)
-    parts = []
-    for number, (plan, table) in enumerate(zip(flat, tables, strict=True)):
-        extent = np.array([firsts[number], plan.depth], np.int32)
-        covariates = lanes_last(data.covariates, table[1])
-        chunk = Chunk(rows, covariates, jax.device_put(extent), jax.device_put(table))
+    spread, parts = any(plan.widths.max() > 1 for plan in flat), []
+    for number, (plan, (length, group, leader)) in enumerate(zip(flat, tables, strict=True)):
+        steps = np.int32(firsts[number]), np.int32(plan.depth)
+        leads = (leader == np.arange(lanes)) & (length > 0)
+        own = jax.device_put((*steps, length, group, leads, leader if spread else None))
+        chunk = Chunk(rows, lanes_last(data.covariates, group), *own)
         parts.append(Part(number, chunk, plan.groups, np.cumsum(plan.widths) - plan.widths))
     remaining = iter(parts)
     return [[next(remaining) for _ in batch] for batch in plans]
@@ -122,7 +131,11 @@ def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
     limits = np.unique(np.geomspace(1, _MOST_DEPTH, 40).astype(int))
     lanes_needed = np.minimum(-(-distinct // limits[:, None]), lanes) @ counts
     # Sorted lanes waste about half the longest of them, over all chunks together.
-    limit = limits[np.argmin(limits / 2 + _LANE_COST * np.ceil(lanes_needed / lanes))]
+    costs = limits / 2 + _LANE_COST * np.ceil(lanes_needed / lanes)
+    limit, longest = limits[np.argmin(costs)], int(distinct[-1])
+    # A layout that spreads no group compiles faster, which is worth a little padding.
+    if longest <= min(limit + _SPARE_STEPS + sizes.sum() / lanes / 2, _MOST_DEPTH):
+        limit = longest
     widths = np.minimum(-(-sizes // limit), lanes)
     depths = -(-sizes // widths)
     order = np.argsort(-depths, kind="stable")
@@ -137,20 +150,15 @@ def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
 
 
 def _lane_table(plan: _Plan, sizes: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return `Chunk.lanes`, and where each lane starts among its group's rows."""
+    """Return each lane's length, group and leader, and where it starts among its group's rows."""
     group, width = np.repeat(plan.groups, plan.widths), np.repeat(plan.widths, plan.widths)
     leader = np.repeat(np.cumsum(plan.widths) - plan.widths, plan.widths)
     rank = np.arange(len(group)) - leader
     offset = rank * sizes[group] // width
     length = (rank + 1) * sizes[group] // width - offset
-    table = np.tile(np.array([[0], [group[0]], [-1]], np.int32), lanes)
+    table = np.array([np.zeros(lanes), np.full(lanes, group[0]), np.arange(lanes)], np.int32)
     table[:, : len(group)] = length, group, leader
     return table, np.pad(offset, (0, lanes - len(group)))
-
-
-def is_real(chunk: Chunk) -> Array:
-    """Tell the lanes that hold rows from the empty ones."""
-    return chunk.lanes[0] > 0
 
 
 def lane_sum(
@@ -162,7 +170,6 @@ def lane_sum(
     row's likelihood, for all lanes. It may evaluate or differentiate it. Derivatives are
     thus taken inside the loop, which stores nothing for a backward pass.
     """
-    length, _, leader = chunk.lanes
 
     def masked(term: Callable[..., Array], data: PyTree, mask: Array) -> PyTree:
         over_lanes = jax.vmap(term, in_axes=-1, out_axes=-1)
@@ -171,25 +178,20 @@ def lane_sum(
 
     def add_row(step: Array, total: PyTree) -> PyTree:
         def current(leaf: Array) -> Array:
-            at = chunk.extent[0] + step
+            at = chunk.first_step + step
             return lax.dynamic_index_in_dim(leaf, at, keepdims=False, allow_negative_indices=False)
 
         row = jax.tree.map(current, chunk.rows)
-        return jax.tree.map(lax.add, total, masked(density.log_likelihood, row, step < length))
+        return jax.tree.map(lax.add, total, masked(density.log_likelihood, row, step < chunk.length))
 
-    prior = masked(density.log_prior, chunk.covariates, leader == jnp.arange(len(leader)))
-    return lax.fori_loop(np.int32(0), chunk.extent[1], add_row, prior)
+    prior = masked(density.log_prior, chunk.covariates, chunk.leads)
+    return lax.fori_loop(np.int32(0), chunk.num_steps, add_row, prior)
 
 
 def pool(chunk: Chunk, partial: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:
-    """Give every lane the total over its group's lanes, in double precision."""
-    lane = jnp.arange(partial.shape[-1], dtype=np.int32)
-    leader = jnp.where(is_real(chunk), chunk.lanes[2], lane)
-
-    def totals(partial: Array) -> Array:
-        sums = jnp.zeros(partial.shape[::-1], np.float64)
-        options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        sums = sums.at[leader].add(partial.T.astype(np.float64), **options)
-        return sums.at[leader].get(**options).T
-
-    return lax.cond(jnp.any(leader != lane), totals, lambda x: x.astype(np.float64), partial)
+    """Give every lane the total over its group's lanes, added up in the precision given."""
+    if chunk.leader is None:
+        return partial
+    options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    sums = jnp.zeros_like(partial.T).at[chunk.leader].add(partial.T, **options)
+    return sums.at[chunk.leader].get(**options).T
