@@ -26,7 +26,9 @@ def _model(y: np.ndarray, x: np.ndarray, z: np.ndarray, group: np.ndarray, famil
         sigma = numpyro.sample("sigma", _half_student_t(np.array([2.5 * unit])))
         likelihood, parameters = dist.Normal(eta, sigma), [*parameters, sigma]
     else:
-        likelihood = dist.Poisson(jnp.exp(eta)) if family == "poisson" else dist.Bernoulli(logits=eta)
+        likelihood = (
+            dist.Poisson(jnp.exp(eta)) if family == "poisson" else dist.Bernoulli(logits=eta)
+        )
     numpyro.deterministic("parameters", jnp.concatenate(parameters))
     numpyro.sample("y", likelihood, obs=y)
 

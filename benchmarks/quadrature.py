@@ -39,7 +39,9 @@ def maximise(problem: Problem, family: str, start: np.ndarray, nodes: int) -> Ma
             fine, coarse = _rule(nodes, size), _rule(min(nodes, round(625 ** (1 / size))), size)
             value, gradient = _integrate(theta, problem, placement, fine, family)
             nearby = theta + np.vstack([0 * theta, 1e-6 * np.eye(len(theta))])
-            slopes = np.array([_integrate(t, problem, placement, coarse, family)[1] for t in nearby])
+            slopes = np.array(
+                [_integrate(t, problem, placement, coarse, family)[1] for t in nearby]
+            )
             hessian = (slopes[1:] - slopes[0]) / 1e-6
             covariance = np.linalg.inv(-(hessian + hessian.T) / 2)
             step, errors = covariance @ np.asarray(gradient), np.sqrt(np.diag(covariance))
@@ -95,7 +97,7 @@ def _integrate(
         effects = mode + factor @ point
         eta = x @ theta[: x.shape[1]] + jnp.sum(z * effects[group], axis=1)
         rows = y * eta - (jnp.exp(eta) if family == "poisson" else jnp.logaddexp(0, eta))
-        prior = multivariate_normal.logpdf(effects, 0 * point, _covariance(theta, len(point)))
+        prior = multivariate_normal.logpdf(effects, 0 * effects, _covariance(theta, len(point)))
         return jax.ops.segment_sum(rows, group, len(mode)) + prior + log_weight + log_volume
 
     def add_value(total: jax.Array, node: tuple) -> tuple[jax.Array, None]:

@@ -5,6 +5,7 @@ the Gaussian itself, then importance sampling, then Hamiltonian Monte Carlo. All
 theta share their local particles, whose number is checked on the final draws.
 """
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -15,10 +16,11 @@ from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.fitting.newton import Curvature, from_precision
 from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
 from platewise.fitting.verdict import Problem, graded
-from platewise.montecarlo import hamiltonian, lattice, skewed, weights
+from platewise.montecarlo import chains, lattice, skewed, weights
 
 NUM_DRAWS = 4096
 _CHAINS = 16
+_BRIDGED = 512
 _RECHECKED = 32
 _NEXT_STEP = "Simplify the model, or give it more informative priors."
 
@@ -47,15 +49,15 @@ def correct(
     if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top)):
         return confirmed
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
-    chains = None
     while True:
         posterior, proposal = _importance(rng, target, proposal, particles, effort)
-        if posterior.problems:
-            posterior = chains = _chains(rng, target, proposal, posterior, effort)
         offset, noise = _particle_error(rng, target, posterior)
-        if noise <= 0.1 or not effort.allows(16 * particles.count, target) or chains:
+        if noise <= 0.1 or not effort.allows(16 * particles.count, target):
             break
         particles = fresh(rng, 4 * particles.count)
+    if posterior.problems and effort.chain_iterations:
+        posterior = _chains(rng, target, proposal, posterior, effort)
+        offset, noise = _particle_error(rng, target, posterior)
     cause = f"With {particles.count} particles a group, the log posterior is off by {noise:.2g}."
     return posterior._replace(
         log_evidence=posterior.log_evidence + offset,
@@ -137,58 +139,30 @@ def _chains(
     start: Posterior,
     effort: Effort,
 ) -> Posterior:
-    """Run HMC from the importance draws, in coordinates that standardise the proposal."""
+    """Run chains from the importance draws, and bridge to the proposal for the evidence."""
     target, particles = target.during("Running chains"), start.particles
-    if effort.chain_iterations == 0:
-        return start
-
-    def evaluate(standard: np.ndarray) -> hamiltonian.State:
-        points, slope = skewed.bend(proposal, standard)
-        values, gradients = target.evaluate(points, particles, gradient=True)
-        values = values + np.log(slope).sum(axis=1)
-        gradients = gradients * slope + skewed.log_slope_gradient(proposal, standard)
-        return hamiltonian.State(standard, values, gradients @ proposal.factor)
-
-    def run(points: Positions, step_size: float, iterations: int, *, adapt: bool) -> tuple:
-        state, visited, divergent = evaluate(skewed.straighten(proposal, points)), [], 0
-        for iteration in range(iterations):
-            steps = min(math.ceil(2 / step_size), 24)
-            state, info = hamiltonian.transition(rng, evaluate, state, step_size, steps)
-            if adapt:
-                step_size *= math.exp(2 * (info.acceptance.mean() - 0.85) / (1 + iteration / 5))
-            visited.append(skewed.bend(proposal, state.position)[0])
-            divergent += int(info.divergent.sum())
-        return np.array(visited), step_size, divergent
-
-    points, step_size = start.draws[:_CHAINS], 0.3
-    for iterations in (20, 40):
-        visited, step_size, _ = run(points, step_size, iterations, adapt=True)
-        points, flat = visited[-1], visited.reshape(-1, points.shape[1])
-        # Halved weights stand for the correlation between a chain's draws.
-        proposal = skewed.refit(proposal, flat[::2], np.full(len(flat) // 2, 2 / len(flat)))
-    draws, step_size, divergent = run(points, step_size, 15, adapt=True)
-    points, draws, divergent = draws[-1], draws[:0], 0
-    wanted = 1000 if target.is_cheap else 400
-    while True:
-        visited, _, more = run(points, step_size, max(len(draws) // 2, 64), adapt=False)
-        points, draws, divergent = visited[-1], np.concatenate([draws, visited]), divergent + more
-        r_hat, size = hamiltonian.mixing(draws)
-        if (r_hat <= 1.02 and size >= wanted) or len(draws) >= effort.chain_iterations / 1.5:
-            break
-
-    flat = draws.reshape(-1, draws.shape[2])
-    flat = flat[weights.resample(rng, np.ones(len(flat)), NUM_DRAWS)]
-    both = np.concatenate([flat[:512], skewed.sample(rng, proposal, 512)])
+    run = chains.sample(
+        rng,
+        functools.partial(target.evaluate, particles=particles, gradient=True),
+        proposal,
+        start.draws[:_CHAINS],
+        wanted=1000 if target.is_cheap else 400,
+        most_iterations=effort.chain_iterations,
+    )
+    draws = run.draws[weights.resample(rng, np.ones(len(run.draws)), NUM_DRAWS)]
+    both = np.concatenate([draws[:_BRIDGED], skewed.sample(rng, run.proposal, _BRIDGED)])
     ratios = target.evaluate(both, particles, gradient=False)[0]
-    ratios -= skewed.log_density(proposal, both)
-    log_evidence, error = weights.bridge_log_normaliser(ratios[:512], ratios[512:], min(size, 512))
-    share = divergent / (len(draws) * _CHAINS)
-    cause = f"The chains mixed poorly: R-hat {r_hat:.2f}, {size:.0f} effective draws."
-    problems = graded(max(r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, _NEXT_STEP)
-    cause = f"{share:.1%} of the chains' trajectories diverged."
-    problems += graded(share, 0.01, 0.1, cause, _NEXT_STEP)
-    diagnostics = {"r_hat": min(r_hat, 1e6), "effective_draws": size, "divergent_share": share}
-    return Posterior(flat, log_evidence, error, "mcmc", particles, diagnostics, problems)
+    ratios -= skewed.log_density(run.proposal, both)
+    size = run.effective_size
+    evidence = weights.bridge_log_normaliser(
+        *np.split(ratios, 2), float(np.clip(size, 1, _BRIDGED))
+    )
+    cause = f"The chains mixed poorly: R-hat {run.r_hat:.2f}, {size:.0f} effective draws."
+    problems = graded(max(run.r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, _NEXT_STEP)
+    cause = f"{run.divergent_share:.1%} of the chains' trajectories diverged."
+    problems += graded(run.divergent_share, 0.01, 0.1, cause, _NEXT_STEP)
+    diagnostics = {"r_hat": run.r_hat, "effective_draws": size, "divergent": run.divergent_share}
+    return Posterior(draws, *evidence, "mcmc", particles, diagnostics, problems)
 
 
 def _particle_error(

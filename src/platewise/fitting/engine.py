@@ -119,7 +119,7 @@ def _by_sweeps(
     height, problems = peak.measure(rng, target, centre, particles.count, effort)
     if ml:
         cheap = peak.fewer(particles, target)
-        problems += top.problems + probes.check_standard_errors(rng, target, centre, shape, cheap)
+        problems += top.problems + probes.check_standard_errors(target, centre, shape, cheap)
         draws, diagnostics = correction.gaussian_draws(rng, centre, shape), {}
         outcome = ("log_likelihood", height.value, height.error, "maximum")
     else:
@@ -147,7 +147,7 @@ def _by_bound(
     if ml:
         shape = newton.curvature(target, q.mean, particles, shape)
         bias = shape.distance(here.gradient)
-        problems += probes.check_standard_errors(rng, target, q.mean, shape, particles)
+        problems += probes.check_standard_errors(target, q.mean, shape, particles)
     else:
         found = probes.probe(rng, target, q.mean, shape, particles)
         bias = float(np.abs(here.gradient @ q.root + found.shift).max())

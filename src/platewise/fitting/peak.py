@@ -29,7 +29,7 @@ class Effort:
     row_particles: float = 4e9
     steps: int = 300
     importance_draws: int = 8192
-    chain_iterations: int = 1600
+    chain_iterations: int = 1000
 
     def allows(self, count: int, target: Marginal) -> bool:
         return count <= self.particles and count * target.num_rows <= self.row_particles

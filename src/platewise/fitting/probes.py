@@ -12,7 +12,7 @@ import numpy as np
 
 from platewise.fitting.marginal import Marginal, Particles, Vector
 from platewise.fitting.newton import Curvature
-from platewise.fitting.verdict import Problem
+from platewise.fitting.verdict import Problem, graded
 
 # The normal quantiles at the middles of eight equal parts of the half line.
 _MAGNITUDES = np.array([0.078, 0.237, 0.402, 0.579, 0.776, 1.010, 1.318, 1.863])
@@ -61,7 +61,6 @@ def probe(
 
 
 def check_standard_errors(
-    rng: np.random.Generator,
     target: Marginal,
     centre: Vector,
     shape: Curvature,
@@ -69,15 +68,17 @@ def check_standard_errors(
 ) -> list[Problem]:
     """Check that the likelihood falls away from its maximum roughly as the curvature says.
 
-    It does not if a parameter is infinite or unidentified, and the curvature is then an
-    accident of where the search stopped.
+    On a ridge, or where a parameter is infinite, the curvature is an accident of where the
+    search stopped. A standard error along the longest axes then leads far off the top.
     """
-    size = len(centre)
-    step = shape.root @ rng.choice([-1, 1], size)
-    points = centre + np.outer([0, 1, -1], step)
+    axes, lengths, _ = np.linalg.svd(shape.root)
+    steps = (axes * lengths).T[: None if target.is_cheap else 1]
+    points = centre + np.vstack([0 * centre, steps, -steps])
     values = target.evaluate(points, particles, gradient=False)[0]
     flat = np.any(shape.sd > 1e4 * np.maximum(1, np.abs(centre)))
-    if not flat and values[1:].min() > values[0] - (20 + 3 * size):
-        return []
-    cause = "The likelihood has no clear maximum: a parameter is infinite or not identified."
-    return [Problem("unreliable", cause, "Fit the posterior instead, or simplify the model.")]
+    fall = math.inf if flat or not np.isfinite(values).all() else values[0] - values.min()
+    cause = (
+        "The likelihood is almost flat in some direction, so the standard errors mean little. "
+        "A parameter may be infinite or not identified."
+    )
+    return graded(fall, 20, 1e4, cause, "Fit the posterior instead, or simplify the model.")

@@ -1,6 +1,7 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
 import glob
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,12 +36,14 @@ class Source(NamedTuple):
         columns: The wanted ones.
         num_rows: Its number of rows.
         untyped: Whether every cell is the text of a file, so that its type is ours to decide.
+        continental: Whether the file is in a style that groups thousands with points.
     """
 
     names: list[str]
     columns: dict[str, pa.Array]
     num_rows: int
     untyped: bool
+    continental: bool = False
 
 
 def load(table: Any, wanted: Wanted) -> Source:
@@ -77,16 +80,19 @@ def _csv(path: Path, wanted: Wanted) -> Source:
             f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with the same number of "
             f"cells in every row. The reader said: {reason[:400]}"
         ) from error
-    return cells
+    with path.open("rb") as file:
+        return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", file.read(2048))))
 
 
 def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
-    """Name the columns by the first row that is not empty, and keep the wanted ones."""
+    """Name the columns by the first row that is not empty or a title, and keep the wanted ones."""
     names, kept, num_rows = [], [], 0
     for batch in batches:
         while batch.num_rows and not any(names):
             names = [(column[0].as_py() or "").strip() for column in batch.columns]
-            batch = batch.slice(1)
+            filled, batch = list(filter(None, names)), batch.slice(1)
+            if len(filled) == 1 < len(names) and not wanted(filled[0]):
+                names = []
         if any(names):
             kept.append(batch.select([index for index, name in enumerate(names) if wanted(name)]))
             num_rows += batch.num_rows

@@ -16,7 +16,6 @@ from platewise.io.sources import Source
 pc: Any = pyarrow.compute  # Its functions are made at import, so they have no types.
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-_GROUPED = r"^[-+]?[1-9]\d{{0,2}}{}\d{{3}}$"
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
@@ -115,6 +114,8 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """Return a column as finite numbers."""
         numbers = self._plain_numbers(name)
+        if numbers is not None and self.source.continental:
+            self._refuse_grouped(name, ".")
         numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
         if not np.isfinite(numbers).all():
             position = np.argmin(np.isfinite(numbers))
@@ -185,25 +186,29 @@ class Table:
         if pa.types.is_temporal(column.type):
             raise DataError(f"Column {name!r} holds dates or times. Turn them into numbers first.")
         column = column.cast(pa.large_string())
-
-        def first(flags: pa.Array) -> str:
-            row = pc.index(flags, True).as_py()
-            return f"Column {name!r} has {column[row].as_py()!r} in row {row + 1}"
-
         stray = pc.invert(pc.match_substring_regex(column, _NUMBER))
         if pc.any(stray).as_py():
-            raise DataError(f"{first(stray)}, which is not a plain number. {advice}")
-        commas = pc.match_substring(column, ",")
-        if pc.any(commas).as_py():
-            points = pc.any(pc.match_substring(column, ".")).as_py()
-            if points or _all_match(column.filter(commas), _GROUPED.format(",")):
-                raise DataError(
-                    f"{first(commas)}, where the comma could mark decimals or thousands. "
-                    "Save the numbers with a decimal point and no thousands separator."
-                )
+            raise DataError(f"{_first(name, column, stray)}, which is not a plain number. {advice}")
+        self._refuse_grouped(name, ",", always=pc.any(pc.match_substring(column, ".")).as_py())
         numbers = _cast(pc.replace_substring(column, ",", "."))
         assert numbers is not None
         return numbers
+
+    def _refuse_grouped(self, name: str, mark: str, *, always: bool = False) -> None:
+        """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
+        column = self._column(name).cast(pa.large_string())
+        marked = pc.match_substring(column, mark)
+        grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+        if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
+            raise DataError(
+                f"{_first(name, column, marked)}, where {mark!r} could mark decimals or thousands. "
+                "Save the table as CSV with commas, decimal points and no thousands separator."
+            )
+
+
+def _first(name: str, column: pa.Array, flags: pa.Array) -> str:
+    row = pc.index(flags, True).as_py()
+    return f"Column {name!r} has {column[row].as_py()!r} in row {row + 1}"
 
 
 def quoted(name: str) -> str:

@@ -48,7 +48,7 @@ def find(
     size, lanes = guess.shape
     slack = 100 * float(np.finfo(dtype).eps)
 
-    def advance(state: tuple[int, _Search]) -> tuple[int, _Search]:
+    def advance(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
         count, best = state
         point = best.point + best.step
         value, gradient, hessian = lane_sum(
@@ -67,7 +67,7 @@ def find(
         damped = best._replace(step=best.step / 4)
         return count + 1, jax.tree.map(functools.partial(_choose, accept), new, damped)
 
-    def unfinished(state: tuple[int, _Search]) -> Array:
+    def unfinished(state: tuple[Array, _Search]) -> Array:
         count, best = state
         return (count < _MOST_STEPS) & jnp.any(chunk.leads & (best.decrement > _TOLERANCE))
 
@@ -78,7 +78,7 @@ def find(
         jnp.zeros((size, size, lanes), dtype),
         jnp.full(lanes, np.inf, dtype),
     )
-    _, end = lax.while_loop(unfinished, advance, (0, start))
+    _, end = lax.while_loop(unfinished, advance, (jnp.int32(0), start))
     return Laplace(end.point + end.step, end.root, end.decrement <= _TOLERANCE)
 
 

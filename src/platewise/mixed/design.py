@@ -146,4 +146,5 @@ def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
         output="numpy",
     )
     encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(num_rows)), context=values)
-    return Matrix(list(encoded.model_spec.column_names), np.asarray(encoded, np.float64))
+    names = [name.replace(variables.LEVEL_MARK, "") for name in encoded.model_spec.column_names]
+    return Matrix(names, np.asarray(encoded, np.float64))

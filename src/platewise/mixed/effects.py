@@ -1,6 +1,8 @@
 """The groups' effects, stored without the rows but together with the uncertainty of theta.
 
 Both forms give draws of z'b, for any vector z, that line up with the fit's draws of theta.
+The effects are those of the orthonormal group design, so single precision is enough even for a
+slope on a predictor that is far from zero.
 """
 
 import dataclasses

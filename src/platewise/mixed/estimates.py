@@ -99,5 +99,7 @@ def separation(model: MixedModel, result: Result, fixed: list[str]) -> list[Prob
     reach = np.linalg.norm(model.parameters.to_coefficients @ root, axis=1)
     reach *= np.hypot(model.fixed.sd, model.fixed.mean)
     which = listed(name for name, size in zip(fixed, reach, strict=True) if size > reach.max() / 10)
-    cause = f"The likelihood has no finite maximum in {which}: some rows are predicted perfectly."
+    cause = (
+        f"The data put no bound on the effect of {which}, which may predict some rows perfectly."
+    )
     return [Problem("unreliable", cause, "Fit the posterior instead: its priors keep it finite.")]

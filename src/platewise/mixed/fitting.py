@@ -90,7 +90,7 @@ def fit(
         priors={} if ml else priors.describe(mixed.prior, mixed.fixed, names),
     )
     predictor = Predictor(
-        formula, family, state, grouping, kept, mixed.fixed.aliases, effect_names, *natural[:2]
+        formula, family, state, grouping, kept, mixed.fixed.aliases, effect_names, *natural[:2], np.linalg.inv(mixed.parameters.group_triangle)
     )
     later = functools.partial(_effects, result, mixed.parameters, seed)
     return MixedFit(summary, named, predictor, later)
@@ -121,12 +121,12 @@ def _effects(result: Result, parameters: Parameters, seed: int) -> effects.Effec
     few = len(target.groups) * sum(parameters.blocks) <= _MOST_DRAWN_EFFECTS
     if few and not parameters.ml and (target.is_cheap or result.tier != "gaussian"):
         z = latents.joint_draws(seed, target, draws, count)
-        drawn = parameters.natural(draws).loadings @ z
+        drawn = parameters.unit * parameters.inner_loadings(draws) @ z
         return effects.Drawn(drawn.transpose(2, 1, 0).astype(np.float32))
 
     step = 0.05 / np.maximum(np.abs(result.shape.root).max(axis=0), 1)
     points = result.centre + np.vstack([0 * step, (result.shape.root * step).T])
-    loadings = parameters.natural(points).loadings
+    loadings = parameters.unit * parameters.inner_loadings(points)
     modes = loadings @ latents.modes(target, points)
     slope = (modes[1:] - modes[0]).transpose(2, 1, 0) / step
     mean, root, skew = latents.moments(seed, target, result.centre, max(4 * count, 64))

@@ -37,7 +37,9 @@ def pairs(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def log_cosh(x: Vector) -> Vector:
-    return x.__array_namespace__().logaddexp(x, -x) - math.log(2)
+    xp = x.__array_namespace__()
+    size = xp.where(xp.real(x) < 0, -x, x)
+    return size + xp.log1p(xp.exp(-2 * size)) - math.log(2)
 
 
 @jax.tree_util.register_dataclass

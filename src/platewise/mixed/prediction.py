@@ -33,6 +33,7 @@ class Predictor:
         aliases: The others, as the combinations of those that they were in training.
         coefficients: Draws of the fixed effects.
         loadings: Draws of a factor of the group effects' covariance.
+        to_orthonormal: Maps a row of the group design to the columns that `Effects` take.
     """
 
     formula: Formula
@@ -44,6 +45,7 @@ class Predictor:
     effect_names: list[str]
     coefficients: np.ndarray
     loadings: np.ndarray
+    to_orthonormal: np.ndarray
 
     def predict(
         self, table: Table, effects: Callable[[], Effects], groups: GroupChoice, seed: int
@@ -72,7 +74,7 @@ class Predictor:
 
         def summarise(rows: np.ndarray) -> np.ndarray:
             if known is not None and group[rows[0]] >= 0:
-                eta = known.contribution(group[rows], z[rows], noise)
+                eta = known.contribution(group[rows], z[rows] @ self.to_orthonormal, noise)
             else:
                 eta = z[rows] @ population
             eta += np.column_stack([x[rows], offset[rows]]) @ with_offset
@@ -91,7 +93,7 @@ class Predictor:
         size, noise = len(self.effect_names), self._noise(0)
 
         def summarise(entries: np.ndarray) -> np.ndarray:
-            draws = effects.contribution(entries // size, np.eye(size)[entries % size], noise)
+            draws = effects.contribution(entries // size, self.to_orthonormal[entries % size], noise)
             return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
 
         return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])

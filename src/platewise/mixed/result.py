@@ -22,7 +22,7 @@ from platewise.report.fit import Fit
 from platewise.report.summary import Parameter, Summary
 
 _FORMS = {"drawn": Drawn, "expanded": Expanded}
-_PREDICTOR_ARRAYS = ("kept", "aliases", "coefficients", "loadings")
+_PREDICTOR_ARRAYS = ("kept", "aliases", "coefficients", "loadings", "to_orthonormal")
 
 
 class MixedFit(Fit):

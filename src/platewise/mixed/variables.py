@@ -15,6 +15,9 @@ from platewise.mixed.expressions import FACTOR_CALLS, Expression, State
 
 _MOST_DEGREE = 20
 
+LEVEL_MARK = "\x01"
+"""Leads every level that formulaic sees, since it drops the columns of names like `__a`."""
+
 
 def options(expression: Expression) -> dict[str, Any]:
     """Read the options of `poly` and `C`, which are constants and are never evaluated."""
@@ -105,6 +108,7 @@ def values(expression: Expression, table: Table, state: State) -> Any:
 def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
     learned, chosen = state[expression.text], options(expression)
     levels = learned["levels"]
+    marked = [LEVEL_MARK + level for level in levels]
     coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
     if (baseline := chosen.get("baseline")) is not None:
         wanted = Labels(np.zeros(1, int), [baseline], False)
@@ -112,9 +116,9 @@ def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
         if index < 0:
             hint = nearest(baseline, levels)
             raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
-        coding = contrasts.TreatmentContrasts(base=levels[index])
-    series = pd.Series(pd.Categorical.from_codes(codes, levels))
-    return contrasts.C(series, coding, levels=levels)
+        coding = contrasts.TreatmentContrasts(base=marked[index])
+    series = pd.Series(pd.Categorical.from_codes(codes, marked))
+    return contrasts.C(series, coding, levels=marked)
 
 
 def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:

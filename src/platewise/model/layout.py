@@ -182,7 +182,9 @@ def lane_sum(
             return lax.dynamic_index_in_dim(leaf, at, keepdims=False, allow_negative_indices=False)
 
         row = jax.tree.map(current, chunk.rows)
-        return jax.tree.map(lax.add, total, masked(density.log_likelihood, row, step < chunk.length))
+        return jax.tree.map(
+            lax.add, total, masked(density.log_likelihood, row, step < chunk.length)
+        )
 
     prior = masked(density.log_prior, chunk.covariates, chunk.leads)
     return lax.fori_loop(np.int32(0), chunk.num_steps, add_row, prior)

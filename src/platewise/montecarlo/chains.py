@@ -1,0 +1,99 @@
+"""Self-tuning HMC chains, in coordinates that standardise a skewed proposal."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.montecarlo import hamiltonian, skewed
+from platewise.montecarlo.skewed import Points, Skewed
+
+Target = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""Gives the log density and its gradient at each of a batch of points."""
+
+_WARM_UP = (20, 40)
+_ACCEPTANCE = 0.85
+_MOST_STEPS = 24
+_SEGMENT = 64
+_MOST_RESTARTS = 2
+
+
+class Run(NamedTuple):
+    """All chains' draws, the proposal that was fitted in the warm-up, and the diagnostics."""
+
+    draws: Points
+    proposal: Skewed
+    r_hat: float
+    effective_size: float
+    divergent_share: float
+
+
+class _Segment(NamedTuple):
+    visited: np.ndarray
+    step_size: float
+    divergences: int
+
+
+def sample(
+    rng: np.random.Generator,
+    target: Target,
+    proposal: Skewed,
+    start: Points,
+    *,
+    wanted: int,
+    most_iterations: int,
+) -> Run:
+    """Run a chain from each start until together they are worth `wanted` independent draws."""
+    last = _Segment(start[None], 0.3, 0)
+    for iterations in _WARM_UP:
+        last = _advance(rng, target, proposal, last, iterations, adapt=True)
+        thinned = np.concatenate(last.visited[::2])
+        proposal = skewed.refit(proposal, thinned, np.full(len(thinned), 1 / len(thinned)))
+    last = _advance(rng, target, proposal, last, _WARM_UP[0], adapt=True)
+
+    kept: list[_Segment] = []
+    restarts = 0
+    while True:
+        last = _advance(rng, target, proposal, last, min(_SEGMENT, most_iterations), adapt=False)
+        kept.append(last)
+        draws = np.concatenate([segment.visited for segment in kept])
+        share = sum(segment.divergences for segment in kept) / (len(draws) * len(start))
+        if share > 0.01 and restarts < _MOST_RESTARTS:
+            # Steps this long cannot enter some narrow part of the target.
+            kept, restarts, last = [], restarts + 1, last._replace(step_size=last.step_size / 2)
+            continue
+        r_hat, size = hamiltonian.mixing(draws)
+        if (r_hat <= 1.02 and size >= wanted) or len(draws) >= most_iterations:
+            return Run(np.concatenate(draws), proposal, r_hat, size, share)
+
+
+def _advance(
+    rng: np.random.Generator,
+    target: Target,
+    proposal: Skewed,
+    last: _Segment,
+    iterations: int,
+    *,
+    adapt: bool,
+) -> _Segment:
+    evaluate = functools.partial(_standardised, target, proposal)
+    state, step_size = evaluate(skewed.straighten(proposal, last.visited[-1])), last.step_size
+    visited, divergences = [], 0
+    for iteration in range(iterations):
+        steps = min(math.ceil(2 / step_size), _MOST_STEPS)
+        state, info = hamiltonian.transition(rng, evaluate, state, step_size, steps)
+        if adapt:
+            step_size *= math.exp(2 * (info.acceptance.mean() - _ACCEPTANCE) / (1 + iteration / 5))
+        visited.append(skewed.bend(proposal, state.position)[0])
+        divergences += int(info.divergent.sum())
+    return _Segment(np.array(visited), step_size, divergences)
+
+
+def _standardised(target: Target, proposal: Skewed, standard: Points) -> hamiltonian.State:
+    points, slope = skewed.bend(proposal, standard)
+    values, gradients = target(points)
+    gradients = gradients * slope + skewed.log_slope_gradient(proposal, standard)
+    values = values + np.log(slope).sum(axis=1)
+    return hamiltonian.State(standard, values, gradients @ proposal.factor)

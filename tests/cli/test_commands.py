@@ -1,0 +1,105 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from platewise.cli import cache
+
+FORMULA = "Reaction ~ Days + (1 + Days | Subject)"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, sleepstudy):
+    path = tmp_path_factory.mktemp("cli")
+    sleepstudy.to_csv(path / "sleep.csv", index=False)
+    sleepstudy.to_parquet(path / "sleep.parquet")
+    (path / "header.csv").write_text("Reaction,Days,Subject\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    def command(*arguments, status=0):
+        done = subprocess.run(
+            [sys.executable, "-m", "platewise", *arguments],
+            capture_output=True,
+            text=True,
+            cwd=folder,
+            env=os.environ | {"XDG_CACHE_HOME": str(folder / "cache")},
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def fitted(run):
+    return json.loads(
+        run("fit", "sleep.csv", "--formula", FORMULA, "--json", "--out", "fit.pw").stdout
+    )
+
+
+def test_the_command_gives_the_librarys_answer(fitted, sleep_fit):
+    expected = sleep_fit.summary()
+    assert (fitted["rows"], fitted["groups"], fitted["verdict"]) == (180, {"Subject": 18}, "ok")
+    assert fitted["log_evidence"] == pytest.approx(expected.value)
+    assert fitted["parameters"]["sigma"] == pytest.approx(expected.parameters["sigma"]._asdict())
+
+
+def test_parquet_is_read_and_ml_reports_a_likelihood(run):
+    found = json.loads(run("fit", "sleep.parquet", "--formula", FORMULA, "--ml", "--json").stdout)
+    assert -2 * found["log_likelihood"] == pytest.approx(1751.939, abs=5e-4)
+
+
+def test_a_fresh_process_summarises_and_predicts(run, fitted, folder, sleep_fit, sleepstudy):
+    assert json.loads(run("summary", "fit.pw", "--json").stdout) == fitted
+    assert run("summary", "fit.pw").stdout == f"{sleep_fit.summary()}\n"
+    printed = pd.read_csv(io.StringIO(run("predict", "fit.pw", "sleep.parquet").stdout))
+    run("predict", "fit.pw", "sleep.csv", "--out", "out.parquet")
+    assert list(printed) == ["mean", "lower", "upper"]
+    for found in (printed, pd.read_parquet(folder / "out.parquet")):
+        np.testing.assert_allclose(found, sleep_fit.predict(sleepstudy), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fit", "absent.csv", "--formula", FORMULA], "absent.csv"),
+        (["fit", "header.csv", "--formula", FORMULA], "no rows"),
+        (["fit", "sleep.csv", "--formula", "Reaction ~ Day + (1 | Subject)"], "'Days'"),
+        (["fit", "sleep.csv", "--formula", "Reaction ~ (1 | Subject"], "missing"),
+        (["fit", "sleep.csv", "--formula", FORMULA, "--family", "poisson"], "whole number"),
+        (["fit", "sleep.csv", "--formula", FORMULA, "--out", "sleep.csv"], "is an input"),
+        (["fit", "sleep.csv", "--formula", FORMULA, "--out", "absent/fit.pw"], "Cannot write"),
+        (["summary", "sleep.csv"], "not a platewise fit"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_message(run, arguments, message):
+    done = run(*arguments, status=2)
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert done.stdout == ""
+
+
+def test_programs_are_cached_in_a_private_folder(fitted, folder):
+    assert (folder / "cache/platewise").stat().st_mode & 0o077 == 0
+    assert any("estimate" in path.name for path in (folder / "cache/platewise").iterdir())
+
+
+def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache.folder().chmod(0o777)
+    assert cache.folder() is None
+
+
+def test_loading_and_predicting_do_not_import_jax(fitted, folder):
+    script = "import sys, platewise; platewise.load('fit.pw').predict('sleep.csv'); print('jax' in sys.modules)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True) == "False\n"
+    )

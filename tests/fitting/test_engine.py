@@ -1,0 +1,159 @@
+import dataclasses
+
+import examples
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from examples import BINARY, LINEAR
+from scipy import optimize, special, stats
+
+import platewise as pw
+from platewise.fitting import engine, minibatch
+from platewise.fitting.peak import Effort
+from platewise.fitting.verdict import verdict
+from platewise.local.importance import Particles
+
+SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
+HARD_GROUPS = examples.binary_data([6] * 8000, 20.0)
+
+
+def grid_posterior(data, centre, reach):
+    """Return the log evidence of BINARY, and each parameter's grid and marginal weights."""
+    axes = [np.linspace(c - r, c + r, 141) for c, r in zip(centre, reach, strict=True)]
+    mean, log_sd = np.meshgrid(*axes, indexing="ij")
+    log_density = examples.binary_log_likelihood(data, mean, np.exp(log_sd))
+    log_density += stats.norm.logpdf(mean) + stats.norm.logpdf(log_sd)
+    total = special.logsumexp(log_density)
+    weights = np.exp(log_density - total)
+    log_evidence = total + np.log((axes[0][1] - axes[0][0]) * (axes[1][1] - axes[1][0]))
+    return log_evidence, zip(axes, [weights.sum(axis=1), weights.sum(axis=0)], strict=True)
+
+
+def assert_posterior(result, data, reach, effective_draws):
+    log_evidence, marginals = grid_posterior(data, result.centre, reach)
+    assert abs(result.value - log_evidence) < 4 * result.error + 0.01
+    for draws, (axis, weights) in zip(result.draws.T, marginals, strict=True):
+        mean = weights @ axis
+        variance, fourth = (weights @ (axis - mean) ** power for power in (2, 4))
+        assert abs(draws.mean() - mean) < 4 * np.sqrt(variance / effective_draws)
+        assert abs(draws.var() - variance) < 4 * np.sqrt((fourth - variance**2) / effective_draws)
+        for level in (0.025, 0.975):
+            found = np.interp(np.quantile(draws, level), axis, np.cumsum(weights) - weights / 2)
+            assert abs(found - level) < 4 * np.sqrt(0.025 * 0.975 / effective_draws)
+
+
+def test_the_evidence_and_posterior_of_a_linear_gaussian_model_are_exact():
+    data = examples.linear_data([1, 2, 3, 7, 20, 400])
+    result = engine.run(LINEAR, data)
+    log_evidence, mean, covariance = examples.linear_posterior(data)
+    assert (result.tier, result.problems) == ("gaussian", [])
+    assert result.value == pytest.approx(log_evidence, abs=1e-6)
+    np.testing.assert_allclose(result.draws.mean(axis=0), mean, atol=1e-6)
+    np.testing.assert_allclose(np.cov(result.draws.T, ddof=0), covariance, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("tier", "effort"), [("importance", None), ("mcmc", Effort(importance_draws=1))]
+)
+def test_a_skewed_posterior_matches_quadrature(tier, effort):
+    result = engine.run(BINARY, SHORT_GROUPS, effort=effort)
+    assert (result.tier, result.problems) == (tier, [])
+    assert_posterior(result, SHORT_GROUPS, [3, 5], result.diagnostics["effective_draws"])
+
+
+def test_with_many_groups_probes_confirm_a_gaussian_that_matches_quadrature():
+    data = examples.binary_data([1, 3, 5, 7] * 8000, 1.5)
+    result = engine.run(BINARY, data)
+    assert (result.tier, result.problems) == ("gaussian", [])
+    assert_posterior(result, data, [0.1, 0.1], effective_draws=10_000)
+
+
+def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
+    result = engine.run(BINARY, HARD_GROUPS, ml=True)
+    best = optimize.minimize(
+        lambda theta: (
+            -examples.binary_log_likelihood(HARD_GROUPS, theta[0], np.exp(theta[1]), 4001)
+        ),
+        result.centre,
+        method="Nelder-Mead",
+    )
+    assert result.particles.count > 16
+    assert result.problems == []
+    assert np.abs((result.centre - best.x) / result.shape.sd).max() < 0.1
+    assert abs(result.value + best.fun) < 4 * result.error + 0.01
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cause"),
+    [
+        (HARD_GROUPS, {"ml": True, "effort": Effort(particles=16)}, "still moves"),
+        (HARD_GROUPS, {"ml": True, "effort": Effort(steps=1)}, "did not converge"),
+        (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=0)}, "Pareto k"),
+        (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=8)}, "mixed poorly"),
+        (SHORT_GROUPS, {"method": pw.LocalIW(16)}, "not the Gaussian"),
+        (examples.binary_data([3] * 300, 4.0), {"ml": True, "method": pw.LocalIW(1)}, "optimum"),
+    ],
+)
+def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
+    problems = engine.run(BINARY, data, **options).problems
+    assert verdict(problems) != "ok"
+    assert any(cause in problem.cause for problem in problems)
+
+
+def test_a_parameter_that_nothing_identifies_is_unreliable():
+    model = dataclasses.replace(BINARY, global_start=np.zeros(3))
+    assert verdict(engine.run(model, SHORT_GROUPS, ml=True).problems) == "unreliable"
+
+
+def test_a_proposal_that_misses_its_target_is_reported():
+    model = dataclasses.replace(
+        BINARY,
+        # A narrow spike at the mode hides a far wider posterior.
+        local_prior=lambda z, theta: jnp.logaddexp(
+            -0.5 * (z / 1e-3) ** 2, -0.5 * (z - theta[0]) ** 2
+        ),
+    )
+    problems = engine.run(model, SHORT_GROUPS, effort=Effort(particles=256)).problems
+    assert verdict(problems) != "ok"
+
+
+def test_minibatch_objectives_average_to_the_full_one(double_precision):
+    rng, theta, particles = np.random.default_rng(0), np.array([0.3, 0.5]), Particles(4, 0, False)
+    batched = examples.marginal(BINARY, SHORT_GROUPS, minibatch.split(rng, 32, 7), ml=False)
+    whole = examples.marginal(BINARY, SHORT_GROUPS, ml=False)
+    for target in (batched, whole) * 3:
+        target.settle(full := target.sweep(theta, particles))
+    batches = minibatch.minibatches(rng, batched)
+    epoch = [next(batches).sweep(theta, particles) for _ in range(5)]
+    assert np.std([sweep.value for sweep in epoch]) > 1
+    assert np.mean([sweep.value for sweep in epoch]) == pytest.approx(full.value, abs=1e-9)
+    np.testing.assert_allclose(
+        np.mean([each.gradient for each in epoch], 0), full.gradient, atol=1e-9
+    )
+
+
+def test_minibatch_training_finds_a_gaussian_posterior_and_its_evidence():
+    data = examples.linear_data([2, 3, 5, 8] * 40)
+    result = engine.run(LINEAR, data, method=pw.LocalIW(32), batch_size=32)
+    log_evidence, mean, covariance = examples.linear_posterior(data)
+    sd = np.sqrt(np.diag(covariance))
+    assert (result.measure, result.problems) == ("bound", [])
+    assert np.abs((result.centre - mean) / sd).max() < 0.1
+    np.testing.assert_allclose(result.shape.sd, sd, rtol=0.05)
+    assert abs(result.value - log_evidence) < 4 * result.error + 0.02
+
+
+@pytest.mark.parametrize("method", [None, pw.LocalIW(32)])
+def test_both_drivers_reach_the_same_maximum(method):
+    data = examples.binary_data([3, 5] * 200, 1.5)
+    by_sweeps = engine.run(BINARY, data, ml=True)
+    by_batches = engine.run(BINARY, data, ml=True, method=method, batch_size=50)
+    assert by_batches.problems == []
+    assert np.abs((by_batches.centre - by_sweeps.centre) / by_sweeps.shape.sd).max() < 0.1
+    np.testing.assert_allclose(by_batches.shape.sd, by_sweeps.shape.sd, rtol=0.02)
+
+
+def test_a_seed_repeats_a_fit():
+    first, again, other = (engine.run(BINARY, SHORT_GROUPS, seed=seed).draws for seed in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)

@@ -1,0 +1,106 @@
+import dataclasses
+
+import examples
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from examples import BINARY
+from jax.scipy import stats as densities
+from numpyro.distributions import constraints
+from scipy import optimize, special, stats
+
+import platewise as pw
+
+
+@pytest.fixture(scope="module")
+def gamma_poisson():
+    """A rate for each group, whose prior depends on a covariate. All of it is conjugate."""
+    rng = np.random.default_rng(0)
+    exposure, group = rng.uniform(0.5, 2, 25), np.repeat(np.arange(25), 3)
+    counts = rng.poisson(rng.gamma(3, exposure / 2)[group])
+    model = pw.Hierarchy(
+        global_start={"scale": 1.0},
+        global_support={"scale": constraints.positive},
+        local_start={"rate": 1.0},
+        local_support={"rate": constraints.positive},
+        global_prior=lambda theta: -theta["scale"],
+        local_prior=lambda z, theta, exposure: densities.gamma.logpdf(
+            z["rate"], 3.0, scale=theta["scale"] * exposure
+        ),
+        row_likelihood=lambda y, z, theta: y * jnp.log(z["rate"]) - z["rate"],
+    )
+    scale = np.linspace(0.05, 2, 2000)[:, None]
+    shape, rate = 3 + np.bincount(group, counts), 3 + 1 / (scale * exposure)
+    terms = special.gammaln(shape) - shape * np.log(rate) - np.log(2 * (scale * exposure) ** 3)
+    density = np.exp(terms.sum(axis=1) - scale[:, 0]) * (scale[1] - scale[0])
+    return pw.fit(model, pw.Groups(counts, group, exposure)), scale[:, 0], density, shape, rate
+
+
+def test_constrained_parameters_get_their_jacobians(gamma_poisson):
+    fit, scale, density, _, _ = gamma_poisson
+    summary, mean = fit.summary(), np.average(scale, weights=density)
+    assert fit.verdict == "ok"
+    assert abs(summary.value - np.log(density.sum())) < 4 * summary.monte_carlo_error + 0.005
+    estimate, sd, _, _ = summary.parameters["scale"]
+    assert abs(estimate - mean) < 4 * sd / np.sqrt(1500)
+
+
+def test_local_draws_follow_the_conjugate_posterior_given_their_theta(gamma_poisson):
+    fit, scale, _, shape, rate = gamma_poisson
+    theta, z = fit.draws()["scale"][:500], fit.local_draws(500)["rate"]
+    rates = np.column_stack([np.interp(theta, scale, column) for column in rate.T])
+    assert z.shape == (500, 25)
+    assert stats.kstest(stats.gamma.cdf(z * rates, shape).ravel(), "uniform").pvalue > 1e-4
+
+
+def test_a_whole_group_likelihood_sees_its_rows_in_order():
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.repeat(np.arange(30), rng.integers(1, 12, 30)))
+    y = rng.normal(size=30)[group] + rng.normal(size=len(group))
+
+    def autoregression(y, mask, z, theta):
+        previous = jnp.concatenate([jnp.zeros(1), y[:-1]])
+        return jnp.sum(mask * densities.norm.logpdf(y, z + theta * previous))
+
+    def exact(theta):
+        series = [y[group == index] for index in range(30)]
+        residuals = [each - theta * np.r_[0, each[:-1]] for each in series]
+        return sum(stats.multivariate_normal.logpdf(r, cov=1 + np.eye(len(r))) for r in residuals)
+
+    model = pw.Hierarchy(
+        global_start=0.0,
+        local_start=0.0,
+        local_prior=lambda z, theta: densities.norm.logpdf(z),
+        group_likelihood=autoregression,
+    )
+    summary = pw.fit(model, pw.Groups(y, group), ml=True).summary()
+    best = optimize.minimize_scalar(lambda theta: -exact(theta))
+    assert summary.parameters["theta"].estimate == pytest.approx(best.x, abs=1e-5)
+    assert summary.value == pytest.approx(-best.fun, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"global_prior": None}, "needs a global_prior"),
+        ({"local_prior": lambda z, theta: theta * z}, "local_prior must return one number"),
+        ({"global_support": constraints.positive}, "inside its support"),
+        ({"local_support": constraints.nonnegative_integer}, "continuous"),
+        ({"global_start": {"a": 1.0}, "global_support": {"A": None}}, "Did you mean 'a'"),
+        ({"row_likelihood": None}, "exactly one"),
+    ],
+)
+def test_a_faulty_model_is_refused_by_name(changes, message):
+    with pytest.raises(pw.ModelError, match=message):
+        pw.fit(dataclasses.replace(BINARY, **changes), examples.binary_data([2] * 5, 1.0))
+
+
+def test_data_that_make_the_density_nan_are_traced_to_their_group():
+    with pytest.raises(pw.ModelError, match="group 2"):
+        pw.fit(BINARY, pw.Groups(np.array([0, 1, np.nan, 1]), np.arange(4)))
+
+
+def test_a_fit_leaves_jax_in_single_precision(gamma_poisson):
+    assert not jax.config.jax_enable_x64
+    assert gamma_poisson[0].draws()["scale"].dtype == np.float64

@@ -1,0 +1,166 @@
+import examples
+import formulaic
+import numpy as np
+import pytest
+
+import platewise as pw
+from platewise.io.table import Table
+from platewise.mixed import design, formula
+
+TABLE = examples.simulate("poisson", [4] * 10).assign(
+    **{"n": np.arange(40) % 4 + 1, "é b": np.arange(40.0), "a.b": np.arange(40.0) ** 2}
+)
+
+
+def build(text, data=TABLE):
+    parsed, table = formula.parse(text), Table.read(data, text)
+    return design.matrices(parsed, table, design.learn_state(parsed, table))
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "x * f",
+        "0 + f + x:f",
+        "x + f - 1",
+        "f:C(n)",
+        "f / x",
+        "(x + f + n) ** 2 - x:n",
+        "C(n, levels=[4, 3, 2, 1]) + C(f, contr.sum)",
+        "C(f, contr.treatment('b'))",
+        "log(n) + np.sqrt(n) + I(x ** 2 / 3) + exp(-x)",
+        "scale(x) + center(n) + poly(`é b`, 3)",
+        "`é b` + a.b + log(`é b` + 1):f",
+    ],
+)
+def test_columns_and_names_are_those_of_formulaic(terms):
+    expected, found = formulaic.model_matrix(terms, TABLE), build(f"y ~ {terms} + (1 | g)").fixed
+    assert found.names == list(expected.columns)
+    np.testing.assert_allclose(found.values, expected.to_numpy(float), atol=1e-10)
+
+
+def test_a_caret_is_a_power_with_the_precedence_of_one():
+    values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").fixed.values[:, 0]
+    np.testing.assert_allclose(values, (TABLE.x + TABLE.n) ** 2 + 1)
+
+
+def test_offsets_add_up_with_their_signs():
+    offset = build("y ~ offset(log(n)) + (1 | g) - offset(x + 1)").offset
+    np.testing.assert_allclose(offset, np.log(TABLE.n) - TABLE.x - 1)
+
+
+def test_double_bars_separate_the_levels_of_a_factor_too():
+    blocks = build("y ~ (1 + f || g) + (0 + x + n | g)").blocks
+    assert [block.names for block in blocks] == [["Intercept"], ["f[T.b]"], ["f[T.c]"], ["x", "n"]]
+
+
+@pytest.mark.parametrize("level", ["__other__", "{x}", "[red]"])
+def test_any_text_can_be_a_level(level):
+    table = TABLE.assign(f=TABLE.f.replace({"a": "A", "b": "B", "c": level}))
+    fixed = build("y ~ f + (1 | g)", table).fixed
+    assert fixed.names == ["Intercept", "f[T.B]", f"f[T.{level}]"]
+    np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
+
+
+def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
+    text, data = "y ~ (1 | a:b)", {"y": [1, 2, 3, 4], "a": [1, 11, 1, 1], "b": [11, 1, 1, 11]}
+    grouping, group = design.learn_grouping(formula.parse(text), Table.read(data, text))
+    assert group.tolist() == [1, 2, 0, 1]
+    assert [each.tolist() for each in grouping.labels()] == [["1", "1", "11"], ["1", "11", "1"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "family", "message"),
+    [
+        ("y ~ x * (1 | g)", "poisson", r"group term in 'x \* \(1 \| g\)'"),
+        ("y ~ x + 1 | g", "poisson", "its own brackets"),
+        ("y ~ x + (1 | 1)", "poisson", "must name a column"),
+        ("y ~ x + (1 | g", "poisson", r"closing \) is missing"),
+        ("y ~ x + (1 | g) +", "poisson", "term is missing"),
+        ("y ~ x n + (1 | g)", "poisson", "Missing operator"),
+        ("y ~ x + (0 | g)", "poisson", "no effects"),
+        ("y ~ x", "poisson", "no group term"),
+        ("x + (1 | g)", "poisson", "not of the form"),
+        ("y ~ (1 | g) + (1 | f)", "poisson", "only one factor"),
+        ("y ~ (1 | g/f)", "poisson", "only one factor"),
+        ("y ~ (1 | g) + (1 + x | g)", "poisson", "'Intercept' appears twice"),
+        ("y ~ X + (1 | g)", "poisson", "Did you mean 'x'"),
+        ("y ~ lg(n) + (1 | g)", "poisson", "Did you mean 'log'"),
+        ("y ~ poly(x, n) + (1 | g)", "poisson", "needs a degree"),
+        ("y ~ log(n - 1) + (1 | g)", "poisson", r"log\(n - 1\) is -inf in row 1"),
+        ("y ~ I(f == 'z') + (1 | g)", "poisson", "never is 'z'"),
+        ("y ~ x + (1 + I(0 * x) | g)", "poisson", "constant"),
+        ("y ~ x + (1 | g)", "poison", "Did you mean 'poisson'"),
+        ("x ~ 1 + (1 | g)", "poisson", "whole number .* in row 1"),
+        ("-n ~ 1 + (1 | g)", "poisson", "is -1 in row 1"),
+        ("n ~ 1 + (1 | g)", "bernoulli", "0 or 1, but n is 2 in row 2"),
+        ("f ~ 1 + (1 | g)", "bernoulli", "two values"),
+        ("f ~ 1 + (1 | g)", "gaussian", "in row 1, which is not a plain number"),
+        ("cbind(n, 3 - n) ~ 1 + (1 | g)", "binomial", "row 4. Are there more successes"),
+        ("cbind(n / 2, n) ~ 1 + (1 | g)", "binomial", "is 0.5 in row 1"),
+        ("cbind(n, n) ~ 1 + (1 | g)", "poisson", "needs the family 'binomial'"),
+        ("n > 9 ~ 1 + (1 | g)", "bernoulli", "same value in every row"),
+        ("x ~ x + (1 | g)", "gaussian", "exactly"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_compiles(text, family, message, compilations):
+    with pytest.raises(pw.PlatewiseError, match=message):
+        pw.fit(text, TABLE, family=family)
+    assert compilations == []
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (TABLE[:0], "no rows"),
+        (TABLE.assign(x=np.nan), "Column 'x' is empty"),
+        (TABLE.assign(g=7), "only one level"),
+        (TABLE.assign(x=np.inf), "'x' is inf in row 1"),
+        ("no-such-file.csv", "Cannot read 'no-such-file.csv'"),
+        ([1, 2], "not list"),
+    ],
+)
+def test_bad_tables_are_refused_before_anything_compiles(table, message, compilations):
+    with pytest.raises(pw.PlatewiseError, match=message):
+        pw.fit("y ~ x + (1 | g)", table)
+    assert compilations == []
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "{} ~ (1 | g)",
+        "y ~ {} + (1 | g)",
+        "y ~ ({} | g)",
+        "y ~ offset({}) + (1 | g)",
+        "y ~ {{{}}} + (1 | g)",
+        "y ~ C(f, {}) + (1 | g)",
+    ],
+)
+@pytest.mark.parametrize("code", ["open('made', 'w')", "I(x.to_csv('made'))", "np.save('made', x)"])
+def test_a_formula_never_runs_code(place, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pw.FormulaError):
+        pw.fit(place.format(code), TABLE)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_random_text_gives_a_design_or_one_of_our_errors():
+    rng, built = np.random.default_rng(0), 0
+    pieces = [
+        *"xfnxfn10+++-*:/^|(){}`'.,\\%= ",
+        "log(",
+        "C(",
+        "I(",
+        "poly(",
+        "offset(",
+        "(1|g)",
+        "2",
+    ]
+    for _ in range(3000):
+        try:
+            build(f"y ~ {''.join(rng.choice(pieces, rng.integers(1, 7)))} + (1 | g)")
+            built += 1
+        except pw.PlatewiseError:
+            pass
+    assert built > 50
