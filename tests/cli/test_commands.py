@@ -99,7 +99,8 @@ def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
 
 
 def test_loading_and_predicting_do_not_import_jax(fitted, folder):
-    script = "import sys, platewise; platewise.load('fit.pw').predict('sleep.csv'); print('jax' in sys.modules)"
+    script = "import sys, platewise; platewise.load('fit.pw').predict('sleep.csv')"
+    script += "; print('jax' in sys.modules)"
     assert (
         subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True) == "False\n"
     )

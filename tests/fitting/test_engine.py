@@ -14,7 +14,7 @@ from platewise.fitting.verdict import verdict
 from platewise.local.importance import Particles
 
 SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
-HARD_GROUPS = examples.binary_data([6] * 8000, 20.0)
+HARD_GROUPS = examples.binary_data([20] * 20_000, 30.0)
 
 
 def grid_posterior(data, centre, reach):
@@ -77,7 +77,7 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
         result.centre,
         method="Nelder-Mead",
     )
-    assert result.particles.count > 16
+    assert result.particles.number > 16
     assert result.problems == []
     assert np.abs((result.centre - best.x) / result.shape.sd).max() < 0.1
     assert abs(result.value + best.fun) < 4 * result.error + 0.01

@@ -5,7 +5,7 @@ import pytest
 
 import platewise as pw
 from platewise.io.table import Table
-from platewise.mixed import design, formula
+from platewise.mixed import design, formula, notes
 
 TABLE = examples.simulate("poisson", [4] * 10).assign(
     **{"n": np.arange(40) % 4 + 1, "é b": np.arange(40.0), "a.b": np.arange(40.0) ** 2}
@@ -60,6 +60,11 @@ def test_any_text_can_be_a_level(level):
     fixed = build("y ~ f + (1 | g)", table).fixed
     assert fixed.names == ["Intercept", "f[T.B]", f"f[T.{level}]"]
     np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
+
+
+def test_levels_that_look_alike_are_pointed_out():
+    [note] = notes.lookalike_levels({"arm": {"levels": ["Drug", "drug", "placebo"]}})
+    assert note.endswith("'Drug', 'drug'.")
 
 
 def test_a_combination_of_integer_ids_is_one_group_for_each_pair():

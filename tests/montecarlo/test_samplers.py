@@ -12,10 +12,35 @@ def log_gamma(x):
     return stats.loggamma.logpdf(x, SHAPE).sum(axis=1), SHAPE - np.exp(x)
 
 
-def test_the_proposal_draws_from_its_own_density():
+BENT = skewed.Skewed(
+    *np.array([[0.2, 0], [1, 1.3], [-0.5, 0.3], [0.1, 0]]),
+    factor=np.array([[1.0, 0], [0.4, 0.9]]),
+    level=np.array([0.1, 0]),
+    funnel=np.array([[0, 0.4], [0, 0]]),
+)
+
+
+def test_gradients_pass_through_the_proposals_map():
+    def pulled(standard):
+        points, log_volume = skewed.bend(BENT, standard)
+        return log_gamma(points)[0] + log_volume
+
+    standard = np.random.default_rng(0).normal(size=(50, 2))
+    found = skewed.pull_back(BENT, standard, log_gamma(skewed.bend(BENT, standard)[0])[1])
+    expected = [(pulled(standard + h) - pulled(standard - h)) / 2e-6 for h in 1e-6 * np.eye(2)]
+    np.testing.assert_allclose(found.T, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_refitting_learns_a_funnel():
     rng = np.random.default_rng(0)
-    factor = np.array([[1.0, 0], [0.4, 0.9]])
-    proposal = skewed.Skewed(*np.array([[0.2, 0], [1, 1.3], [-0.5, 0.3], [0.1, 0]]), factor)
+    points = rng.normal(size=(20_000, 3))
+    points[:, 0] *= np.exp(0.3 * points[:, 2])
+    fitted = skewed.refit(skewed.symmetric(np.zeros(3), np.eye(3)), points, np.full(20_000, 5e-5))
+    np.testing.assert_allclose(fitted.funnel, [[0, 0, 0.3], [0, 0, 0], [0, 0, 0]], atol=0.03)
+
+
+def test_the_proposal_draws_from_its_own_density():
+    rng, proposal = np.random.default_rng(0), BENT
     points = skewed.sample(rng, proposal, 8192)
     ratios = np.exp(log_gamma(points)[0] - skewed.log_density(proposal, points))
     assert abs(ratios.mean() - 1) < 5 * ratios.std() / np.sqrt(len(ratios))

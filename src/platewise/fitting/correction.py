@@ -52,13 +52,13 @@ def correct(
     while True:
         posterior, proposal = _importance(rng, target, proposal, particles, effort)
         offset, noise = _particle_error(rng, target, posterior)
-        if noise <= 0.1 or not effort.allows(16 * particles.count, target):
+        if noise <= 0.1 or not effort.allows(16 * particles.number, target):
             break
-        particles = fresh(rng, 4 * particles.count)
+        particles = fresh(rng, 4 * particles.number)
     if posterior.problems and effort.chain_iterations:
         posterior = _chains(rng, target, proposal, posterior, effort)
         offset, noise = _particle_error(rng, target, posterior)
-    cause = f"With {particles.count} particles a group, the log posterior is off by {noise:.2g}."
+    cause = f"With {particles.number} particles a group, the log posterior is off by {noise:.2g}."
     return posterior._replace(
         log_evidence=posterior.log_evidence + offset,
         error=math.hypot(posterior.error, top.error),
@@ -76,7 +76,7 @@ def _confirm_gaussian(
     """
     target, found = target.during("Probing the Gaussian"), None
     shape = from_precision(np.linalg.inv(peak.curvature.covariance))
-    count = fewer(peak.particles, target).count
+    count = fewer(peak.particles, target).number
     limits = [0.05] if target.is_cheap else [0.1, 0.13, 0.15]
     for limit in limits:
         more = probes.probe(rng, target, peak.position, shape, fresh(rng, count))
@@ -103,7 +103,7 @@ def _importance(
 ) -> tuple[Posterior, skewed.Skewed]:
     """Adapt the proposal in rounds, weighting all rounds' draws against their mixture."""
     target = target.during("Importance sampling")
-    batch, wanted = (512, 1500) if target.is_cheap else (256, 400)
+    batch, wanted = (512, 2000) if target.is_cheap else (256, 400)
     proposals, points, values = [], np.empty((0, len(proposal.mean))), np.empty(0)
     while True:
         proposals.append(proposal)
@@ -154,15 +154,15 @@ def _chains(
     ratios = target.evaluate(both, particles, gradient=False)[0]
     ratios -= skewed.log_density(run.proposal, both)
     size = run.effective_size
-    evidence = weights.bridge_log_normaliser(
-        *np.split(ratios, 2), float(np.clip(size, 1, _BRIDGED))
+    value, error = weights.bridge_log_normaliser(
+        ratios[:_BRIDGED], ratios[_BRIDGED:], float(np.clip(size, 1, _BRIDGED))
     )
     cause = f"The chains mixed poorly: R-hat {run.r_hat:.2f}, {size:.0f} effective draws."
     problems = graded(max(run.r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, _NEXT_STEP)
     cause = f"{run.divergent_share:.1%} of the chains' trajectories diverged."
     problems += graded(run.divergent_share, 0.01, 0.1, cause, _NEXT_STEP)
     diagnostics = {"r_hat": run.r_hat, "effective_draws": size, "divergent": run.divergent_share}
-    return Posterior(draws, *evidence, "mcmc", particles, diagnostics, problems)
+    return Posterior(draws, value, error, "mcmc", particles, diagnostics, problems)
 
 
 def _particle_error(
@@ -175,7 +175,7 @@ def _particle_error(
     target, particles = target.during("Checking with fresh draws"), posterior.particles
     points = posterior.draws[: _RECHECKED if target.is_cheap else _RECHECKED // 4]
     used = target.evaluate(points, particles, gradient=False)[0]
-    more = target.evaluate(points, fresh(rng, 4 * particles.count), gradient=False)[0]
+    more = target.evaluate(points, fresh(rng, 4 * particles.number), gradient=False)[0]
     if not np.isfinite([used, more]).all():
         return 0.0, math.inf
     return float(np.mean(more - used)), float(np.std(more - used, ddof=1))

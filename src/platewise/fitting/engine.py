@@ -116,10 +116,12 @@ def _by_sweeps(
     rng: np.random.Generator, target: Marginal, top: peak.Peak, effort: Effort, ml: bool
 ) -> Result:
     centre, shape, particles = top.position, top.curvature, top.particles
-    height, problems = peak.measure(rng, target, centre, particles.count, effort)
+    height, problems = peak.measure(rng, target, centre, particles.number, effort)
     if ml:
         cheap = peak.fewer(particles, target)
-        problems += top.problems + probes.check_standard_errors(target, centre, shape, cheap)
+        problems += top.problems + probes.check_standard_errors(
+            target, centre, height.value, shape, cheap
+        )
         draws, diagnostics = correction.gaussian_draws(rng, centre, shape), {}
         outcome = ("log_likelihood", height.value, height.error, "maximum")
     else:
@@ -128,10 +130,22 @@ def _by_sweeps(
         draws, particles, diagnostics = posterior.draws, posterior.particles, posterior.diagnostics
         centre, problems = draws.mean(axis=0), problems + posterior.problems
         outcome = ("log_evidence", posterior.log_evidence, posterior.error, posterior.tier)
-    local = {"particles": particles.count, "worst_group_effective_size": height.effective_size}
-    found = (*outcome, local | diagnostics, problems)
-    settled = not top.problems and height.effective_size > 0
-    return Result(centre, shape, draws, *found, target, particles, settled)
+    local = {"particles": particles.number, "worst_group_effective_size": height.effective_size}
+    measure, value, error, tier = outcome
+    return Result(
+        centre=centre,
+        shape=shape,
+        draws=draws,
+        measure=measure,
+        value=value,
+        error=error,
+        tier=tier,
+        diagnostics=local | diagnostics,
+        problems=problems,
+        target=target,
+        particles=particles,
+        settled=not top.problems and height.effective_size > 0,
+    )
 
 
 def _by_bound(
@@ -147,7 +161,7 @@ def _by_bound(
     if ml:
         shape = newton.curvature(target, q.mean, particles, shape)
         bias = shape.distance(here.gradient)
-        problems += probes.check_standard_errors(target, q.mean, shape, particles)
+        problems += probes.check_standard_errors(target, q.mean, height.value, shape, particles)
     else:
         found = probes.probe(rng, target, q.mean, shape, particles)
         bias = float(np.abs(here.gradient @ q.root + found.shift).max())

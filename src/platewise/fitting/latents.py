@@ -89,7 +89,7 @@ def _over_particles(
         return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)
 
     blocks = particles[0].num_blocks
-    per_part = particles[0].count * max(len(part.groups) for part in target.parts)
+    per_part = particles[0].number * max(len(part.groups) for part in target.parts)
     stride = max(_PARTICLES_AT_ONCE // per_part, 1)
     pieces: list[list[np.ndarray]] = [[] for _ in particles]
     with jax.enable_x64():

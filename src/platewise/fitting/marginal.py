@@ -86,7 +86,7 @@ class Marginal:
         start = model.local_start.astype(data.dtype)
         guess = jax.device_put(np.tile(start[:, None], len(parts[0].chunk.group)))
         programs = compile_programs(model, parts[0].chunk, guess)
-        modes = dict.fromkeys(range(len(parts)), guess)
+        modes = {part.number: guess for part in parts}
         return Marginal(model, programs, packed, parts, modes, data.sizes, progress)
 
     def on(self, batch: list[Part], weight: float) -> "Marginal":

@@ -74,8 +74,8 @@ def fewer(particles: Particles, target: Marginal) -> Particles:
 
     That is differences of the gradient, in which it cancels, and the first steps of a search.
     """
-    count = particles.count if target.is_cheap else max(particles.count // 4, BLOCK)
-    return particles._replace(count=count)
+    count = particles.number if target.is_cheap else max(particles.number // 4, BLOCK)
+    return particles._replace(number=count)
 
 
 def find_peak(
@@ -103,12 +103,12 @@ def find_peak(
         remeasure = functools.partial(_true_curvature, target, pilot, fewer(particles, target))
         here, guess = _climb(target, here, guess, particles, effort, tolerance, remeasure)
         check = target.during("Checking with fresh draws").sweep(
-            here.position, fresh(rng, _check_count(target, particles.count))
+            here.position, fresh(rng, _check_count(target, particles.number))
         )
         move = guess.distance(check.gradient - here.gradient) if check.value > -np.inf else np.inf
-        if move <= _STEADY or not effort.allows(8 * particles.count, target):
+        if move <= _STEADY or not effort.allows(8 * particles.number, target):
             break
-        particles = fresh(rng, 4 * particles.count)
+        particles = fresh(rng, 4 * particles.number)
         retry = target.sweep(here.position, particles)
         if retry.value == -np.inf:
             break
@@ -117,7 +117,7 @@ def find_peak(
     remaining = guess.distance(here.gradient) if guess.ascent is None else np.inf
     cause = "The search for the maximum did not converge."
     problems = graded(remaining, _STEADY, 0.5, cause, _SIMPLIFY)
-    cause = f"With {particles.count} particles a group, the estimate still moves by {move:.2g} sd."
+    cause = f"With {particles.number} particles a group, the estimate still moves by {move:.2g} sd."
     problems += graded(move, 2 * _STEADY, 0.5, cause, _SIMPLIFY)
     position = here.position
     if not problems:

@@ -63,6 +63,7 @@ def probe(
 def check_standard_errors(
     target: Marginal,
     centre: Vector,
+    top: float,
     shape: Curvature,
     particles: Particles,
 ) -> list[Problem]:
@@ -73,10 +74,10 @@ def check_standard_errors(
     """
     axes, lengths, _ = np.linalg.svd(shape.root)
     steps = (axes * lengths).T[: None if target.is_cheap else 1]
-    points = centre + np.vstack([0 * centre, steps, -steps])
+    points = centre + np.vstack([steps, -steps])
     values = target.evaluate(points, particles, gradient=False)[0]
     flat = np.any(shape.sd > 1e4 * np.maximum(1, np.abs(centre)))
-    fall = math.inf if flat or not np.isfinite(values).all() else values[0] - values.min()
+    fall = math.inf if flat or not np.isfinite(values).all() else top - values.min()
     cause = (
         "The likelihood is almost flat in some direction, so the standard errors mean little. "
         "A parameter may be infinite or not identified."

@@ -48,7 +48,7 @@ class HierarchyFit(Fit):
         result = self._result
         require_whole_number("num_draws", num_draws, least=1, most=len(result.draws))
         flat = latents.joint_draws(
-            seed, result.target, result.draws[:num_draws], result.particles.count
+            seed, result.target, result.draws[:num_draws], result.particles.number
         )
         points = flat.transpose(0, 2, 1).reshape(-1, flat.shape[1])
         draws = _constrain(result.target.model.local_density.space, points)

@@ -77,8 +77,8 @@ def _csv(path: Path, wanted: Wanted) -> Source:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
         raise FileError(
-            f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with the same number of "
-            f"cells in every row. The reader said: {reason[:400]}"
+            f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with one kind of line "
+            f"ending and the same number of cells in every row. The reader said: {reason[:400]}"
         ) from error
     with path.open("rb") as file:
         return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", file.read(2048))))

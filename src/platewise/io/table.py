@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,15 @@ class Table:
     def place(self, position: int | np.integer) -> str:
         """Name a row as the user would count it, from 1 and without the header."""
         return f"row {self.rows[position] + 1}"
+
+    def suggestion(self, name: str) -> str:
+        """Say why a column may be absent."""
+        if self.source.untyped and len(self.source.names) == 1:
+            return (
+                f"The file reads as the one column {self.source.names[0]!r}. Check that every "
+                "line has the same number of cells."
+            )
+        return nearest(name, self.source.names)
 
     def missing(self, name: str) -> np.ndarray:
         numbers = self._plain_numbers(name)
@@ -150,7 +160,7 @@ class Table:
         """Return a column, with its text trimmed and its blank cells missing."""
         if name not in self._cells:
             if name not in self.source.columns:
-                hint = nearest(name, self.source.names)
+                hint = self.suggestion(name)
                 raise DataError(f"The formula uses {name!r}, which is not in the data. {hint}")
             if self.source.names.count(name) > 1:
                 raise DataError(f"The data have more than one column called {name!r}.")
@@ -160,7 +170,7 @@ class Table:
             if _is_text(column) and self.source.untyped and (numbers := _cast(column)) is not None:
                 self._parsed[name] = numbers
             elif _is_text(column):
-                column = pc.utf8_trim_whitespace(column)
+                column = pc.utf8_trim_whitespace(_composed(column))
                 blank = pc.equal(pc.binary_length(column), 0)
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
             self._cells[name] = column
@@ -214,6 +224,15 @@ def _first(name: str, column: pa.Array, flags: pa.Array) -> str:
 def quoted(name: str) -> str:
     """Write a column's name as a formula needs it."""
     return name if name.isidentifier() else f"`{name}`"
+
+
+def _composed(text: pa.Array) -> pa.Array:
+    """Spell accents one way. Systems differ in it, and the two look the same."""
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    encoded = text.dictionary_encode()
+    composed = [unicodedata.normalize("NFC", each) for each in encoded.dictionary.to_pylist()]
+    return pa.array(composed, text.type).take(encoded.indices)
 
 
 def _is_text(column: pa.Array) -> bool:

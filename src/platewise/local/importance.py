@@ -32,15 +32,15 @@ BLOCK = 16
 
 
 class Particles(NamedTuple):
-    """Which particles to use: `count` of them for each group, as a function of `seed`."""
+    """Which particles to use: `number` of them for each group, as a function of `seed`."""
 
-    count: int
+    number: int
     seed: int
     calibrated: bool = True
 
     @property
     def num_blocks(self) -> int:
-        return -(-self.count // BLOCK)
+        return -(-self.number // BLOCK)
 
 
 class Estimate(NamedTuple):
@@ -66,7 +66,7 @@ class Estimate(NamedTuple):
 class Request(NamedTuple):
     """The settings of a sweep, as arrays on the device."""
 
-    count: Array
+    number: Array
     seed: Array
     calibrated: Array
     gradient: Array
@@ -84,8 +84,8 @@ def request(
     blocks = range(particles.num_blocks) if blocks is None else blocks
     count, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
     flags = np.bool_(particles.calibrated), np.bool_(gradient)
-    width = np.float32(logistic.logistic_width(particles.count, len(start)))
-    step = lattice.lattice_step(particles.count, len(start))
+    width = np.float32(logistic.logistic_width(particles.number, len(start)))
+    step = lattice.lattice_step(particles.number, len(start))
     return Request(*jax.device_put((count, seed, *flags, first, end, step, width, start)))
 
 

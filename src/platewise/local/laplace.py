@@ -101,7 +101,7 @@ def pull_back(
     packing, root = density.space.packing, proposal.root
     mode = packing.unravel(proposal.mode)
     size = len(root)
-    phi = (np.tri(size) - np.eye(size) / 2).astype(root.dtype)[:, :, None]
+    phi = jnp.asarray((np.tri(size) - np.eye(size) / 2)[:, :, None], root.dtype)
     inner = matrices.product(by_root, matrices.transpose(root)) + matrices.identity(root)
     by_hessian = matrices.product(matrices.transpose(root), matrices.product(phi * inner, root))
 

@@ -140,8 +140,9 @@ def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
         return Matrix([], np.zeros((num_rows, 0)))
     intercept = [Factor("1", eval_method="literal")]
     lookups = [[Factor(each.text, eval_method="lookup") for each in term] for term in terms]
+    ordered: Any = formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups])
     spec = formulaic.ModelSpec(
-        formula=formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups]),
+        formula=ordered,
         na_action="ignore",  # type: ignore[arg-type]
         output="numpy",
     )

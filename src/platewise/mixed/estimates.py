@@ -1,12 +1,14 @@
 """The reported parameters of a mixed model: their names, values and uncertainty."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from platewise.errors import listed
 from platewise.fitting.engine import Result
 from platewise.fitting.verdict import Problem
+from platewise.mixed.design import Matrices
 from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import Natural, Parameters, pairs
 from platewise.report.summary import Parameter
@@ -18,16 +20,27 @@ _AT_BOUNDARY = 0.05
 _UNBOUNDED = 10.0
 
 
-def names(
-    fixed: list[str], effects: list[str], blocks: tuple[int, ...], group: str, *, has_sigma: bool
-) -> list[str]:
+class Names(NamedTuple):
+    """The fixed columns with and without a coefficient, the group effects, and all parameters."""
+
+    fixed: list[str]
+    left_out: list[str]
+    effects: list[str]
+    every: list[str]
+
+
+def names(design: Matrices, model: MixedModel, group: str, *, has_sigma: bool) -> Names:
     """Name the parameters, in the order of `reported`."""
-    return [
-        *fixed,
+    columns, kept = np.array(design.fixed.names, object), model.fixed.kept
+    effects = [name for block in design.blocks for name in block.names]
+    correlated = zip(*pairs(model.parameters.blocks), strict=True)
+    every = [
+        *columns[kept],
         *(f"sd({name}|{group})" for name in effects),
-        *(f"cor({effects[j]},{effects[i]}|{group})" for i, j in zip(*pairs(blocks), strict=True)),
+        *(f"cor({effects[j]},{effects[i]}|{group})" for i, j in correlated),
         *["sigma"] * has_sigma,
     ]
+    return Names(list(columns[kept]), list(columns[~kept]), effects, every)
 
 
 def reported(natural: Natural, blocks: tuple[int, ...]) -> np.ndarray:
@@ -48,7 +61,7 @@ def wald(parameters: Parameters, result: Result) -> list[Parameter]:
     values = reported(
         parameters.natural(result.centre + 1e-30j * result.shape.root.T), parameters.blocks
     )
-    estimates, errors = values[0].real, np.linalg.norm(values.imag * 1e30, axis=0)
+    estimates, errors = values[0].real, np.linalg.norm(np.imag(values) * 1e30, axis=0)
     kinds = (_coefficient, _scale, _correlation, _scale)
     intervals = [
         kind for kind, part in zip(kinds, parameters.split(estimates), strict=True) for _ in part
@@ -75,7 +88,18 @@ def _correlation(estimate: float, error: float) -> Parameter:
     return Parameter(estimate, error, math.tanh(centre - reach), math.tanh(centre + reach))
 
 
-def boundary(parameters: Parameters, result: Result, effects: list[str]) -> list[Problem]:
+def examine_maximum(model: MixedModel, result: Result, names: Names, *, has_sigma: bool) -> Result:
+    """Add the problems that only a mixed model's own terms can name."""
+    infinite = [] if has_sigma else _separation(model, result, names.fixed)
+    singular, draws = _boundary(model.parameters, result, names.effects), result.draws.copy()
+    if singular:
+        # A Gaussian says nothing true of a variance on its boundary.
+        held = slice(len(names.fixed), len(names.every) - has_sigma)
+        draws[:, held] = result.centre[held]
+    return result._replace(draws=draws, problems=infinite + singular + result.problems)
+
+
+def _boundary(parameters: Parameters, result: Result, effects: list[str]) -> list[Problem]:
     """Report group effects that the maximum gives no variance of their own."""
     diagonal, error = parameters.split(result.centre)[1], parameters.split(result.shape.sd)[1]
     zero = np.abs(diagonal) < _AT_BOUNDARY * np.minimum(error, 1)
@@ -89,10 +113,13 @@ def boundary(parameters: Parameters, result: Result, effects: list[str]) -> list
     return [Problem("caution", cause, "Fit the posterior instead, or simplify the group term.")]
 
 
-def separation(model: MixedModel, result: Result, fixed: list[str]) -> list[Problem]:
+def _separation(model: MixedModel, result: Result, fixed: list[str]) -> list[Problem]:
     """Name the coefficients that run to infinity because they predict some rows perfectly."""
     x, root = model.rows["fixed"], result.shape.root[: len(fixed)]
-    if np.linalg.norm(root) * np.abs(x).max(initial=0) * math.sqrt(len(fixed)) < _UNBOUNDED:
+    if (
+        np.linalg.norm(root) * max(x.max(initial=0), -x.min(initial=0)) * math.sqrt(len(fixed))
+        < _UNBOUNDED
+    ):
         return []
     if np.linalg.norm(x @ root, axis=1).max() < _UNBOUNDED:
         return []

@@ -109,7 +109,7 @@ def _group_term(sign: str, piece: str) -> tuple[GroupTerm, tuple[str, ...]]:
 def _terms(text: str) -> Terms:
     """Expand `a * b` and the like with formulaic, whose parser evaluates nothing."""
     try:
-        expanded = formulaic.Formula(text)
+        expanded = formulaic.Formula.from_spec(text)
     except (FormulaicError, SyntaxError, RecursionError, ValueError, TypeError) as error:
         reason = str(error).split("\n")[0]
         raise FormulaError(f"Cannot read the terms {text.strip(' +')!r}: {reason}") from error

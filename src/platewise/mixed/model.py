@@ -21,6 +21,7 @@ from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
 
 _START_ROWS = 20_000
+_FAR = 4
 
 
 class MixedModel(NamedTuple):
@@ -30,6 +31,9 @@ class MixedModel(NamedTuple):
         rows: The data, in double precision.
         constant: The terms of the log-likelihood that `hierarchy` leaves out.
         single_precision: Whether float32 rows can be expected to be accurate enough.
+        far_from_zero: The correlated slopes whose columns lie many sd from zero.
+        starts: Where to search from. Such a slope gives the posterior two peaks: the data
+            favour a correlation near 1 or -1, and the prior no variation in the slope.
     """
 
     hierarchy: Hierarchy
@@ -39,6 +43,8 @@ class MixedModel(NamedTuple):
     fixed: Basis
     constant: float
     single_precision: bool
+    far_from_zero: list[str]
+    starts: list[np.ndarray]
 
     def data(self, group: np.ndarray, dtype: type) -> Groups:
         return Groups(jax.tree.map(lambda x: x.astype(dtype, copy=False), self.rows), group)
@@ -74,8 +80,17 @@ def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> 
     prior = priors.default_prior(
         parameters, fixed, group_sd, centre=centre, spread=spread, has_sigma=family.has_sigma
     )
+    far = [
+        name
+        for block, basis in zip(design.blocks, bases, strict=True)
+        for name, mean, sd in zip(block.names, basis.mean, basis.sd, strict=True)
+        if len(block.names) > 1 and 0 < _FAR * sd < abs(mean)
+    ]
+    starts = [parameters.start(start, has_sigma=family.has_sigma)]
+    if far and not ml:
+        starts.append(parameters.start(start, has_sigma=family.has_sigma, uncorrelated=True))
     hierarchy = Hierarchy(
-        global_start=parameters.start(start, has_sigma=family.has_sigma),
+        global_start=starts[0],
         # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
         local_start=(0.0,) * sum(blocks),
         global_prior=Partial(priors.Prior.log_density, prior),
@@ -87,7 +102,7 @@ def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> 
     counts = response.values if response.trials is None else response.trials
     single = not family.has_sigma and float(np.linalg.norm(counts)) < 1e4 + num_rows / 4
     constant -= num_rows * math.log(unit)
-    return MixedModel(hierarchy, rows, parameters, prior, fixed, constant, single)
+    return MixedModel(hierarchy, rows, parameters, prior, fixed, constant, single, far, starts)
 
 
 def _least_squares(orthonormal: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ priors are simple.
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ class Parameters:
         """Return the fixed effects, the diagonal, the correlations and log sigma (if any)."""
         sizes = len(self.origin), sum(self.blocks), len(pairs(self.blocks)[0])
         cuts = [0, *np.cumsum(sizes), None]
-        return [vector[..., start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+        return [vector[..., start:stop] for start, stop in itertools.pairwise(cuts)]
 
     def inner_loadings(self, vector: Vector) -> Vector:
         """Return L for the orthonormal group design, in the fit's own unit."""
@@ -95,12 +96,19 @@ class Parameters:
         )
         return {"fixed": fixed, "loadings": columns, "log_sigma": next(iter(log_sigma), None)}
 
-    def start(self, fixed: np.ndarray, *, has_sigma: bool) -> np.ndarray:
-        """Return a vector in which the orthonormal group effects are independent and modest."""
+    def start(
+        self, fixed: np.ndarray, *, has_sigma: bool, uncorrelated: bool = False
+    ) -> np.ndarray:
+        """Return a vector with modest group effects.
+
+        They are independent in the orthonormal design or, if `uncorrelated`, in the user's.
+        """
         size, (rows, columns) = sum(self.blocks), pairs(self.blocks)
         diagonal, below = np.full(size, 0.7 / math.sqrt(size)), np.zeros(len(rows))
-        if not self.ml:
-            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * diagonal).T, "r")
+        if uncorrelated:
+            diagonal = np.log(diagonal / np.linalg.norm(self.group_triangle, axis=0))
+        elif not self.ml:
+            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * diagonal).T).R
             factor = (upper * np.sign(np.diag(upper))[:, None]).T
             remaining = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
             diagonal = np.log(remaining[:, 0])

@@ -55,8 +55,8 @@ class Predictor:
             raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
         if groups == "known" and (absent := set(self.formula.grouping) - set(table.source.names)):
             raise DataError(
-                f"The data have no column {min(absent)!r}. Add it, or set groups to 'new' to "
-                "predict for groups that the fit has not seen."
+                f"The data have no column {min(absent)!r}. {table.suggestion(min(absent))} "
+                "To predict for unseen groups without it, set groups to 'new'."
             )
         needed = self.formula.predictors + list(self.formula.grouping) * (groups == "known")
         complete, _ = design.complete_rows(table, needed)
@@ -93,7 +93,9 @@ class Predictor:
         size, noise = len(self.effect_names), self._noise(0)
 
         def summarise(entries: np.ndarray) -> np.ndarray:
-            draws = effects.contribution(entries // size, self.to_orthonormal[entries % size], noise)
+            draws = effects.contribution(
+                entries // size, self.to_orthonormal[entries % size], noise
+            )
             return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
 
         return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])

@@ -92,8 +92,7 @@ def _advance(
 
 
 def _standardised(target: Target, proposal: Skewed, standard: Points) -> hamiltonian.State:
-    points, slope = skewed.bend(proposal, standard)
+    points, log_volume = skewed.bend(proposal, standard)
     values, gradients = target(points)
-    gradients = gradients * slope + skewed.log_slope_gradient(proposal, standard)
-    values = values + np.log(slope).sum(axis=1)
-    return hamiltonian.State(standard, values, gradients @ proposal.factor)
+    gradients = skewed.pull_back(proposal, standard, gradients)
+    return hamiltonian.State(standard, values + log_volume, gradients)

@@ -1,12 +1,14 @@
 """A skewed, heavy-tailed proposal that can be fitted to weighted draws.
 
-A core x is drawn from a mixture of a normal and a Student-t with one mean and scale matrix.
-Each coordinate is then bent on its own:
+A standard point n comes from a mixture of a normal and a Student-t, and takes three steps:
 
+    e = n * exp(level + clip(funnel n))         some coordinates set the spread of others
+    x = mean + factor e                         correlation
     point = location + scale * sinh(asinh(x) + skew)
 
-The normal part keeps the proposal efficient in many dimensions, and the Student-t part
-bounds the weights.
+The first step follows the funnel between a group-level scale and the coefficients whose
+uncertainty grows with it. The normal part keeps the proposal efficient in many dimensions,
+and the Student-t part bounds the weights.
 """
 
 import math
@@ -22,27 +24,36 @@ _HEAVY_SHARE = 0.4
 _DEGREES_OF_FREEDOM = 4
 _TAIL_LEVEL, _TAIL_QUANTILE = 0.05, 1.6448536269514722
 _MOST_SKEW = 0.8
+# A proposal that is too narrow is dangerous, and one that is too wide merely wasteful.
+_LOG_SPREAD_LIMITS = (-0.6, 3.0)
 
 Points = Float[np.ndarray, "points dimension"]
+Values = Float[np.ndarray, " points"]
+Vector = Float[np.ndarray, " dimension"]
+Matrix = Float[np.ndarray, "dimension dimension"]
 
 
 class Skewed(NamedTuple):
-    """The parameters of the proposal. `factor` is the core's lower Cholesky factor."""
+    """The parameters of the proposal.
 
-    location: Float[np.ndarray, " dimension"]
-    scale: Float[np.ndarray, " dimension"]
-    skew: Float[np.ndarray, " dimension"]
-    mean: Float[np.ndarray, " dimension"]
-    factor: Float[np.ndarray, "dimension dimension"]
+    `factor` is lower triangular. A coordinate whose column of `funnel` is not zero has zeros
+    in its row and its `level`, so the first step can be undone in one pass.
+    """
+
+    location: Vector
+    scale: Vector
+    skew: Vector
+    mean: Vector
+    factor: Matrix
+    level: Vector
+    funnel: Matrix
 
 
-def symmetric(
-    mean: Float[np.ndarray, " dimension"], covariance: Float[np.ndarray, "dimension dimension"]
-) -> Skewed:
-    """Return the proposal with no skew around a Gaussian."""
+def symmetric(mean: Vector, covariance: Matrix) -> Skewed:
+    """Return the proposal with no skew or funnel around a Gaussian."""
     scale, zeros = np.sqrt(np.diag(covariance)), np.zeros_like(mean)
     factor = np.linalg.cholesky(covariance / np.outer(scale, scale))
-    return Skewed(mean, scale, zeros, zeros, factor)
+    return Skewed(mean, scale, zeros, zeros, factor, zeros, 0 * factor)
 
 
 def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Points:
@@ -56,28 +67,42 @@ def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Point
     return bend(proposal, normal)[0]
 
 
-def bend(proposal: Skewed, standard: Points) -> tuple[Points, Points]:
-    """Map standardised cores to points, with each coordinate's slope in its core."""
-    core = proposal.mean + standard @ proposal.factor.T
-    angle = np.arcsinh(core) + proposal.skew
-    slope = proposal.scale * np.cosh(angle) / np.hypot(1, core)
-    return proposal.location + proposal.scale * np.sinh(angle), slope
+def bend(proposal: Skewed, standard: Points) -> tuple[Points, Values]:
+    """Map standard points to the target's space, with the log determinant of the map."""
+    log_spread, _, angle, slope = _steps(proposal, standard)
+    log_volume = np.sum(log_spread + np.log(slope * np.diag(proposal.factor)), axis=1)
+    return proposal.location + proposal.scale * np.sinh(angle), log_volume
 
 
-def log_slope_gradient(proposal: Skewed, standard: Points) -> Points:
-    """Return the derivative, in each core coordinate, of the logarithm of `bend`'s slope."""
-    core = proposal.mean + standard @ proposal.factor.T
-    length = np.hypot(1, core)
-    return (np.tanh(np.arcsinh(core) + proposal.skew) - core / length) / length
+def pull_back(proposal: Skewed, standard: Points, gradients: Points) -> Points:
+    """Turn a log density's gradients into those of the density of the standard points."""
+    log_spread, x, angle, slope = _steps(proposal, standard)
+    length, spread = np.hypot(1, x), np.exp(log_spread)
+    by_e = (gradients * slope + (np.tanh(angle) - x / length) / length) @ proposal.factor
+    raw, (low, high) = standard @ proposal.funnel.T, _LOG_SPREAD_LIMITS
+    by_raw = (by_e * standard * spread + 1) * ((low < raw) & (raw < high))
+    return by_e * spread + by_raw @ proposal.funnel
 
 
 def straighten(proposal: Skewed, points: Points) -> Points:
     """Invert `bend`."""
-    core = np.sinh(np.arcsinh((points - proposal.location) / proposal.scale) - proposal.skew)
-    return np.linalg.solve(proposal.factor, (core - proposal.mean).T).T
+    x = np.sinh(np.arcsinh((points - proposal.location) / proposal.scale) - proposal.skew)
+    e = np.linalg.solve(proposal.factor, (x - proposal.mean).T).T
+    return e * np.exp(-_log_spread(proposal, e))
 
 
-def log_density(proposal: Skewed, points: Points) -> Float[np.ndarray, " points"]:
+def _log_spread(proposal: Skewed, standard: Points) -> Points:
+    return proposal.level + np.clip(standard @ proposal.funnel.T, *_LOG_SPREAD_LIMITS)
+
+
+def _steps(proposal: Skewed, standard: Points) -> tuple[Points, Points, Points, Points]:
+    log_spread = _log_spread(proposal, standard)
+    x = proposal.mean + (standard * np.exp(log_spread)) @ proposal.factor.T
+    angle = np.arcsinh(x) + proposal.skew
+    return log_spread, x, angle, proposal.scale * np.cosh(angle) / np.hypot(1, x)
+
+
+def log_density(proposal: Skewed, points: Points) -> Values:
     """Return the proposal's normalised log density."""
     standard = straighten(proposal, points)
     squared, size, nu = np.sum(standard**2, axis=1), points.shape[1], _DEGREES_OF_FREEDOM
@@ -86,35 +111,68 @@ def log_density(proposal: Skewed, points: Points) -> Float[np.ndarray, " points"
     student = constant - size / 2 * math.log(nu * math.pi)
     student -= (nu + size) / 2 * np.log1p(squared / nu)
     mixture = np.logaddexp(math.log(1 - _HEAVY_SHARE) + normal, math.log(_HEAVY_SHARE) + student)
-    log_slopes = np.log(bend(proposal, standard)[1]).sum(axis=1)
-    return mixture - np.log(np.diag(proposal.factor)).sum() - log_slopes
+    return mixture - bend(proposal, standard)[1]
 
 
-def refit(previous: Skewed, points: Points, weights: Float[np.ndarray, " points"]) -> Skewed:
-    """Match three quantiles of each coordinate, then the moments of the cores.
+def refit(previous: Skewed, points: Points, weights: Values) -> Skewed:
+    """Fit the three steps from the outside in.
 
-    Every change is shrunk by its sampling error. In many dimensions the noise of a sample
-    covariance would otherwise cost more than the adaptation gains.
+    Every change is shrunk by its sampling error. In many dimensions that noise would
+    otherwise cost more than the adaptation gains.
     """
-    size, z = effective_size(weights), _TAIL_QUANTILE
-    levels = [_TAIL_LEVEL, 0.5, 1 - _TAIL_LEVEL]
+    size = effective_size(weights)
+    proposal = previous._replace(level=0 * previous.level, funnel=0 * previous.funnel)
+    for fit in (_fit_skew, _fit_correlation, _fit_funnel):
+        proposal = fit(proposal, points, weights, size)
+    return proposal
+
+
+def _trust(size: float) -> float:
+    return size / (size + 20)
+
+
+def _fit_skew(proposal: Skewed, points: Points, weights: Values, size: float) -> Skewed:
+    """Match three quantiles of each coordinate."""
+    z, levels = _TAIL_QUANTILE, [_TAIL_LEVEL, 0.5, 1 - _TAIL_LEVEL]
     found = np.quantile(points, levels, axis=0, weights=weights, method="inverted_cdf")
-    angles = np.arcsinh([[-z], [0], [z]]) + previous.skew
-    expected = previous.location + previous.scale * np.sinh(angles)
-    trust = size / (size + 20)
-    low, middle, high = trust * found + (1 - trust) * expected
+    angles = np.arcsinh([[-z], [0], [z]]) + proposal.skew
+    expected = proposal.location + proposal.scale * np.sinh(angles)
+    low, middle, high = expected + _trust(size) * (found - expected)
     even = ((high + low) / 2 - middle) / (math.hypot(1, z) - 1)
     odd = (high - low) / (2 * z)
     tilt = np.sign(even) * np.maximum(np.abs(even / odd) - 2 / math.sqrt(size), 0)
     skew = np.arctanh(np.clip(tilt, -_MOST_SKEW, _MOST_SKEW))
     scale = odd / np.cosh(skew)
-    bent = Skewed(middle - scale * np.sinh(skew), scale, skew, 0 * skew, previous.factor)
+    return proposal._replace(
+        location=middle - scale * np.sinh(skew), scale=scale, skew=skew, mean=0 * skew
+    )
 
-    standard = straighten(bent, points)
+
+def _fit_correlation(proposal: Skewed, points: Points, weights: Values, size: float) -> Skewed:
+    standard = straighten(proposal, points)
     mean = weights @ standard
     identity = np.eye(len(mean))
     change = (standard - mean).T * weights @ (standard - mean) - identity
     noise = len(mean) * (len(mean) + 1) / size
-    kept = min(max(1 - noise / np.sum(change**2), 0), trust)
-    factor = previous.factor @ np.linalg.cholesky(identity + kept * change)
-    return bent._replace(mean=trust * previous.factor @ mean, factor=factor)
+    kept = min(max(1 - noise / np.sum(change**2), 0), _trust(size))
+    factor = proposal.factor @ np.linalg.cholesky(identity + kept * change)
+    return proposal._replace(mean=_trust(size) * proposal.factor @ mean, factor=factor)
+
+
+def _fit_funnel(proposal: Skewed, points: Points, weights: Values, size: float) -> Skewed:
+    """Regress log spreads on other coordinates, for the pairs where the link is beyond doubt."""
+    e = straighten(proposal, points)
+    magnitude = np.abs(e) - weights @ np.abs(e)
+    evidence = np.abs(magnitude.T * weights @ e) / np.sqrt(weights @ magnitude**2)[:, None]
+    np.fill_diagonal(evidence, 0)
+    linked = np.zeros(evidence.shape, bool)
+    candidates = np.argwhere(evidence > max(4 / math.sqrt(size), 0.1))
+    for child, parent in sorted(candidates, key=lambda pair: -evidence[tuple(pair)]):
+        linked[child, parent] = not (linked[parent].any() or linked[:, child].any())
+    # Damped Fisher scoring of the normal likelihood, for which e is nearly orthonormal.
+    for _ in range(12):
+        excess = (e * np.exp(-_log_spread(proposal, e))) ** 2 - 1
+        level = np.clip(weights @ excess / 4, -0.2, 0.2) * linked.any(axis=1)
+        funnel = np.clip(excess.T * weights @ e / 4, -0.1, 0.1) * linked
+        proposal = proposal._replace(level=proposal.level + level, funnel=proposal.funnel + funnel)
+    return proposal

@@ -1,0 +1,73 @@
+"""What a summary should say about the data, whatever the verdict."""
+
+import unicodedata
+
+import numpy as np
+
+from platewise.errors import listed
+from platewise.io.table import Table
+from platewise.mixed import variables
+from platewise.mixed.expressions import State
+from platewise.mixed.families import Family, Response
+from platewise.mixed.formula import Formula
+
+_FEW_GROUPS = 5
+
+
+def omissions(num_rows: int, gaps: dict[str, int], columns: list[str]) -> list[str]:
+    """Say which rows and columns were left out."""
+    notes = []
+    if num_rows:
+        counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
+        notes.append(f"Dropped {num_rows:,} of the rows for missing values: {counts}.")
+    if columns:
+        names = listed(columns, most=50)
+        notes.append(f"Left out as constant, empty or a combination of earlier columns: {names}.")
+    return notes
+
+
+def lookalike_levels(state: State) -> list[str]:
+    """Name the levels of a factor that differ only in case, width or a final full stop."""
+    notes = []
+    for name, learned in state.items():
+        spellings: dict[str, list[str]] = {}
+        for level in learned.get("levels", []):
+            plain = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
+            spellings.setdefault(plain, []).append(level)
+        if alike := [level for each in spellings.values() if len(each) > 1 for level in each]:
+            notes.append(
+                f"These are separate levels of {name}, though they look alike: {listed(alike)}."
+            )
+    return notes
+
+
+def one_sided_levels(
+    formula: Formula, table: Table, state: State, outcome: Response, family: Family
+) -> list[str]:
+    """Name the levels of fixed factors whose outcomes are all at an end of the support."""
+    sides = {} if family.support == "real" else {"zero": outcome.values}
+    if family.support in ("binary", "trials"):
+        sides["a success"] = (1 if outcome.trials is None else outcome.trials) - outcome.values
+    notes = []
+    for [variable] in (term for term in formula.fixed if len(term) == 1):
+        if sides and (levels := state.get(variable.text, {}).get("levels")):
+            codes = variables.codes(variable, table, state)
+            for side, others in sides.items():
+                if alike := [levels[j] for j in np.flatnonzero(np.bincount(codes, others) == 0)]:
+                    notes.append(
+                        f"Every outcome is {side} where {variable.text} is {listed(alike)}."
+                    )
+    return notes
+
+
+def influential_priors(num_groups: int, far_from_zero: list[str]) -> list[str]:
+    """Say where the default priors, and not the data, are likely to decide."""
+    notes = []
+    if num_groups < _FEW_GROUPS:
+        notes.append(f"With only {num_groups} groups, their spread rests largely on its prior.")
+    if far_from_zero:
+        notes.append(
+            f"The group intercepts are at zero, far from the values of {listed(far_from_zero)}, "
+            "so their priors hold the group slopes together. center() avoids this."
+        )
+    return notes
