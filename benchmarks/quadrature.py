@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.stats import multivariate_normal
 from scipy.special import expit, gammaln
 
 
@@ -31,12 +30,12 @@ class Maximum(NamedTuple):
 
 
 def maximise(problem: Problem, family: str, start: np.ndarray, nodes: int) -> Maximum:
-    """Take Newton steps from a nearby start. The Hessian makes do with at most 625 nodes."""
+    """Take Newton steps from a nearby start. The Hessian makes do with at most 2,500 nodes."""
     theta, size = np.asarray(start, float), problem.z.shape[1]
     with jax.enable_x64():
         for _ in range(10):
             placement = _place(problem, family, theta)
-            fine, coarse = _rule(nodes, size), _rule(min(nodes, round(625 ** (1 / size))), size)
+            fine, coarse = _rule(nodes, size), _rule(min(nodes, round(2500 ** (1 / size))), size)
             value, gradient = _integrate(theta, problem, placement, fine, family)
             nearby = theta + np.vstack([0 * theta, 1e-6 * np.eye(len(theta))])
             slopes = np.array(
@@ -97,7 +96,9 @@ def _integrate(
         effects = mode + factor @ point
         eta = x @ theta[: x.shape[1]] + jnp.sum(z * effects[group], axis=1)
         rows = y * eta - (jnp.exp(eta) if family == "poisson" else jnp.logaddexp(0, eta))
-        prior = multivariate_normal.logpdf(effects, 0 * effects, _covariance(theta, len(point)))
+        covariance = _covariance(theta, len(point))
+        prior = -0.5 * jnp.sum(effects @ jnp.linalg.inv(covariance) * effects, axis=1)
+        prior -= 0.5 * jnp.linalg.slogdet(2 * np.pi * covariance)[1]
         return jax.ops.segment_sum(rows, group, len(mode)) + prior + log_weight + log_volume
 
     def add_value(total: jax.Array, node: tuple) -> tuple[jax.Array, None]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from platewise.api import fit, load
 from platewise.errors import DataError, FileError, FormulaError, ModelError, PlatewiseError
+from platewise.io.demo import demo_table
 
 if TYPE_CHECKING:
     from platewise.fitting.engine import LocalIW
@@ -26,6 +27,7 @@ __all__ = [
     "ModelError",
     "PlatewiseError",
     "Summary",
+    "demo_table",
     "fit",
     "load",
 ]

@@ -8,7 +8,7 @@ from examples import BINARY, LINEAR
 from scipy import optimize, special, stats
 
 import platewise as pw
-from platewise.fitting import engine, minibatch
+from platewise.fitting import engine, minibatch, peak
 from platewise.fitting.peak import Effort
 from platewise.fitting.verdict import verdict
 from platewise.local.importance import Particles
@@ -86,8 +86,7 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
 @pytest.mark.parametrize(
     ("data", "options", "cause"),
     [
-        (HARD_GROUPS, {"ml": True, "effort": Effort(particles=16)}, "still moves"),
-        (HARD_GROUPS, {"ml": True, "effort": Effort(steps=1)}, "did not converge"),
+        (HARD_GROUPS, {"ml": True, "effort": Effort(steps=1, particles=16)}, "did not converge"),
         (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=0)}, "Pareto k"),
         (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=8)}, "mixed poorly"),
         (SHORT_GROUPS, {"method": pw.LocalIW(16)}, "not the Gaussian"),
@@ -98,6 +97,13 @@ def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
     problems = engine.run(BINARY, data, **options).problems
     assert verdict(problems) != "ok"
     assert any(cause in problem.cause for problem in problems)
+
+
+def test_the_verdict_turns_when_more_particles_would_move_the_estimate(monkeypatch):
+    monkeypatch.setattr(peak, "first_count", lambda target: 4)
+    monkeypatch.setattr(peak, "BLOCK", 4)
+    problems = engine.run(BINARY, HARD_GROUPS, ml=True, effort=Effort(particles=4)).problems
+    assert any("still moves" in problem.cause for problem in problems)
 
 
 def test_a_parameter_that_nothing_identifies_is_unreliable():

@@ -94,10 +94,9 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
 
     scales = 2.5 * y.std(ddof=1) / np.r_[1, x[:, 1:].std(axis=0, ddof=1)]
     centred = np.r_[x.mean(axis=0) @ beta - y.mean(), beta[1:]]
-    half_t = dist.FoldedDistribution(dist.StudentT(3, 0, np.r_[scales[:size], scales[0]]))
-    expected = (
-        dist.Normal(0, scales).log_prob(centred).sum() + half_t.log_prob(np.r_[sd, sigma]).sum()
-    )
+    half_t = dist.StudentT(3, 0, np.r_[scales[:size], scales[0]])
+    expected = dist.Normal(0, scales).log_prob(centred).sum()
+    expected += (half_t.log_prob(np.r_[sd, sigma]) + np.log(2)).sum()
     if size > 1:
         upper = np.zeros((size, size))
         upper[np.triu_indices(size, 1)] = correlations

@@ -14,6 +14,7 @@ from platewise.cli import cache
 from platewise.cli.progress import progress_bar
 from platewise.errors import PlatewiseError
 from platewise.io import files
+from platewise.io.demo import PATH as DEMO_DATA
 
 app = typer.Typer(
     help="Fit mixed models: MCMC's answer, faster than the biased methods.",
@@ -29,8 +30,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instea
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
 
-DEMO_DATA = Path(__file__).with_name("flights.csv")
-DEMO_FORMULA = "late ~ I(hour - 12) + log(distance) + origin + (1 + I(hour - 12) | date)"
+DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour) | date)"
 
 
 @app.command()
@@ -98,7 +98,8 @@ def predict(
     if out is not None:
         files.check_output(out, saved, data)
     result = api.load(saved)
-    predictions = result.predict(data, groups=groups, seed=seed)  # type: ignore[arg-type]
+    with progress_bar() as progress:
+        predictions = result.predict(data, groups=groups, seed=seed, progress=progress)  # type: ignore[arg-type]
     if result.verdict != "ok":
         print(f"This fit's verdict is {result.verdict}. See 'platewise summary'.", file=sys.stderr)
     sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]

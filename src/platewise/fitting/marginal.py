@@ -137,9 +137,12 @@ class Marginal:
         return Sweep(position, value, slope, outer, values, np.concatenate(sizes), modes)
 
     def evaluate(
-        self, positions: Positions, particles: Particles, *, gradient: bool
+        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
     ) -> tuple[Float[np.ndarray, " points"], Positions]:
-        """Return the log density at many values of theta, and the gradients if asked for."""
+        """Return the log density at many values of theta, and the gradients if asked for.
+
+        They share their particles, unless a list gives each its own.
+        """
 
         def read(part: Part, estimate: Estimate) -> tuple:
             value = np.asarray(estimate.log_evidence)[part.leaders].sum()
@@ -148,7 +151,10 @@ class Marginal:
             scores = np.asarray(estimate.score).take(part.leaders, axis=1)
             return value, scores.sum(axis=1, dtype=np.float64)
 
-        requests = [self.request(particles, gradient)] * len(positions)
+        if isinstance(particles, list):
+            requests = [self.request(each, gradient) for each in particles]
+        else:
+            requests = [self.request(particles, gradient)] * len(positions)
         with np.errstate(all="ignore"):
             totals = [
                 self._total(

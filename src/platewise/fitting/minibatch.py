@@ -125,16 +125,16 @@ def estimate_bound(
 
     On large data that would take too long, and the error is larger.
     """
-    target, size, values = target.during("Measuring the bound"), len(q.mean), []
+    target, size, values = target.during("Measuring the bound"), len(q.mean), np.empty(0)
     log_volume = np.linalg.slogdet(q.root)[1] + size / 2 * math.log(2 * math.pi)
     while True:
-        noise = np.zeros(size) if ml else rng.standard_normal(size)
-        particles = Particles(num_particles, int(rng.integers(2**32)), calibrated=False)
-        value = target.evaluate((q.mean + q.root @ noise)[None], particles, gradient=False)[0][0]
-        values.append(value if ml else value + log_volume + 0.5 * noise @ noise)
-        if len(values) % 32 == 0:
-            if not np.isfinite(values).all():
-                return -math.inf, math.inf
-            error = float(np.std(values, ddof=1)) / math.sqrt(len(values))
-            if error <= 0.05 or len(values) >= min(2e7 / target.num_rows, 20_000):
-                return float(np.mean(values)), error
+        noise = rng.standard_normal((max(len(values) // 2, 32), size)) * (not ml)
+        seeds = rng.integers(2**32, size=len(noise))
+        particles = [Particles(num_particles, int(seed), calibrated=False) for seed in seeds]
+        more = target.evaluate(q.mean + noise @ q.root.T, particles, gradient=False)[0]
+        values = np.r_[values, more if ml else more + log_volume + 0.5 * np.sum(noise**2, axis=1)]
+        if not np.isfinite(values).all():
+            return -math.inf, math.inf
+        error = float(values.std(ddof=1)) / math.sqrt(len(values))
+        if error <= 0.05 or len(values) >= min(2e7 / target.num_rows, 20_000):
+            return float(values.mean()), error

@@ -16,6 +16,7 @@ from platewise.local.importance import BLOCK
 
 PILOT_GROUPS = 10_000
 _STEADY = 0.1
+_SMOOTH = 256
 _FEWEST_EFFECTIVE = 4.0
 _FREE_WORK = 5e6
 _SIMPLIFY = "Simplify the model, or look for groups with extreme data."
@@ -106,7 +107,10 @@ def find_peak(
             here.position, fresh(rng, _check_count(target, particles.number))
         )
         move = guess.distance(check.gradient - here.gradient) if check.value > -np.inf else np.inf
-        if move <= _STEADY or not effort.allows(8 * particles.number, target):
+        remaining = guess.distance(here.gradient) if guess.ascent is None else np.inf
+        # Too few particles can also make the surface too rough to climb.
+        stuck = remaining > _STEADY and particles.number < _SMOOTH
+        if (move <= _STEADY and not stuck) or not effort.allows(8 * particles.number, target):
             break
         particles = fresh(rng, 4 * particles.number)
         retry = target.sweep(here.position, particles)
@@ -114,7 +118,6 @@ def find_peak(
             break
         here = retry
 
-    remaining = guess.distance(here.gradient) if guess.ascent is None else np.inf
     cause = "The search for the maximum did not converge."
     problems = graded(remaining, _STEADY, 0.5, cause, _SIMPLIFY)
     cause = f"With {particles.number} particles a group, the estimate still moves by {move:.2g} sd."

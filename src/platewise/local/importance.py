@@ -13,7 +13,7 @@ The gradient is the exact derivative of the estimate at fixed e_k, through m and
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ class Request(NamedTuple):
     """The settings of a sweep, as arrays on the device."""
 
     number: Array
-    seed: Array
+    seed: Any
     calibrated: Array
     gradient: Array
     first_block: Array
@@ -82,11 +82,21 @@ def request(
 ) -> Request:
     """Ask for all the particles, or some blocks of them. `start` is the model's first z."""
     blocks = range(particles.num_blocks) if blocks is None else blocks
-    count, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
+    unseeded = _on_device(particles._replace(seed=0), tuple(start), start.dtype, gradient, blocks)
+    return unseeded._replace(seed=np.array(particles.seed, np.uint32))
+
+
+@functools.lru_cache(maxsize=2048)
+def _on_device(
+    particles: Particles, start: tuple, dtype: np.dtype, gradient: bool, blocks: range
+) -> Request:
+    """Copying nine small arrays takes longer than a small sweep, so they are kept."""
+    number, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
     flags = np.bool_(particles.calibrated), np.bool_(gradient)
-    width = np.float32(logistic.logistic_width(particles.number, len(start)))
     step = lattice.lattice_step(particles.number, len(start))
-    return Request(*jax.device_put((count, seed, *flags, first, end, step, width, start)))
+    width = np.float32(logistic.logistic_width(particles.number, len(start)))
+    arrays = number, seed, *flags, first, end, step, width, np.array(start, dtype)
+    return Request(*jax.device_put(arrays))
 
 
 class _Sums(NamedTuple):

@@ -6,6 +6,7 @@ slope on a predictor that is far from zero.
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,6 +17,7 @@ Groups = Int[np.ndarray, " rows"]
 Columns = Float[np.ndarray, "rows effects"]
 Noise = Float[np.ndarray, "draws effects"]
 Draws = Float[np.ndarray, "rows draws"]
+Sampler = Callable[[Groups, Columns], Draws]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Drawn:
 
     draws: Float[np.ndarray, "groups effects draws"]
 
-    def contribution(self, groups: Groups, columns: Columns, _: Noise) -> Draws:
-        return np.einsum("re,res->rs", columns, self.draws[groups])
+    def sampler(self, _: Noise) -> Sampler:
+        return lambda groups, columns: np.einsum("re,res->rs", columns, self.draws[groups])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,13 @@ class Expanded:
     skew: Float[np.ndarray, "groups effects effects effects"]
     deviations: Float[np.ndarray, "draws theta"]
 
-    def contribution(self, groups: Groups, columns: Columns, noise: Noise) -> Draws:
+    def sampler(self, noise: Noise) -> Sampler:
+        squares = noise[:, :, None] * noise[:, None] - np.eye(noise.shape[1])
+        terms = [np.ones(len(noise)), self.deviations, noise, squares.reshape(len(noise), -1)]
+        basis = np.ascontiguousarray(np.column_stack(terms).T)
+        return lambda groups, columns: self._weights(groups, columns) @ basis
+
+    def _weights(self, groups: Groups, columns: Columns) -> np.ndarray:
         linear = np.einsum("re,ref->rf", columns, self.root[groups])
         quadratic = (
             np.einsum("re,refg->rfg", linear, self.skew[groups]).reshape(len(groups), -1) / 6
@@ -57,11 +65,7 @@ class Expanded:
             shrink * linear,
             shrink * quadratic,
         ]
-        squares = (noise[:, :, None] * noise[:, None] - np.eye(noise.shape[1])).reshape(
-            len(noise), -1
-        )
-        basis = [np.ones((len(noise), 1)), self.deviations, noise, squares]
-        return np.hstack(weights) @ np.hstack(basis).T
+        return np.hstack(weights)
 
 
 Effects = Drawn | Expanded

@@ -20,7 +20,7 @@ from platewise.report.summary import INTERVAL
 
 GroupChoice = Literal["known", "new", "zero"]
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,12 @@ class Predictor:
     to_orthonormal: np.ndarray
 
     def predict(
-        self, table: Table, effects: Callable[[], Effects], groups: GroupChoice, seed: int
+        self,
+        table: Table,
+        effects: Callable[[], Effects],
+        groups: GroupChoice,
+        seed: int,
+        progress: Callable[[str, int, int], None] | None,
     ) -> np.ndarray:
         """Return the mean, lower and upper limit of each row's expected response."""
         if groups not in (choices := ("known", "new", "zero")):
@@ -68,13 +73,15 @@ class Predictor:
         z = np.hstack([block.values for block in matrices.blocks])
         offset = np.zeros(len(x)) if matrices.offset is None else matrices.offset
         group = self.grouping.find(complete) if groups == "known" else np.full(len(x), -1)
-        known, noise = effects() if group.max() >= 0 else None, self._noise(seed)
-        coefficients = self.coefficients[:NUM_DRAWS].T
+        noise = self._noise(seed)
+        known = effects().sampler(noise) if group.max() >= 0 else None
+        with_offset = np.ones((x.shape[1] + 1, NUM_DRAWS))
+        with_offset[:-1] = self.coefficients[:NUM_DRAWS].T
         population = np.einsum("sef,sf->es", self.loadings[:NUM_DRAWS], noise) * (groups != "zero")
 
         def summarise(rows: np.ndarray) -> np.ndarray:
             if known is not None and group[rows[0]] >= 0:
-                eta = known.contribution(group[rows], z[rows] @ self.to_orthonormal, noise)
+                eta = known(group[rows], z[rows] @ self.to_orthonormal)
             else:
                 eta = z[rows] @ population
             eta += np.column_stack([x[rows], offset[rows]]) @ with_offset
@@ -82,20 +89,19 @@ class Predictor:
                 limits = self.family.mean(_interval(eta))
                 return np.column_stack([self.family.mean(eta).mean(axis=1), limits])
 
-        with_offset = np.vstack([coefficients, np.ones(NUM_DRAWS)])
         batches = _batches(np.flatnonzero(group >= 0)) + _batches(np.flatnonzero(group < 0))
-        for rows, values in zip(batches, in_parallel(summarise, batches), strict=True):
-            result[complete.rows[rows]] = values
+        for index, values in enumerate(in_parallel(summarise, batches)):
+            result[complete.rows[batches[index]]] = values
+            if progress is not None:
+                progress("Predicting", index + 1, len(batches))
         return result
 
     def group_effects(self, effects: Effects) -> np.ndarray:
         """Return the mean, sd and limits of every effect of every group, group by group."""
-        size, noise = len(self.effect_names), self._noise(0)
+        size, sampler = len(self.effect_names), effects.sampler(self._noise(0))
 
         def summarise(entries: np.ndarray) -> np.ndarray:
-            draws = effects.contribution(
-                entries // size, self.to_orthonormal[entries % size], noise
-            )
+            draws = sampler(entries // size, self.to_orthonormal[entries % size])
             return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
 
         return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])
@@ -122,7 +128,8 @@ def _batches(indices: np.ndarray) -> list[np.ndarray]:
 
 
 def _interval(draws: np.ndarray) -> np.ndarray:
-    """Return each row's limits. Sorting in place is several times as fast as `np.quantile`."""
-    draws.sort(axis=1)
-    lower = round(INTERVAL[0] * draws.shape[1] - 0.5)
-    return draws[:, [lower, -1 - lower]]
+    """Return each row's limits. Selecting in place is far faster than `np.quantile`."""
+    rank = round(INTERVAL[0] * draws.shape[1] - 0.5)
+    draws.partition(rank, axis=1)
+    draws[:, rank + 1 :].partition(-1 - rank, axis=1)
+    return draws[:, [rank, -1 - rank]]

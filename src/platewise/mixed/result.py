@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from platewise.errors import FileError, PlatewiseError
+from platewise.errors import FileError, PlatewiseError, require_whole_number
 from platewise.io import archive
 from platewise.io.files import PathLike
 from platewise.io.table import Table
@@ -62,7 +62,14 @@ class MixedFit(Fit):
         ] + own
         return frame
 
-    def predict(self, data: Any, *, groups: GroupChoice = "known", seed: int = 0) -> pd.DataFrame:
+    def predict(
+        self,
+        data: Any,
+        *,
+        groups: GroupChoice = "known",
+        seed: int = 0,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> pd.DataFrame:
         """Return the `mean` of each row's expected response, and its `lower` and `upper` limits.
 
         Args:
@@ -72,9 +79,11 @@ class MixedFit(Fit):
                 is averaged over the population. `new` treats every group as unseen, and `zero`
                 sets the effects to zero. Neither of those needs the grouping column.
             seed: Seeds the draws of effects.
+            progress: As for `platewise.fit`.
         """
+        require_whole_number("seed", seed, least=0)
         table = Table.read(data, self._predictor.formula.text)
-        values = self._predictor.predict(table, self._effects, groups, seed)
+        values = self._predictor.predict(table, self._effects, groups, seed, progress)
         index = data.index if isinstance(data, pd.DataFrame) else None
         return pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
 
