@@ -77,6 +77,7 @@ def test_a_fresh_process_summarises_and_predicts(run, fitted, folder, sleep_fit,
         (["fit", "sleep.csv", "--formula", FORMULA, "--family", "poisson"], "whole number"),
         (["fit", "sleep.csv", "--formula", FORMULA, "--out", "sleep.csv"], "is an input"),
         (["fit", "sleep.csv", "--formula", FORMULA, "--out", "absent/fit.pw"], "Cannot write"),
+        (["predict", "fit.pw", "sleep.csv", "--out", "out.xlsx"], ".csv or .parquet"),
         (["summary", "sleep.csv"], "not a platewise fit"),
     ],
 )

@@ -163,3 +163,26 @@ def test_a_seed_repeats_a_fit():
     first, again, other = (engine.run(BINARY, SHORT_GROUPS, seed=seed).draws for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize(("log_odds", "expected"), [(1.0, "unreliable"), (20.0, "ok")])
+def test_a_second_peak_is_reported_unless_it_is_negligible(log_odds, expected):
+    def two_peaks(theta):
+        peaks = jnp.array([0, log_odds]) - 0.5 * (theta[2] - jnp.array([-50, 50])) ** 2
+        return BINARY.global_prior(theta[:2]) + jnp.logaddexp(*peaks)
+
+    model = dataclasses.replace(
+        BINARY, global_start=np.array([0, 0, -49.0]), global_prior=two_peaks
+    )
+    result = engine.run(model, SHORT_GROUPS, other_starts=[np.array([0, 0, 49.0])])
+    assert result.centre[2] == pytest.approx(50, abs=0.1)
+    assert verdict(result.problems) == expected
+
+
+def test_a_density_that_often_cannot_be_computed_is_reported():
+    def broken(theta):
+        return jnp.where(theta[0] < -0.9, np.nan, BINARY.global_prior(theta))
+
+    model = dataclasses.replace(BINARY, global_prior=broken)
+    problems = engine.run(model, SHORT_GROUPS, effort=Effort(chain_iterations=0)).problems
+    assert any("could not be computed" in problem.cause for problem in problems)

@@ -88,6 +88,7 @@ def test_a_whole_group_likelihood_sees_its_rows_in_order():
         ({"global_support": constraints.positive}, "inside its support"),
         ({"local_support": constraints.nonnegative_integer}, "continuous"),
         ({"global_start": {"a": 1.0}, "global_support": {"A": None}}, "Did you mean 'a'"),
+        ({"local_prior": lambda z, theta, covariates: z}, r"must take \(z, theta\)"),
         ({"row_likelihood": None}, "exactly one"),
     ],
 )

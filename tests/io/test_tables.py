@@ -100,8 +100,8 @@ def test_a_file_that_is_not_utf8_text_is_refused(read, text):
 
 @pytest.mark.parametrize("row", [1, 30_000])
 @pytest.mark.parametrize("line", ["1,a,extra\n", "1\n"])
-def test_a_ragged_row_never_loses_other_rows(read, row, line):
-    with pytest.raises(pw.PlatewiseError):
+def test_a_ragged_row_is_refused_by_its_number(read, row, line):
+    with pytest.raises(pw.FileError, match=rf"(Row #|Line: ){row + 2}\b"):
         read("x,g\n" + "1,a\n" * row + line + "2,b\n" * 5).numbers("x")
 
 
@@ -140,6 +140,10 @@ def test_text_is_the_same_factor_in_every_container(data, levels, tmp_path):
         ([7, 8], ["007", "8.0"], [0, 1]),
         ([7.0, 8.0], [8], [1]),
         (["007", "8"], ["7", "8.0"], [-1, 1]),
+        (pd.to_datetime(["2020-01-02", "2020-01-03"]), ["2020-01-03"], [1]),
+        (["2020-01-02", "2020-01-03"], pd.to_datetime(["2020-01-03"]), [1]),
+        (pd.cut([5, 15], [0, 9, 20]), ["(9, 20]"], [1]),
+        (pd.period_range("2020-01", periods=2, freq="M"), ["2020-02"], [1]),
         (["1.1", "1.10"], ["1.10"], [1]),
         ([2**60, 2**60 + 1], [str(2**60 + 1)], [1]),
     ],

@@ -11,7 +11,7 @@ import pytest
 import quadrature
 import real_data
 from panels import PANELS, PREDICTORS
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import platewise as pw
 from platewise.fitting import engine
@@ -226,3 +226,62 @@ def test_a_slope_far_from_zero_gets_the_larger_of_its_two_peaks(monkeypatch):
     assert sloped.parameters["sd(year|g)"].upper < 0.01
     assert abs(sloped.parameters["sigma"].estimate - level.parameters["sigma"].estimate) < 0.01
     assert "center()" in sloped.notes[0]
+
+
+def test_an_uncorrelated_slope_far_from_zero_gets_the_greater_maximum():
+    rng, g = np.random.default_rng(2), np.repeat(np.arange(20), 14)
+    x = 20 + rng.normal(size=len(g))
+    y = rng.normal(size=20)[g] + 1.5 * rng.normal(size=20)[g] * (x - 20) + rng.normal(size=len(g))
+
+    def deviance(p):
+        covariance = (g[:, None] == g) * (p[2] ** 2 + p[3] ** 2 * np.outer(x, x))
+        residual, covariance = y - p[0] - p[1] * x, covariance + p[4] ** 2 * np.eye(len(g))
+        quadratic = residual @ np.linalg.solve(covariance, residual)
+        return quadratic + np.linalg.slogdet(2 * np.pi * covariance)[1]
+
+    best = optimize.minimize(deviance, [0, 0, 30, 1.5, 1])
+    maximum, posterior = (
+        pw.fit("y ~ x + (1 + x || g)", {"y": y, "x": x, "g": g}, ml=ml).summary()
+        for ml in (True, False)
+    )
+    assert -2 * maximum.value == pytest.approx(best.fun, abs=1e-3)
+    assert (
+        posterior.parameters["sd(x|g)"].lower
+        < abs(best.x[3])
+        < posterior.parameters["sd(x|g)"].upper
+    )
+
+
+def test_a_rare_predictor_gets_its_standard_error_from_all_groups():
+    rng, g = np.random.default_rng(5), np.repeat(np.arange(30_000), 2)
+    rare = np.isin(np.arange(len(g)), rng.choice(len(g), 24, replace=False)) * 1.0
+    y = rng.poisson(np.exp(1 + 0.3 * rng.normal(size=30_000)[g]))
+    data, x = {"y": y, "rare": rare, "g": g}, np.column_stack([np.ones(len(g)), rare])
+    found = [
+        pw.fit("y ~ rare + (1 | g)", data, family="poisson", ml=True, seed=seed)
+        .summary()
+        .to_frame()
+        for seed in range(6)
+    ]
+    truth = quadrature.maximise(
+        quadrature.Problem(y, x, x[:, :1], g), "poisson", found[0].estimate, 11
+    )
+    for each in found:
+        np.testing.assert_allclose(each.sd, truth.standard_errors, rtol=0.03)
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_one_outlying_predictor_in_a_large_table_does_not_overflow(row):
+    table = examples.simulate("poisson", [2] * 30_000, sd=0.3)
+    table.loc[row, "x"] = 9999
+    summary = pw.fit("y ~ x + (1 | g)", table, family="poisson", ml=True, seed=row).summary()
+    assert summary.verdict == "ok"
+    assert 0 < summary.parameters["x"].estimate < 0.001
+
+
+def test_a_few_long_groups_of_counts_get_their_exact_standard_errors():
+    rng, g = np.random.default_rng(3), np.repeat(np.arange(10), 20_000)
+    y = rng.poisson(np.exp(3.6 + rng.normal(size=10))[g])
+    found = pw.fit("y ~ 1 + (1 | g)", {"y": y, "g": g}, family="poisson", ml=True).summary()
+    sd = np.log(np.bincount(g, y)).std()
+    np.testing.assert_allclose(found.to_frame().sd, sd / np.sqrt([10, 20]), rtol=0.03)

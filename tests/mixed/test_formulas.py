@@ -39,13 +39,27 @@ def test_columns_and_names_are_those_of_formulaic(terms):
     np.testing.assert_allclose(found.values, expected.to_numpy(float), atol=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("terms", "names"),
+    [
+        ("m", ["Intercept", "m"]),
+        ("0 + m", ["m[False]", "m[True]"]),
+        ("x:m", ["Intercept", "x:m[False]", "x:m[True]"]),
+        ("x * I(n > 2)", ["Intercept", "x", "I(n > 2)", "x:I(n > 2)"]),
+        ("0 + I(f == 'a')", ["I(f == 'a')[False]", "I(f == 'a')[True]"]),
+    ],
+)
+def test_a_boolean_is_coded_like_a_factor(terms, names):
+    assert build(f"y ~ {terms} + (1 | g)", TABLE.assign(m=TABLE.x > 0)).fixed.names == names
+
+
 def test_a_caret_is_a_power_with_the_precedence_of_one():
     values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").fixed.values[:, 0]
     np.testing.assert_allclose(values, (TABLE.x + TABLE.n) ** 2 + 1)
 
 
-def test_offsets_add_up_with_their_signs():
-    offset = build("y ~ offset(log(n)) + (1 | g) - offset(x + 1)").offset
+def test_offsets_add_up():
+    offset = build("y ~ offset(log(n)) + (1 | g) + offset(-x - 1)").offset
     np.testing.assert_allclose(offset, np.log(TABLE.n) - TABLE.x - 1)
 
 
@@ -100,7 +114,11 @@ def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
         ("-n ~ 1 + (1 | g)", "poisson", "is -1 in row 1"),
         ("n ~ 1 + (1 | g)", "bernoulli", "0 or 1, but n is 2 in row 2"),
         ("f ~ 1 + (1 | g)", "bernoulli", "two values"),
-        ("f ~ 1 + (1 | g)", "gaussian", "in row 1, which is not a plain number"),
+        ("f ~ 1 + (1 | g)", "gaussian", "use the family 'bernoulli'"),
+        ("y ~ x - offset(n) + (1 | g)", "poisson", "cannot be subtracted"),
+        ("y ~ offset(log(n - 1)) + (1 | g)", "poisson", r"offset\(log\(n - 1\)\) is -inf"),
+        ("y ~ x %in% f + (1 | g)", "poisson", "'%in%' is not supported"),
+        ("y ~ . + (1 | g)", "poisson", "'.' is not supported"),
         ("cbind(n, 3 - n) ~ 1 + (1 | g)", "binomial", "row 4. Are there more successes"),
         ("cbind(n / 2, n) ~ 1 + (1 | g)", "binomial", "is 0.5 in row 1"),
         ("cbind(n, n) ~ 1 + (1 | g)", "poisson", "needs the family 'binomial'"),

@@ -69,13 +69,29 @@ def test_the_compact_form_keeps_the_skew_and_the_tie_to_theta():
     assert found.upper - found.lower == pytest.approx(width, rel=4 * QUANTILE_ERROR / 2.8)
 
 
+def test_many_groups_with_an_uncertain_scale_get_the_exact_mixture():
+    table = examples.simulate("gaussian", [3] * 2100, sd=0.0).assign(y=lambda t: t.y - t.x / 2)
+    fit = pw.fit("y ~ 1 + (1 | g)", table)
+    intercept, sd, sigma = fit.draws().to_numpy()[:NUM_DRAWS].T
+    shrink = sd**2 / (sd**2 + sigma**2 / 3)
+    means = shrink * (table.groupby("g").y.mean().to_numpy()[:, None] - intercept)
+    spread = np.sqrt(means.var(axis=1) + np.mean(shrink * sigma**2 / 3))
+    found = fit.group_effects()
+    assert fit.summary().inference == "importance"
+    # The draws' kurtosis is about 9, which sets the error of their sd.
+    np.testing.assert_allclose(found.sd, spread, rtol=4 * np.sqrt(2 / NUM_DRAWS))
+    assert np.abs((found.estimate - means.mean(axis=1)) / spread).max() < 4 / np.sqrt(NUM_DRAWS)
+
+
 def test_a_new_group_is_averaged_on_the_response_scale(counts):
     table, fit = counts
     row = {"x": [table.x.mean()] * 2, "f": ["a"] * 2, "t": [1] * 2, "g": ["new", "3"]}
     draws, (new, known) = fit.draws(), fit.predict(row).itertuples()
     intercept, sd = draws["Intercept"], draws["sd(Intercept|g)"]
-    error = 4 * np.sqrt(np.expm1(sd.mean() ** 2) / NUM_DRAWS)
-    assert new.mean == pytest.approx(np.exp(intercept + sd**2 / 2).mean(), rel=error)
+    means = np.exp(intercept + np.minimum(sd, sd.quantile(0.975)) ** 2 / 2)
+    assert abs(new.mean - means.mean()) < 4 * means.std() / np.sqrt(NUM_DRAWS)
+    assert fit.predict(row, seed=5)["mean"][0] == new.mean
+    assert fit.predict(row).attrs["rows_in_unseen_groups"] == 1
     assert stats.norm.cdf(np.log(new.upper), intercept, sd).mean() == pytest.approx(
         0.975, abs=0.014
     )

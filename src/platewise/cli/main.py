@@ -17,7 +17,6 @@ from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
 
 app = typer.Typer(
-    help="Fit mixed models: MCMC's answer, faster than the biased methods.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -31,6 +30,23 @@ Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
 
 DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour) | date)"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"platewise {version('platewise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fit mixed models: MCMC's answer, faster than the biased methods."""
 
 
 @app.command()
@@ -96,17 +112,20 @@ def predict(
     from platewise.io import sources
 
     if out is not None:
+        sources.check_table_name(out)
         files.check_output(out, saved, data)
     result = api.load(saved)
     with progress_bar() as progress:
         predictions = result.predict(data, groups=groups, seed=seed, progress=progress)  # type: ignore[arg-type]
+    if unseen := predictions.attrs["rows_in_unseen_groups"]:
+        print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
     if result.verdict != "ok":
         print(f"This fit's verdict is {result.verdict}. See 'platewise summary'.", file=sys.stderr)
     sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
 
 
 def _show(summary: Any, as_json: bool) -> None:
-    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary)
+    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary, flush=True)
 
 
 def main() -> None:
@@ -117,7 +136,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     try:
         app(prog_name="platewise")
-    except PlatewiseError as error:
+    except (PlatewiseError, OSError) as error:
         from platewise.report.summary import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)

@@ -51,18 +51,21 @@ def correct(
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
     while True:
         posterior, proposal = _importance(rng, target, proposal, particles, effort)
-        offset, noise = _particle_error(rng, target, posterior)
+        offset, noise = _particle_error(rng, target, posterior, peak, top)
         if noise <= 0.1 or not effort.allows(16 * particles.number, target):
             break
         particles = fresh(rng, 4 * particles.number)
+    lost = posterior.diagnostics["failed_share"]
     if posterior.problems and effort.chain_iterations:
         posterior = _chains(rng, target, proposal, posterior, effort)
-        offset, noise = _particle_error(rng, target, posterior)
+        offset, noise = _particle_error(rng, target, posterior, peak, top)
+    cause = f"The density could not be computed at {lost:.0%} of the values tried."
+    problems = posterior.problems + graded(lost, 0.02, 0.1, cause, _NEXT_STEP)
     cause = f"With {particles.number} particles a group, the log posterior is off by {noise:.2g}."
     return posterior._replace(
         log_evidence=posterior.log_evidence + offset,
-        error=math.hypot(posterior.error, top.error),
-        problems=posterior.problems + graded(noise, 0.2, 0.5, cause, _NEXT_STEP),
+        error=math.hypot(posterior.error, top.error, noise / 2),
+        problems=problems + graded(noise, 0.2, 0.5, cause, _NEXT_STEP),
     )
 
 
@@ -115,7 +118,9 @@ def _importance(
         smooth, shape = weights.pareto_smooth(log_weights)
         size = weights.effective_size(smooth)
         proposal = skewed.refit(proposal, points, smooth)
-        passed = size >= wanted and shape <= 0.7
+        # Pareto k ignores scale, and can be high for weights that are all but equal.
+        tame = size >= 2 * wanted and weights.normalise(log_weights).max() <= 0.002
+        passed = tame or (size >= wanted and shape <= 0.7)
         hopeless = len(proposals) >= 6 and size < wanted * len(points) / effort.importance_draws / 2
         if passed or hopeless or len(points) >= effort.importance_draws:
             break
@@ -126,7 +131,11 @@ def _importance(
         math.sqrt(max(1 / size - 1 / len(points), 0)),
         "importance",
         particles,
-        {"pareto_k": max(shape, -1.0), "effective_draws": size},
+        {
+            "pareto_k": max(shape, -1.0),
+            "effective_draws": size,
+            "failed_share": float(np.mean(values == -np.inf)),
+        },
         [] if passed else [Problem("unreliable", cause, _NEXT_STEP)],
     )
     return posterior, proposal
@@ -166,16 +175,19 @@ def _chains(
 
 
 def _particle_error(
-    rng: np.random.Generator, target: Marginal, posterior: Posterior
+    rng: np.random.Generator, target: Marginal, posterior: Posterior, peak: Peak, top: Value
 ) -> tuple[float, float]:
     """Return the mean and spread, over the posterior, of what more particles would change.
 
-    The spread bounds the error of any posterior mean, in units of its sd.
+    The spread bounds the error of any posterior mean, in units of its sd. The mean is anchored
+    to the accurate value at the peak.
     """
     target, particles = target.during("Checking with fresh draws"), posterior.particles
-    points = posterior.draws[: _RECHECKED if target.is_cheap else _RECHECKED // 4]
+    some = posterior.draws[: _RECHECKED if target.is_cheap else _RECHECKED // 4]
+    points = np.vstack([peak.position, some])
     used = target.evaluate(points, particles, gradient=False)[0]
     more = target.evaluate(points, fresh(rng, 4 * particles.number), gradient=False)[0]
     if not np.isfinite([used, more]).all():
         return 0.0, math.inf
-    return float(np.mean(more - used)), float(np.std(more - used, ddof=1))
+    change = (more - used)[1:]
+    return float(change.mean() + top.value - more[0]), float(change.std(ddof=1))

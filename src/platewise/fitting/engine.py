@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,9 @@ from platewise.fitting.peak import PILOT_GROUPS, Effort
 from platewise.fitting.verdict import Problem, graded
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
+
+# A peak this many nats below another holds under 1% of the posterior.
+_NEGLIGIBLE = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +88,12 @@ def run(
     seed: int = 0,
     progress: Progress | None = None,
     effort: Effort | None = None,
+    other_starts: Sequence[Vector] = (),
 ) -> Result:
-    """Fit a model. The options are those of `platewise.fit`."""
+    """Fit a model. The options are those of `platewise.fit`.
+
+    The default fit also searches from `other_starts`, and keeps the greatest peak.
+    """
     require_whole_number("seed", seed, least=0)
     if method is not None and not isinstance(method, LocalIW):
         raise ModelError(f"method must be None or a method such as LocalIW(16), not {method!r}.")
@@ -107,15 +115,42 @@ def run(
         elif batches is not None:
             share = len(data.group) / data.sizes[batches[0]].sum()
             pilot = target.on(target.batches[0], math.sqrt(share * num_groups / PILOT_GROUPS))
-        return _by_sweeps(
-            rng, target, peak.find_peak(rng, target, pilot, start, effort), effort, ml
-        )
+        tops = [peak.find_peak(rng, target, pilot, each, effort) for each in (start, *other_starts)]
+        results = [_by_sweeps(rng, target, top, effort, ml) for top in _contenders(tops, ml=ml)]
+        return _greatest(results)
+
+
+def _contenders(tops: list[peak.Peak], *, ml: bool) -> list[peak.Peak]:
+    """Keep the highest peak or, for a posterior, the distinct ones that may hold any mass."""
+    if ml:
+        return [max(tops, key=lambda top: top.last.value)]
+    masses = [top.last.value + np.linalg.slogdet(top.curvature.root)[1] for top in tops]
+    kept: list[peak.Peak] = []
+    for index in np.argsort(masses)[::-1]:
+        top = tops[index]
+        gaps = [np.abs(top.position - other.position) / other.curvature.sd for other in kept]
+        if masses[index] > max(masses) - 2 * _NEGLIGIBLE and all(gap.max() > 1 for gap in gaps):
+            kept.append(top)
+    return kept
+
+
+def _greatest(results: list[Result]) -> Result:
+    """Return the posterior of most evidence, which cannot be trusted if it misses a rival."""
+    best, *others = sorted(results, key=lambda result: -result.value)
+    for other in others:
+        apart = np.abs(other.centre - best.centre) > best.draws.std(axis=0) / 2
+        if apart.any() and other.value > best.value - _NEGLIGIBLE:
+            cause = "The posterior has two separate peaks, and this is only the larger."
+            step = "Centre the predictors that have group slopes, or simplify the model."
+            return best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])
+    return best
 
 
 def _by_sweeps(
     rng: np.random.Generator, target: Marginal, top: peak.Peak, effort: Effort, ml: bool
 ) -> Result:
     centre, shape, particles = top.position, top.curvature, top.particles
+    target.settle(top.last)
     height, problems = peak.measure(rng, target, centre, particles.number, effort)
     if ml:
         cheap = peak.fewer(particles, target)

@@ -39,6 +39,7 @@ class Sweep(NamedTuple):
         value: The log density there, or minus infinity if it could not be computed.
         gradient: Its gradient.
         outer: The sum of the outer products of the groups' scores.
+        support: The effective number of groups behind the least supported part of that sum.
         group_values: Each group's log evidence, in the order of the layout.
         effective_sizes: Each group's effective number of particles, in the same order.
         modes: The groups' modes, by the number of their chunk.
@@ -48,6 +49,7 @@ class Sweep(NamedTuple):
     value: float
     gradient: Vector
     outer: Matrix
+    support: float
     group_values: np.ndarray
     effective_sizes: np.ndarray
     modes: dict[int, Array]
@@ -125,16 +127,19 @@ class Marginal:
             scores = np.asarray(estimate.score).take(part.leaders, axis=1).astype(np.float64)
             values = np.asarray(estimate.log_evidence)[part.leaders]
             sizes = np.asarray(estimate.effective_size)[part.leaders]
-            return values, sizes, scores.sum(axis=1), scores @ scores.T, estimate.mode
+            fourth = np.square(np.square(scores)).sum(axis=1)
+            return values, sizes, scores.sum(axis=1), scores @ scores.T, fourth, estimate.mode
 
         [(table, outcomes)] = self.visit(position[None], [self.request(particles, gradient)], read)
-        values, sizes, scores, outers, modes = zip(*outcomes, strict=True)
+        values, sizes, scores, outers, fourths, modes = zip(*outcomes, strict=True)
         values, jacobian = np.concatenate(values), table[1:, 1:]
         with np.errstate(all="ignore"):
             value, slope = self._total(table, values.sum(), sum(scores))
             outer = self.weight * jacobian.T @ sum(outers) @ jacobian
+            supports = np.nan_to_num(np.diag(np.sum(outers, axis=0)) ** 2 / sum(fourths))
+        support = float(supports[jacobian.any(axis=1)].min(initial=len(values)))
         modes = {part.number: mode for part, mode in zip(self.parts, modes, strict=True)}
-        return Sweep(position, value, slope, outer, values, np.concatenate(sizes), modes)
+        return Sweep(position, value, slope, outer, support, values, np.concatenate(sizes), modes)
 
     def evaluate(
         self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool

@@ -53,9 +53,14 @@ def from_precision(precision: Matrix) -> Curvature:
     return Curvature(root, ascent)
 
 
-def first_sweep(target: Marginal, start: Vector, particles: Particles) -> Sweep:
-    """Sweep at the starting point, which must have a finite density."""
+def first_sweep(
+    target: Marginal, start: Vector, particles: Particles, *, fallback: Vector | None = None
+) -> Sweep:
+    """Sweep at the start or, if the density is not finite there, on the way to `fallback`."""
     here = target.sweep(start, particles)
+    for share in (0.3, 0.03, 0):
+        if here.value == -np.inf and fallback is not None:
+            here = target.sweep(fallback + share * (start - fallback), particles)
     if here.value == -np.inf:
         failed = target.groups[~np.isfinite(here.group_values)]
         culprit = f"group {failed.min()}" if len(failed) else "the global prior or a gradient"

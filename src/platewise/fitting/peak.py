@@ -15,6 +15,7 @@ from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
 
 PILOT_GROUPS = 10_000
+_PILOT_SUPPORT = 300
 _STEADY = 0.1
 _SMOOTH = 256
 _FEWEST_EFFECTIVE = 4.0
@@ -44,12 +45,14 @@ class Peak(NamedTuple):
         curvature: The true curvature there.
         particles: Particles that were found to be enough.
         problems: The checks that failed.
+        last: The last sweep of the search.
     """
 
     position: Vector
     curvature: Curvature
     particles: Particles
     problems: list[Problem]
+    last: Sweep
 
 
 class Value(NamedTuple):
@@ -98,7 +101,8 @@ def find_peak(
         steps = min(len(start) + 12, effort.steps)
         here, guess = newton.ascend(target, here, guess, rough, tolerance=1.0, most_steps=steps)
     if pilot.weight != 1 or rough != particles:
-        here = newton.first_sweep(target, here.position, particles)
+        # A row that the pilot lacks may overflow at the pilot's maximum.
+        here = newton.first_sweep(target, here.position, particles, fallback=start)
     tolerance = min(max(1e-7 * target.num_rows, 1e-4), 0.05)
     while True:
         remeasure = functools.partial(_true_curvature, target, pilot, fewer(particles, target))
@@ -125,7 +129,7 @@ def find_peak(
     position = here.position
     if not problems:
         position = position + guess.step(check.gradient)
-    return Peak(position, guess, particles, problems)
+    return Peak(position, guess, particles, problems, here)
 
 
 def _check_count(target: Marginal, count: int) -> int:
@@ -167,13 +171,13 @@ def _true_curvature(
 ) -> Curvature:
     """Take the Hessian from the pilot groups if their scores show them to be typical.
 
-    The scores' outer products are noisier than the Hessian, so a sample that reproduces the
-    standard errors from them does better still on the real ones.
+    They must reproduce the standard errors that all groups' scores give, and not by luck: many
+    of them must inform every parameter.
     """
     if pilot.weight != target.weight:
         sample = pilot.sweep(here.position, particles)
         ratio = newton.from_precision(sample.outer).sd / newton.from_precision(here.outer).sd
-        if np.abs(ratio - 1).max() < 0.04:
+        if np.abs(ratio - 1).max() < 0.04 and sample.support >= _PILOT_SUPPORT:
             return newton.curvature(pilot, here.position, particles, guess)
     return newton.curvature(target, here.position, particles, guess)
 

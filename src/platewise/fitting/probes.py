@@ -2,7 +2,7 @@
 
 In coordinates x where the Gaussian is standard, the residual r(x) = gradient + x is zero if
 it is exact. The mean of r is the shift of the true mean. What is left measures the rest:
-a skewness of g gives a spread of 0.7 g, and moves a 2.5% quantile by 0.47 g sd.
+a skewness of g gives a spread of 0.6 g, and moves a 2.5% quantile by 0.47 g sd.
 """
 
 import math

@@ -1,11 +1,12 @@
 """Fit a `Hierarchy`, and give the answer in the shapes and supports that it declared."""
 
+import inspect
 from typing import Any
 
 import jax
 import numpy as np
 
-from platewise.errors import DataError, require_whole_number
+from platewise.errors import DataError, ModelError, require_whole_number
 from platewise.fitting import engine, latents
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
@@ -61,6 +62,13 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
         raise DataError(
             f"A Hierarchy is fitted to platewise.Groups(rows, group), not {type(data).__name__}."
         )
+    arguments = ["z", "theta"] + ["covariates"] * (data.covariates is not None)
+    try:
+        inspect.signature(model.local_prior).bind(*arguments)
+    except TypeError as error:
+        raise ModelError(
+            f"For these data, local_prior must take ({', '.join(arguments)})."
+        ) from error
     return HierarchyFit(engine.run(model, data, **options), len(data.group))
 
 

@@ -15,6 +15,8 @@ def existing(path: PathLike) -> Path:
     """Return the path of a file that can be read."""
     path = Path(path).expanduser()
     try:
+        if path.exists() and not path.is_file():
+            raise FileError(f"Cannot read {str(path)!r}: it is a folder or a pipe, not a file.")
         with path.open("rb"):
             return path
     except OSError as error:
@@ -45,7 +47,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def _scratch(path: Path) -> Iterator[Path]:
     try:
         target = path.resolve()
-        if target.exists() and not target.is_file():
+        if path.exists() and not path.is_file():
             raise FileError(f"Cannot write {str(path)!r}: it is not an ordinary file.")
         scratch = target.with_name(f".platewise-{secrets.token_hex(8)}")
         scratch.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666, exist_ok=False)

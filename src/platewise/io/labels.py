@@ -1,5 +1,7 @@
 """Match the labels of a new table to those of a fit, whatever the two tables' types."""
 
+import contextlib
+import datetime
 import decimal
 import re
 
@@ -34,5 +36,8 @@ def _meaning(label: str, by_value: bool) -> object:
         return label.lower()
     if by_value and re.fullmatch(r"[-+]?\d+\.?\d*([eE][-+]?\d{1,3})?", label):
         return decimal.Decimal(label)
+    if re.match(r"\d{4}-\d\d-\d\d", label):
+        with contextlib.suppress(ValueError):
+            return datetime.datetime.fromisoformat(label)
     # A column of whole numbers gains ".0" from any tool that stores it as floats.
     return label.removesuffix(".0")

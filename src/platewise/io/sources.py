@@ -4,12 +4,12 @@ import glob
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
 from platewise.errors import DataError, FileError
-from platewise.io.files import PathLike, existing, replacing
+from platewise.io.files import existing, replacing
 
 Wanted = Callable[[str], bool]
 
@@ -80,8 +80,23 @@ def _csv(path: Path, wanted: Wanted) -> Source:
             f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with one kind of line "
             f"ending and the same number of cells in every row. The reader said: {reason[:400]}"
         ) from error
+    if len(cells.names) == 1 and not cells.columns:
+        _explain_single_column(path, cells.names[0])
     with path.open("rb") as file:
         return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", file.read(2048))))
+
+
+def _explain_single_column(path: Path, header: str) -> None:
+    """DuckDB reads a ragged file as one column. Arrow's reader can say which row is at fault."""
+    from pyarrow import csv
+
+    dialect = csv.ParseOptions(delimiter=max(",;\t|", key=header.count))
+    try:
+        csv.read_csv(path, csv.ReadOptions(use_threads=False), dialect)
+    except pa.ArrowInvalid as error:
+        raise FileError(
+            f"Cannot read {str(path)!r}, counting its header as row 1. {error}"
+        ) from error
 
 
 def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
@@ -135,37 +150,52 @@ def _from_columns(items: list[tuple[str, Any]], wanted: Wanted) -> Source:
 def _convert(column: Any) -> pa.Array:
     import pandas as pd
 
+    declared = isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
+    if declared and isinstance(column.dtype.categories, pd.IntervalIndex):
+        column = pd.Series(column).cat.rename_categories(str)
     try:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError):
         # Mixed types: as text, a stray word can be found and its row named.
         array = pa.array(pd.Series(list(column), dtype=object).astype("string"))
-    return _whole(array, declared=isinstance(getattr(column, "dtype", None), pd.CategoricalDtype))
+    return _whole(array, declared=declared)
 
 
 def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.Array:
     """Return one array, which is a dictionary only if the column declares its levels' order."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    values = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if isinstance(values, pa.ExtensionType):
+        # Intervals and periods are stored as numbers, and mean what pandas prints.
+        labels = array.to_pandas().astype("category").cat.rename_categories(str)
+        array, declared = pa.array(labels), True
     if pa.types.is_dictionary(array.type) and not (declared or array.type.ordered):
         array = array.dictionary_decode()
     return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
 
 
-def write_table(columns: Mapping[str, Any], destination: PathLike | Any) -> None:
+def check_table_name(path: Path) -> None:
+    """Refuse a name that promises a format which `write_table` does not write."""
+    if path.suffix.lower() in (*_SPREADSHEETS, ".tsv", ".json", ".gz", ".zip", ".zst", ".bz2"):
+        raise FileError(f"Cannot write {str(path)!r}. Choose a name that ends in .csv or .parquet.")
+
+
+def write_table(columns: Mapping[str, Any], destination: Path | BinaryIO) -> None:
     """Write numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
     from pyarrow import csv, parquet
 
     table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
 
-    def write_csv(stream: Any) -> None:
+    def write_csv(stream: BinaryIO) -> None:
         stream.write((",".join(columns) + "\n").encode())
         csv.write_csv(table, stream, csv.WriteOptions(include_header=False))
 
-    if hasattr(destination, "write"):
+    if not isinstance(destination, Path):
         write_csv(destination)
+        destination.flush()
         return
     with replacing(destination) as scratch, scratch.open("wb") as stream:
-        if Path(destination).suffix.lower() in _PARQUET:
+        if destination.suffix.lower() in _PARQUET:
             parquet.write_table(table, stream)
         else:
             write_csv(stream)

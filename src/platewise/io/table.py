@@ -20,6 +20,7 @@ _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
+_BOOLEAN = "(?i)^(true|false)$"
 _FEW_LEVELS = 12
 _MOST_LEVELS = 200
 
@@ -81,8 +82,8 @@ class Table:
         """Say why a column may be absent."""
         if self.source.untyped and len(self.source.names) == 1:
             return (
-                f"The file reads as the one column {self.source.names[0]!r}. Check that every "
-                "line has the same number of cells."
+                f"The file reads as the one column {self.source.names[0]!r}. Every line needs "
+                "the same number of cells, separated by commas, semicolons, tabs or bars."
             )
         return nearest(name, self.source.names)
 
@@ -91,6 +92,12 @@ class Table:
         if numbers is not None:
             return self._chosen(np.isnan(numbers))
         return self._chosen(self._column(name).is_null().to_numpy(zero_copy_only=False))
+
+    def is_boolean(self, name: str) -> bool:
+        column = self._column(name)
+        if _is_text(column) and self.source.untyped:
+            return all(_all_match(cells, _BOOLEAN) for cells in (column.drop_null()[:64], column))
+        return pa.types.is_boolean(column.type)
 
     def is_factor(self, name: str) -> bool:
         """Decide whether a column holds labels, and refuse one that may be spoilt numbers."""
@@ -165,7 +172,9 @@ class Table:
             if self.source.names.count(name) > 1:
                 raise DataError(f"The data have more than one column called {name!r}.")
             column = self.source.columns[name]
-            if pa.types.is_nested(column.type):
+            if pa.types.is_nested(
+                getattr(column.type, "value_type", column.type)
+            ) or pa.types.is_nested(column.type):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
             if _is_text(column) and self.source.untyped and (numbers := _cast(column)) is not None:
                 self._parsed[name] = numbers
@@ -182,7 +191,7 @@ class Table:
         if name not in self._parsed:
             if _is_text(column) and self.source.untyped:
                 numbers = _cast(column)
-                if numbers is None and _all_match(column.unique(), "(?i)^(true|false)$"):
+                if numbers is None and self.is_boolean(name):
                     numbers = _cast(column.cast(pa.bool_()))
             elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
                 numbers = _cast(column)

@@ -106,7 +106,9 @@ def learn_state(formula: Formula, table: Table) -> State:
     """Decide which variables are factors. The first call of `matrices` learns the rest."""
     state: State = {}
     for variable in formula.variables:
-        if variables.is_factor(variable, table):
+        if variables.is_boolean(variable, table):
+            state[variable.text] = {"boolean": True}
+        elif variables.is_factor(variable, table):
             levels = variables.learn_levels(variable, table, state)
             if len(levels) < 2:
                 raise DataError(
@@ -147,5 +149,5 @@ def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
         output="numpy",
     )
     encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(num_rows)), context=values)
-    names = [name.replace(variables.LEVEL_MARK, "") for name in encoded.model_spec.column_names]
+    names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
     return Matrix(names, np.asarray(encoded, np.float64))

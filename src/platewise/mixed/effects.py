@@ -32,36 +32,45 @@ class Drawn:
 
 @dataclasses.dataclass(frozen=True)
 class Expanded:
-    """Effects that are linear in theta and slightly skewed, for when theta is well determined.
+    """Effects that are slightly skewed, and linear in theta within each of a few regions.
 
         b = mean + slope t + root (e + skew : (e e' - I) / 6)
 
-    Here t is theta's standardised draw, from `deviations`, and e is standard normal. This is
-    the Cornish-Fisher expansion, and is shrunk to keep the variance.
+    Here t is a draw's standardised distance from its region's centre, from `deviations`, and e
+    is standard normal. The last term is the Cornish-Fisher expansion, shrunk to keep the variance.
     """
 
-    mean: Float[np.ndarray, "groups effects"]
-    slope: Float[np.ndarray, "groups effects theta"]
-    root: Float[np.ndarray, "groups effects effects"]
-    skew: Float[np.ndarray, "groups effects effects effects"]
+    mean: Float[np.ndarray, "regions groups effects"]
+    slope: Float[np.ndarray, "regions groups effects theta"]
+    root: Float[np.ndarray, "regions groups effects effects"]
+    skew: Float[np.ndarray, "regions groups effects effects effects"]
+    regions: Int[np.ndarray, " draws"]
     deviations: Float[np.ndarray, "draws theta"]
 
     def sampler(self, noise: Noise) -> Sampler:
         squares = noise[:, :, None] * noise[:, None] - np.eye(noise.shape[1])
         terms = [np.ones(len(noise)), self.deviations, noise, squares.reshape(len(noise), -1)]
-        basis = np.ascontiguousarray(np.column_stack(terms).T)
-        return lambda groups, columns: self._weights(groups, columns) @ basis
+        basis = np.column_stack(terms)
+        bases = [basis[self.regions == region].T.copy() for region in range(len(self.mean))]
+        order = np.argsort(np.argsort(self.regions, kind="stable"))
 
-    def _weights(self, groups: Groups, columns: Columns) -> np.ndarray:
-        linear = np.einsum("re,ref->rf", columns, self.root[groups])
+        def sample(groups: Groups, columns: Columns) -> Draws:
+            parts = [self._weights(r, groups, columns) @ each for r, each in enumerate(bases)]
+            return parts[0] if len(parts) == 1 else np.hstack(parts).take(order, axis=1)
+
+        return sample
+
+    def _weights(self, region: int, groups: Groups, columns: Columns) -> np.ndarray:
+        linear = np.einsum("re,ref->rf", columns, self.root[region, groups])
         quadratic = (
-            np.einsum("re,refg->rfg", linear, self.skew[groups]).reshape(len(groups), -1) / 6
+            np.einsum("re,refg->rfg", linear, self.skew[region, groups]).reshape(len(groups), -1)
+            / 6
         )
         variance, added = np.sum(linear**2, axis=1), 2 * np.sum(quadratic**2, axis=1)
         shrink = np.sqrt(variance / np.maximum(variance + added, 1e-300))[:, None]
         weights = [
-            np.einsum("re,re->r", columns, self.mean[groups])[:, None],
-            np.einsum("re,ret->rt", columns, self.slope[groups]),
+            np.einsum("re,re->r", columns, self.mean[region, groups])[:, None],
+            np.einsum("re,ret->rt", columns, self.slope[region, groups]),
             shrink * linear,
             shrink * quadratic,
         ]

@@ -164,9 +164,9 @@ def _evaluate(node: ast.expr, table: Table, state: State) -> Any:
             return _OPERATORS[type(op)](_evaluate(operand, table, state))
         case ast.Compare(ast.Name(name), [op], [ast.Constant(str(label))]):
             codes, levels, _ = table.labels(name)
-            if ast.unparse(node) not in state and label not in levels:
+            if f"{name} has {label}" not in state and label not in levels:
                 raise DataError(f"Column {name!r} never is {label!r}. {nearest(label, levels)}")
-            state[ast.unparse(node)] = {}
+            state.setdefault(f"{name} has {label}", {})
             return _OPERATORS[type(op)](np.array(levels, object), label).astype(float)[codes]
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             sides = _evaluate(left, table, state), _evaluate(right, table, state)

@@ -38,6 +38,7 @@ class Family:
         columns: Turns the response into the columns that `log_likelihood` reads, and the sum
             of the terms that it leaves out because no parameter enters them.
         log_likelihood: Takes a row's columns, eta and log sigma (None without a `sigma`).
+        log_normal: Whether the link is the log, so that a normal eta has a closed-form mean.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Family:
     mean: Callable[[Any], Any]
     columns: Callable[[Response], tuple[tuple[np.ndarray, ...], float]]
     log_likelihood: Callable[..., Any]
+    log_normal: bool = False
 
     @property
     def has_sigma(self) -> bool:
@@ -133,7 +135,7 @@ FAMILIES = {
         Family("gaussian", "real", np.asarray, np.asarray, _gaussian_columns, _gaussian),
         Family("bernoulli", "binary", _logit, _logistic, _bernoulli_columns, _bernoulli),
         Family("binomial", "trials", _logit, _logistic, _binomial_columns, _binomial),
-        Family("poisson", "count", np.log, np.exp, _poisson_columns, _poisson),
+        Family("poisson", "count", np.log, np.exp, _poisson_columns, _poisson, True),
     )
 }
 

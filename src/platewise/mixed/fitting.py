@@ -1,27 +1,19 @@
 """Fit a formula to a table."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from platewise.errors import DataError, listed
 from platewise.fitting import engine
-from platewise.fitting.engine import Result
-from platewise.fitting.verdict import Problem
 from platewise.io.table import Table
 from platewise.mixed import design, estimates, model, notes, priors, recovery, response
 from platewise.mixed.families import Family
 from platewise.mixed.formula import Formula
-from platewise.mixed.model import MixedModel
 from platewise.mixed.prediction import Predictor
 from platewise.mixed.result import MixedFit
 from platewise.report.summary import Summary, describe
-
-# A peak this many nats below another holds under 1% of the posterior.
-_NEGLIGIBLE = 5.0
 
 
 def fit(
@@ -41,11 +33,17 @@ def fit(
     remarks += notes.lookalike_levels(state)
     remarks += notes.one_sided_levels(formula, complete, state, outcome, family)
     if not ml:
-        remarks += notes.influential_priors(len(grouping), mixed.far_from_zero)
+        remarks += notes.influential_priors(group, mixed.far_from_zero, family)
     table.release()
     del matrices
 
-    result = _solve(mixed, group, functools.partial(engine.run, ml=ml, seed=seed, **options))
+    run = functools.partial(
+        engine.run, mixed.hierarchy, ml=ml, seed=seed, other_starts=mixed.other_starts, **options
+    )
+    single = mixed.suits_single_precision(outcome, group, family)
+    result = run(mixed.data(group, np.float32 if single else np.float64))
+    if single and not result.settled:
+        result = run(mixed.data(group, np.float64))
     if ml:
         result = estimates.examine_maximum(mixed, result, names, has_sigma=family.has_sigma)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -76,24 +74,3 @@ def fit(
     )
     effects = functools.partial(recovery.group_effects, result, mixed.parameters, seed)
     return MixedFit(summary, draws, predictor, effects)
-
-
-def _solve(mixed: MixedModel, group: np.ndarray, run: Callable[..., Result]) -> Result:
-    """Run the engine from each start, in double precision if single does not settle."""
-
-    def from_start(start: np.ndarray) -> Result:
-        hierarchy = dataclasses.replace(mixed.hierarchy, global_start=start)
-        if mixed.single_precision:
-            result = run(hierarchy, mixed.data(group, np.float32))
-            if result.settled:
-                return result
-        return run(hierarchy, mixed.data(group, np.float64))
-
-    best, *others = sorted(map(from_start, mixed.starts), key=lambda result: -result.value)
-    for other in others:
-        apart = np.abs(other.centre - best.centre) > best.draws.std(axis=0) / 2
-        if apart.any() and other.value > best.value - _NEGLIGIBLE:
-            cause = "The posterior has two separate peaks, and this is only the larger."
-            step = f"Centre {listed(mixed.far_from_zero)} with center()."
-            best = best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])
-    return best

@@ -70,7 +70,11 @@ def parse(text: str) -> Formula:
         elif (opening := re.match(r"offset\s*(?=\()", piece)) and _is_enclosed(
             inside := piece[opening.end() :]
         ):
-            offsets.append(expressions.parse(f"I({sign}{inside})" if sign == "-" else f"I{inside}"))
+            if sign == "-":
+                raise FormulaError(f"An offset cannot be subtracted. Write + offset(-{inside}).")
+            offsets.append(dataclasses.replace(expressions.parse(inside[1:-1]), text=piece))
+            if offsets[-1].call in (*expressions.FACTOR_CALLS, "poly", "cbind"):
+                raise FormulaError(f"{piece!r} is not one number for each row.")
         else:
             fixed.append(sign + piece)
     if not groups:
@@ -108,6 +112,8 @@ def _group_term(sign: str, piece: str) -> tuple[GroupTerm, tuple[str, ...]]:
 
 def _terms(text: str) -> Terms:
     """Expand `a * b` and the like with formulaic, whose parser evaluates nothing."""
+    if found := re.search(r"%in%|(?<![\w.])\.(?![\w.])", _masked(text)):
+        raise FormulaError(f"{found[0]!r} is not supported. Write the terms out, as in a + a:b.")
     try:
         expanded = formulaic.Formula.from_spec(text)
     except (FormulaicError, SyntaxError, RecursionError, ValueError, TypeError) as error:

@@ -21,7 +21,7 @@ from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
 
 _START_ROWS = 20_000
-_FAR = 4
+_FAR = 3
 
 
 class MixedModel(NamedTuple):
@@ -30,10 +30,9 @@ class MixedModel(NamedTuple):
     Attributes:
         rows: The data, in double precision.
         constant: The terms of the log-likelihood that `hierarchy` leaves out.
-        single_precision: Whether float32 rows can be expected to be accurate enough.
-        far_from_zero: The correlated slopes whose columns lie many sd from zero.
-        starts: Where to search from. Such a slope gives the posterior two peaks: the data
-            favour a correlation near 1 or -1, and the prior no variation in the slope.
+        far_from_zero: The group slopes whose columns lie many sd from zero.
+        other_starts: Where else to search from. Such a slope can give two peaks: one where it
+            hardly varies, and one where it does and the intercepts at zero are far apart.
     """
 
     hierarchy: Hierarchy
@@ -42,9 +41,17 @@ class MixedModel(NamedTuple):
     prior: priors.Prior
     fixed: Basis
     constant: float
-    single_precision: bool
     far_from_zero: list[str]
-    starts: list[np.ndarray]
+    other_starts: list[np.ndarray]
+
+    def suits_single_precision(self, response: Response, group: np.ndarray, family: Family) -> bool:
+        """Tell whether float32's rounding, which grows with the counts, will be negligible."""
+        if family.has_sigma or self.far_from_zero:
+            return False
+        counts = response.values if response.trials is None else response.trials / 4
+        totals = np.bincount(group, counts)
+        # The first keeps the log-likelihood accurate, and the second differences of the gradient.
+        return bool(totals.sum() < 3e5 + 8 * len(group) and np.mean(totals**2) < 1e8)
 
     def data(self, group: np.ndarray, dtype: type) -> Groups:
         return Groups(jax.tree.map(lambda x: x.astype(dtype, copy=False), self.rows), group)
@@ -84,13 +91,14 @@ def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> 
         name
         for block, basis in zip(design.blocks, bases, strict=True)
         for name, mean, sd in zip(block.names, basis.mean, basis.sd, strict=True)
-        if len(block.names) > 1 and 0 < _FAR * sd < abs(mean)
+        if sum(blocks) > 1 and 0 < _FAR * sd < abs(mean)
     ]
-    starts = [parameters.start(start, has_sigma=family.has_sigma)]
-    if far and not ml:
-        starts.append(parameters.start(start, has_sigma=family.has_sigma, uncorrelated=True))
+    # Within a block the orthonormal design removes the shift. Between blocks it remains.
+    shifts = np.concatenate([np.abs(basis.mean) for basis in bases]) / group_sd
+    stretch = max(float(shifts.max()), 1.0) if len(blocks) > 1 else 1.0
+    first, *others = parameters.starts(start, stretch, has_sigma=family.has_sigma)
     hierarchy = Hierarchy(
-        global_start=starts[0],
+        global_start=first,
         # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
         local_start=(0.0,) * sum(blocks),
         global_prior=Partial(priors.Prior.log_density, prior),
@@ -98,11 +106,10 @@ def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> 
         local_prior=_standard_normal,
         row_likelihood=_row_likelihood(family),
     )
-    # A row's rounding error is its count times that of float32, and the errors are independent.
-    counts = response.values if response.trials is None else response.trials
-    single = not family.has_sigma and float(np.linalg.norm(counts)) < 1e4 + num_rows / 4
     constant -= num_rows * math.log(unit)
-    return MixedModel(hierarchy, rows, parameters, prior, fixed, constant, single, far, starts)
+    return MixedModel(
+        hierarchy, rows, parameters, prior, fixed, constant, far, others if far else []
+    )
 
 
 def _least_squares(orthonormal: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +126,7 @@ def _pooled_fit(
     trials = np.ones(1) if response.trials is None else response.trials
     rows = slice(None, None, -(-len(x) // _START_ROWS))
     y, trials, offset = (each[rows] for each in (response.values, trials, offset))
-    x, coefficients = x[rows], start
+    every, x, coefficients = x, x[rows], start
     for _ in range(6):
         eta = np.clip(x @ coefficients + offset, -30, 30)
         mean = trials * family.mean(eta)
@@ -128,7 +135,9 @@ def _pooled_fit(
         gradient = (y - mean) @ x - (coefficients - start)
         step = np.linalg.solve(x.T * slope @ x + np.eye(len(start)), gradient)
         coefficients = coefficients + step / max(np.abs(x @ step).max() / 3, 1)
-    return coefficients
+    # An outlying row that was not among these must not overflow.
+    change = coefficients - start
+    return start + change / max(np.abs(every @ change).max() / 15, 1)
 
 
 def _group_basis(block: Matrix) -> tuple[Basis, np.ndarray]:

@@ -60,14 +60,16 @@ def one_sided_levels(
     return notes
 
 
-def influential_priors(num_groups: int, far_from_zero: list[str]) -> list[str]:
+def influential_priors(group: np.ndarray, far_from_zero: list[str], family: Family) -> list[str]:
     """Say where the default priors, and not the data, are likely to decide."""
-    notes = []
+    notes, num_groups = [], group.max() + 1
+    if family.has_sigma and num_groups == len(group):
+        notes.append("With one row a group, only the priors tell sigma from the groups' spread.")
     if num_groups < _FEW_GROUPS:
         notes.append(f"With only {num_groups} groups, their spread rests largely on its prior.")
     if far_from_zero:
         notes.append(
             f"The group intercepts are at zero, far from the values of {listed(far_from_zero)}, "
-            "so their priors hold the group slopes together. center() avoids this."
+            "so they constrain the group slopes. center() avoids this."
         )
     return notes

@@ -96,21 +96,23 @@ class Parameters:
         )
         return {"fixed": fixed, "loadings": columns, "log_sigma": next(iter(log_sigma), None)}
 
-    def start(
-        self, fixed: np.ndarray, *, has_sigma: bool, uncorrelated: bool = False
-    ) -> np.ndarray:
-        """Return a vector with modest group effects.
+    def starts(self, fixed: np.ndarray, stretch: float, *, has_sigma: bool) -> list[np.ndarray]:
+        """Return vectors to search from. They differ much only if a slope is far from zero.
 
-        They are independent in the orthonormal design or, if `uncorrelated`, in the user's.
+        In the first, the effects of the orthonormal design are modest and independent. The
+        second has them `stretch` times as large. For a posterior, the third
+        has the modest, uncorrelated effects that the prior expects.
         """
         size, (rows, columns) = sum(self.blocks), pairs(self.blocks)
-        diagonal, below = np.full(size, 0.7 / math.sqrt(size)), np.zeros(len(rows))
-        if uncorrelated:
-            diagonal = np.log(diagonal / np.linalg.norm(self.group_triangle, axis=0))
-        elif not self.ml:
-            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * diagonal).T).R
+        modest, zeros = np.full(size, 0.7 / math.sqrt(size)), np.zeros(len(rows))
+        middles = [(modest, zeros), (modest * stretch, zeros)]
+        if not self.ml:
+            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * modest).T).R
             factor = (upper * np.sign(np.diag(upper))[:, None]).T
             remaining = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
-            diagonal = np.log(remaining[:, 0])
+            log_sd = np.log(remaining[:, 0])
             below = np.arcsinh(factor[rows, columns] / remaining[rows, columns + 1])
-        return np.concatenate([fixed, diagonal, below, [math.log(0.7)] * has_sigma])
+            expected = np.log(modest / np.linalg.norm(self.group_triangle, axis=0))
+            middles = [(log_sd, below), (log_sd + math.log(stretch), below), (expected, zeros)]
+        vectors = [np.concatenate([fixed, *each, [math.log(0.7)] * has_sigma]) for each in middles]
+        return [vectors[0], *(each for each in vectors[1:] if not np.allclose(each, vectors[0]))]

@@ -54,8 +54,8 @@ class Predictor:
         groups: GroupChoice,
         seed: int,
         progress: Callable[[str, int, int], None] | None,
-    ) -> np.ndarray:
-        """Return the mean, lower and upper limit of each row's expected response."""
+    ) -> tuple[np.ndarray, int]:
+        """Return each row's mean, lower and upper limit, and how many are in unseen groups."""
         if groups not in (choices := ("known", "new", "zero")):
             raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
         if groups == "known" and (absent := set(self.formula.grouping) - set(table.source.names)):
@@ -67,7 +67,7 @@ class Predictor:
         complete, _ = design.complete_rows(table, needed)
         result = np.full((len(table), 3), np.nan)
         if not len(complete):
-            return result
+            return result, 0
         matrices = design.matrices(self.formula, complete, self.state)
         x = self._estimable(matrices.fixed, complete)
         z = np.hstack([block.values for block in matrices.blocks])
@@ -80,13 +80,17 @@ class Predictor:
         population = np.einsum("sef,sf->es", self.loadings[:NUM_DRAWS], noise) * (groups != "zero")
 
         def summarise(rows: np.ndarray) -> np.ndarray:
-            if known is not None and group[rows[0]] >= 0:
+            fixed = np.column_stack([x[rows], offset[rows]]) @ with_offset
+            is_known = known is not None and group[rows[0]] >= 0
+            if known is not None and is_known:
                 eta = known(group[rows], z[rows] @ self.to_orthonormal)
             else:
                 eta = z[rows] @ population
-            eta += np.column_stack([x[rows], offset[rows]]) @ with_offset
+            eta += fixed
             with np.errstate(over="ignore"):
                 limits = self.family.mean(_interval(eta))
+                if self.family.log_normal and not is_known and groups != "zero":
+                    eta = fixed + self._variances(z[rows]) / 2
                 return np.column_stack([self.family.mean(eta).mean(axis=1), limits])
 
         batches = _batches(np.flatnonzero(group >= 0)) + _batches(np.flatnonzero(group < 0))
@@ -94,7 +98,7 @@ class Predictor:
             result[complete.rows[batches[index]]] = values
             if progress is not None:
                 progress("Predicting", index + 1, len(batches))
-        return result
+        return result, int(np.sum(group < 0)) if groups == "known" else 0
 
     def group_effects(self, effects: Effects) -> np.ndarray:
         """Return the mean, sd and limits of every effect of every group, group by group."""
@@ -105,6 +109,16 @@ class Predictor:
             return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
 
         return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])
+
+    def _variances(self, z: np.ndarray) -> np.ndarray:
+        """Return the variance of z'b for each draw, capped at the upper limit of its interval.
+
+        A scale's posterior has a power-law tail, so without the cap the mean of exp(z'b) would
+        be infinite, and its estimate a matter of the one largest draw.
+        """
+        spread = np.tensordot(z, self.loadings[:NUM_DRAWS], (1, 1))
+        variances = np.einsum("rse,rse->rs", spread, spread)
+        return np.minimum(variances, _interval(variances.copy())[:, 1:])
 
     def _noise(self, seed: int) -> np.ndarray:
         """Draw once for all groups. Each row is summarised alone, so they can share."""

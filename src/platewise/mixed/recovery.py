@@ -13,23 +13,48 @@ _MOST_DRAWN = 2000
 
 def group_effects(result: Result, parameters: Parameters, seed: int) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
-    target, count, draws = result.target, result.particles.number, result.draws[:NUM_DRAWS]
-    few = len(target.groups) * sum(parameters.blocks) <= _MOST_DRAWN
-    if few and not parameters.ml and (target.is_cheap or result.tier != "gaussian"):
-        z = latents.joint_draws(seed, target, draws, count)
-        drawn = parameters.unit * parameters.inner_loadings(draws) @ z
-        return Drawn(drawn.transpose(2, 1, 0).astype(np.float32))
+    target, draws = result.target, result.draws[:NUM_DRAWS]
+    size = len(target.groups) * sum(parameters.blocks)
+    corrected = result.tier in ("importance", "mcmc")
+    loadings = parameters.unit * parameters.inner_loadings(draws)
+    if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
+        z = latents.joint_draws(seed, target, draws, result.particles.number)
+        return Drawn((loadings @ z).transpose(2, 1, 0).astype(np.float32))
 
+    # The effects are far from linear in a scale that the data leave uncertain.
+    halvings = 0 if not corrected else 4 if size <= 50_000 else 3
+    regions = _regions(loadings, halvings)
+    centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
+    centres = np.array(centres if corrected else [result.centre])
+    expansions = [_expand(result, parameters, centre, seed) for centre in centres]
+    mean, slope, root, skew = (np.stack(each) for each in zip(*expansions, strict=True))
+    deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
+    return Expanded(mean, slope, root, skew, regions, deviations)
+
+
+def _regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
+    """Halve the draws again and again, along the loading that is least certain for its size."""
+    typical = np.sqrt(np.mean(np.sum(loadings**2, axis=2, keepdims=True), axis=0))
+    features = (loadings / typical).reshape(len(loadings), -1)
+    regions = np.zeros(len(features), np.int64)
+    for level in range(halvings):
+        for region in range(2**level):
+            members = np.flatnonzero(regions == region)
+            widest = features[members, features[members].var(axis=0).argmax()]
+            regions[members[np.argsort(widest)[len(members) // 2 :]]] += 2**level
+    return regions
+
+
+def _expand(
+    result: Result, parameters: Parameters, centre: np.ndarray, seed: int
+) -> list[np.ndarray]:
+    """Return the mean, slope, root and skew of every group's effects at one theta."""
     step = 0.05 / np.maximum(np.abs(result.shape.root).max(axis=0), 1)
-    points = result.centre + np.vstack([0 * step, (result.shape.root * step).T])
+    points = centre + np.vstack([0 * step, (result.shape.root * step).T])
     loadings = parameters.unit * parameters.inner_loadings(points)
-    modes = loadings @ latents.modes(target, points)
+    modes = loadings @ latents.modes(result.target, points)
     slope = (modes[1:] - modes[0]).transpose(2, 1, 0) / step
-    mean, root, skew = latents.moments(seed, target, result.centre, max(4 * count, 64))
-    return Expanded(
-        mean=(loadings[0] @ mean).T,
-        slope=slope.astype(np.float32),
-        root=(loadings[0] @ root.transpose(2, 0, 1)).astype(np.float32),
-        skew=np.moveaxis(skew, -1, 0).astype(np.float32),
-        deviations=np.linalg.solve(result.shape.root, (draws - result.centre).T).T,
-    )
+    count = max(4 * result.particles.number, 64)
+    mean, root, skew = latents.moments(seed, result.target, centre, count)
+    compact = slope, loadings[0] @ root.transpose(2, 0, 1), np.moveaxis(skew, -1, 0)
+    return [(loadings[0] @ mean).T, *(each.astype(np.float32) for each in compact)]

@@ -5,7 +5,7 @@ import numpy as np
 from platewise.errors import DataError, FormulaError, listed
 from platewise.io.table import Table
 from platewise.mixed import expressions, variables
-from platewise.mixed.expressions import FACTOR_CALLS, Expression, State
+from platewise.mixed.expressions import Expression, State
 from platewise.mixed.families import Family, Response
 
 
@@ -26,8 +26,11 @@ def read(expression: Expression, table: Table, family: Family) -> tuple[Response
     if family.support in ("binary", "trials"):
         values, success = _outcomes(expression, table, family)
         notes = [f"A success is {success}."]
-    elif expression.call in FACTOR_CALLS:
-        raise FormulaError(f"A {family.name} response is a number, not {expression.text}.")
+    elif variables.is_factor(expression, table):
+        raise DataError(
+            f"A {family.name} response is a number, but {expression.text} holds labels. For two "
+            "labels, use the family 'bernoulli'."
+        )
     elif family.support == "count":
         values = _counts(expression, table, family)
     else:

@@ -83,9 +83,11 @@ class MixedFit(Fit):
         """
         require_whole_number("seed", seed, least=0)
         table = Table.read(data, self._predictor.formula.text)
-        values = self._predictor.predict(table, self._effects, groups, seed, progress)
+        values, unseen = self._predictor.predict(table, self._effects, groups, seed, progress)
         index = data.index if isinstance(data, pd.DataFrame) else None
-        return pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
+        frame = pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
+        frame.attrs["rows_in_unseen_groups"] = unseen
+        return frame
 
     def save(self, path: PathLike) -> None:
         """Write the fit to one file, atomically. It holds no training rows."""

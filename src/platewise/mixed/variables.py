@@ -14,9 +14,13 @@ from platewise.mixed import expressions
 from platewise.mixed.expressions import FACTOR_CALLS, Expression, State
 
 _MOST_DEGREE = 20
+# This leads every level that formulaic sees, since it drops the columns of names like `__a`.
+_LEVEL_MARK = "\x01"
 
-LEVEL_MARK = "\x01"
-"""Leads every level that formulaic sees, since it drops the columns of names like `__a`."""
+
+def plain_name(column: str) -> str:
+    """Remove the marks from a column's name. A boolean's contrast is named like the boolean."""
+    return column.replace("[T.True]", "").replace(_LEVEL_MARK, "")
 
 
 def options(expression: Expression) -> dict[str, Any]:
@@ -56,6 +60,14 @@ def is_factor(expression: Expression, table: Table) -> bool:
     if isinstance(expression.node, ast.Name):
         return table.is_factor(expression.node.id)
     return expression.call in FACTOR_CALLS
+
+
+def is_boolean(expression: Expression, table: Table) -> bool:
+    """Tell whether an expression is true or false, and so is coded as a factor is."""
+    node = expression.argument(0).node if expression.call == "I" else expression.node
+    return (
+        table.is_boolean(node.id) if isinstance(node, ast.Name) else isinstance(node, ast.Compare)
+    )
 
 
 def factor(expression: Expression, table: Table, state: State) -> Labels:
@@ -102,13 +114,20 @@ def values(expression: Expression, table: Table, state: State) -> Any:
         return _encodable(expression, codes(expression, table, state), state)
     if expression.call == "poly":
         return _polynomial(expression, table, state)
-    return expressions.numbers(expression, table, state)
+    numbers = expressions.numbers(expression, table, state)
+    if "boolean" not in state.get(expression.text, {}):
+        return numbers
+    if (wrong := (numbers != 0) & (numbers != 1)).any():
+        raise DataError(
+            f"{expression.text} is neither true nor false in {table.place(wrong.argmax())}."
+        )
+    return pd.Series(pd.Categorical.from_codes(numbers.astype(int), ["False", "True"]))
 
 
 def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
     learned, chosen = state[expression.text], options(expression)
     levels = learned["levels"]
-    marked = [LEVEL_MARK + level for level in levels]
+    marked = [_LEVEL_MARK + level for level in levels]
     coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
     if (baseline := chosen.get("baseline")) is not None:
         wanted = Labels(np.zeros(1, int), [baseline], False)

@@ -15,8 +15,8 @@ class Groups:
     """Rows of data, and the group that each belongs to.
 
     Args:
-        rows: A pytree of arrays whose first axis is the row. The fit computes in single
-            precision if every floating-point array is float32, and otherwise in double.
+        rows: A data frame, or a pytree of arrays whose first axis is the row. The fit computes
+            in single precision if every floating-point array is float32, and otherwise in double.
         group: Each row's group, numbered from 0, in any order. Every number up to the
             largest must have a row.
         covariates: An optional pytree of arrays whose first axis is the group, for the
@@ -83,4 +83,5 @@ def _arrays(tree: PyTree, length: int, name: str) -> PyTree:
             raise DataError(f"{label} has shape {array.shape}, but its length must be {length}.")
         return array
 
-    return jax.tree.map_with_path(checked, tree)
+    is_frame = hasattr(tree, "columns")
+    return jax.tree.map_with_path(checked, {c: tree[c] for c in tree.columns} if is_frame else tree)

@@ -1,6 +1,6 @@
 """Lattice points on the device, a lattice for each group, with logistic tails.
 
-Exponential tails bound the importance weights of any log-concave target.
+Exponential tails bound the importance weights of a log-concave likelihood under a normal prior.
 """
 
 import math
