@@ -8,7 +8,7 @@ from platewise.errors import DataError, FileError, FormulaError, ModelError, Pla
 from platewise.io.demo import demo_table
 
 if TYPE_CHECKING:
-    from platewise.fitting.engine import LocalIW
+    from platewise.fitting.methods import ELBO, GlobalAIS, GlobalIW, LocalAIS, LocalIW
     from platewise.interop.hierarchy import HierarchyFit
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from platewise.report.summary import Summary
 
 __all__ = [
+    "ELBO",
     "DataError",
     "FileError",
     "FormulaError",
+    "GlobalAIS",
+    "GlobalIW",
     "Groups",
     "Hierarchy",
     "HierarchyFit",
+    "LocalAIS",
     "LocalIW",
     "MixedFit",
     "ModelError",
@@ -34,10 +38,10 @@ __all__ = [
 
 # These need JAX or pandas, which `platewise --help` should not wait for.
 _LAZY = {
+    **dict.fromkeys(["ELBO", "GlobalAIS", "GlobalIW", "LocalAIS", "LocalIW"], "fitting.methods"),
     "Groups": "model.groups",
     "Hierarchy": "model.hierarchy",
     "HierarchyFit": "interop.hierarchy",
-    "LocalIW": "fitting.engine",
     "MixedFit": "mixed.result",
     "Summary": "report.summary",
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 from platewise.errors import ModelError
 
 if TYPE_CHECKING:
-    from platewise.fitting.engine import LocalIW
+    from platewise.fitting.methods import Method
     from platewise.interop.hierarchy import HierarchyFit
     from platewise.io.files import PathLike
     from platewise.mixed.result import MixedFit
@@ -25,7 +25,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     *,
     family: str | None = None,
     ml: bool = False,
-    method: "LocalIW | None" = None,
+    method: "Method | str | None" = None,
     batch_size: int | None = None,
     seed: int = 0,
     progress: Callable[[str, int, int], None] | None = None,
@@ -38,9 +38,10 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`.
         family: For a formula: `gaussian` (the default), `bernoulli`, `binomial` or `poisson`.
         ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
-        method: Maximise this bound and stop there, instead of the default, corrected fit.
-        batch_size: The number of groups in a minibatch. Without a `method`, minibatches only
-            find the starting point of the default fit.
+        method: A bound such as `LocalIW(16)`, or its name. The fit maximises it and stops there,
+            with no correction.
+        batch_size: The number of groups in a minibatch, for the ELBO and the local bounds.
+            Without a `method`, minibatches only find the starting point of the default fit.
         seed: Seeds every draw. The same seed gives the same fit.
         progress: Called with a stage's name, the work done in its current pass, and the total.
 

@@ -1,6 +1,5 @@
 """A whole fit of a `Hierarchy`: choose the drivers, run them, and gather the verdict."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,29 +8,17 @@ import jax
 import numpy as np
 
 from platewise.errors import ModelError, require_whole_number
-from platewise.fitting import correction, minibatch, newton, peak, probes
+from platewise.fitting import correction, latents, minibatch, newton, peak, probes
 from platewise.fitting.marginal import Marginal, Particles, Positions, Progress, Vector
+from platewise.fitting.methods import LocalIW
 from platewise.fitting.newton import Curvature
 from platewise.fitting.peak import PILOT_GROUPS, Effort
 from platewise.fitting.verdict import Problem, graded
 from platewise.model.groups import Groups
-from platewise.model.hierarchy import Hierarchy, densities
+from platewise.model.hierarchy import Densities, Hierarchy, densities
 
 # A peak this many nats below another holds under 1% of the posterior.
 _NEGLIGIBLE = 5.0
-
-
-@dataclasses.dataclass(frozen=True)
-class LocalIW:
-    """Maximise the local importance-weighted bound with this many particles for each group.
-
-    The fit is by minibatches and is not corrected. One particle gives the ELBO.
-    """
-
-    particles: int = 16
-
-    def __post_init__(self) -> None:
-        require_whole_number("particles", self.particles, least=1)
 
 
 class Result(NamedTuple):
@@ -65,6 +52,15 @@ class Result(NamedTuple):
     target: Marginal
     particles: Particles
     settled: bool = True
+
+    @property
+    def model(self) -> Densities:
+        return self.target.model
+
+    def local_draws(self, seed: int, num_draws: int, new: Groups | None = None) -> np.ndarray:
+        """Return unconstrained z as (draw, coordinate, group), paired with the first `draws`."""
+        count = self.particles.number
+        return latents.resampled(self.target, self.draws, count, seed, num_draws, new)
 
     def outcome(self) -> dict[str, Any]:
         """Return the fields that every summary takes as they are."""

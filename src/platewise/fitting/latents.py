@@ -7,8 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from platewise.fitting import newton
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.local.importance import Estimate
+from platewise.model.groups import Groups
 from platewise.model.layout import Part
 from platewise.montecarlo.weights import normalise
 
@@ -40,6 +42,17 @@ def joint_draws(
     particles = [Particles(count, int(each)) for each in rng.integers(2**32, size=len(positions))]
     target = target.during("Drawing group effects")
     return np.stack(_over_particles(target, positions, particles, pick))
+
+
+def resampled(
+    target: Marginal, positions: Positions, count: int, seed: int, num_draws: int, new: Groups | None
+) -> Float[np.ndarray, "points size groups"]:
+    """Draw z for the first `num_draws` positions, in the fitted groups or in `new` ones."""
+    if new is not None:
+        with jax.enable_x64():
+            target = Marginal.of(target.model, new)
+            newton.first_sweep(target, positions.mean(axis=0), Particles(count, seed))
+    return joint_draws(seed, target, positions[:num_draws], count)
 
 
 def moments(seed: int, target: Marginal, position: Vector, count: int) -> Moments:

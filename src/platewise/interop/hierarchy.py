@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from platewise.errors import DataError, ModelError, require_whole_number
-from platewise.fitting import engine, latents
+from platewise.fitting import engine
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
 from platewise.model.space import PyTree, Space
@@ -18,8 +18,8 @@ from platewise.report.summary import Summary, describe
 class HierarchyFit(Fit):
     """What `platewise.fit` returns for a `Hierarchy`."""
 
-    def __init__(self, result: engine.Result, num_rows: int) -> None:
-        self._result, space = result, result.target.model.global_density.space
+    def __init__(self, result: engine.Result, data: Groups) -> None:
+        self._result, space = result, result.model.global_density.space
         self._draws = _constrain(space, result.draws)
         parameters = {name: describe(column) for name, column in _by_name(self._draws).items()}
         if result.tier == "maximum":
@@ -28,8 +28,8 @@ class HierarchyFit(Fit):
                 parameters[name] = parameters[name]._replace(estimate=float(value))
         self._summary = Summary(
             model={},
-            rows=num_rows,
-            groups={"group": len(result.target.groups)},
+            rows=len(data.group),
+            groups={"group": len(data.sizes)},
             parameters=parameters,
             **result.outcome(),
         )
@@ -48,11 +48,9 @@ class HierarchyFit(Fit):
         """
         result = self._result
         require_whole_number("num_draws", num_draws, least=1, most=len(result.draws))
-        flat = latents.joint_draws(
-            seed, result.target, result.draws[:num_draws], result.particles.number
-        )
+        flat = result.local_draws(seed, num_draws)
         points = flat.transpose(0, 2, 1).reshape(-1, flat.shape[1])
-        draws = _constrain(result.target.model.local_density.space, points)
+        draws = _constrain(result.model.local_density.space, points)
         return jax.tree.map(lambda leaf: leaf.reshape(num_draws, -1, *leaf.shape[1:]), draws)
 
 
@@ -69,7 +67,7 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
         raise ModelError(
             f"For these data, local_prior must take ({', '.join(arguments)})."
         ) from error
-    return HierarchyFit(engine.run(model, data, **options), len(data.group))
+    return HierarchyFit(engine.run(model, data, **options), data)
 
 
 def _constrain(space: Space, points: np.ndarray) -> PyTree:
