@@ -12,7 +12,8 @@ import typer
 from platewise import api
 from platewise.cli import cache
 from platewise.cli.progress import progress_bar
-from platewise.errors import PlatewiseError
+from platewise.errors import ModelError, PlatewiseError
+from platewise.fitting import methods
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
 
@@ -69,17 +70,36 @@ def fit(
         str, typer.Option(help="gaussian, bernoulli, binomial or poisson.")
     ] = "gaussian",
     ml: Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")] = False,
+    method: Annotated[
+        str | None,
+        typer.Option(help="Maximise a bound: elbo, local-iw, local-ais, global-iw or global-ais."),
+    ] = None,
+    particles: Annotated[
+        int | None, typer.Option(help="The method's draws or annealing steps (default: 16).")
+    ] = None,
+    proposal: Annotated[
+        str | None,
+        typer.Option(help="The method's: diagonal (default), full, affine, amortised or laplace."),
+    ] = None,
+    covariance: Annotated[
+        str | None, typer.Option(help="Of the method's global Gaussian: full (default) or diagonal.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The method's gradient steps.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
     seed: Seed = 0,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Fit a mixed model to a table, and print its summary."""
+    options = {"particles": particles, "proposal": proposal, "covariance": covariance, "steps": steps}
+    bound = _method(method, {name: value for name, value in options.items() if value is not None})
+    options = {"method": methods.checked(bound, batch_size, ml=ml), "batch_size": batch_size}
     files.existing(data)
     if out is not None:
         files.check_output(out, data)
     cache.enable()
     with progress_bar() as progress:
-        result = api.fit(formula, data, family=family, ml=ml, seed=seed, progress=progress)
+        result = api.fit(formula, data, family=family, ml=ml, seed=seed, progress=progress, **options)
         try:
             if out is not None:
                 result.save(out)
@@ -122,6 +142,14 @@ def predict(
     if result.verdict != "ok":
         print(f"This fit's verdict is {result.verdict}. See 'platewise summary'.", file=sys.stderr)
     sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
+
+
+def _method(name: str | None, options: dict[str, Any]) -> methods.Method | None:
+    if name is None and options:
+        raise ModelError(
+            f"--{next(iter(options))} needs a --method. The default fit chooses its own effort."
+        )
+    return None if name is None else methods.named(name)(**options)
 
 
 def _show(summary: Any, as_json: bool) -> None:

@@ -166,12 +166,17 @@ def _chains(
     value, error = weights.bridge_log_normaliser(
         ratios[:_BRIDGED], ratios[_BRIDGED:], float(np.clip(size, 1, _BRIDGED))
     )
-    cause = f"The chains mixed poorly: R-hat {run.r_hat:.2f}, {size:.0f} effective draws."
-    problems = graded(max(run.r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, _NEXT_STEP)
-    cause = f"{run.divergent_share:.1%} of the chains' trajectories diverged."
-    problems += graded(run.divergent_share, 0.01, 0.1, cause, _NEXT_STEP)
+    problems = chain_problems(run.r_hat, size, run.divergent_share)
     diagnostics = {"r_hat": run.r_hat, "effective_draws": size, "divergent": run.divergent_share}
     return Posterior(draws, value, error, "mcmc", particles, diagnostics, problems)
+
+
+def chain_problems(r_hat: float, size: float, divergent_share: float) -> list[Problem]:
+    """Grade the diagnostics of a set of chains."""
+    cause = f"The chains mixed poorly: R-hat {r_hat:.2f}, {size:.0f} effective draws."
+    problems = graded(max(r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, _NEXT_STEP)
+    cause = f"{divergent_share:.1%} of the chains' trajectories diverged."
+    return problems + graded(divergent_share, 0.01, 0.1, cause, _NEXT_STEP)
 
 
 def _particle_error(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from platewise.fitting import newton
+from platewise.fitting import newton, scouting
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.local.importance import Estimate
 from platewise.model.groups import Groups
@@ -34,14 +34,20 @@ def joint_draws(
     """For each theta, draw every group's z by resampling fresh particles."""
     rng = np.random.default_rng(seed)
 
-    def pick(z: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
-        cumulative = np.cumsum(normalise(log_weights), axis=0)
+    def read(part: Part, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+        z, log_weights = _particles(part, estimate)
+        return z, np.cumsum(normalise(log_weights), axis=0)
+
+    def pick(z: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
         chosen = np.sum(cumulative[:-1] < rng.random(z.shape[2]), axis=0)
         return z[:, chosen, np.arange(z.shape[2])]
 
-    particles = [Particles(count, int(each)) for each in rng.integers(2**32, size=len(positions))]
-    target = target.during("Drawing group effects")
-    return np.stack(_over_particles(target, positions, particles, pick))
+    target, seeds = target.during("Drawing group effects"), rng.integers(2**32, size=len(positions))
+    with jax.enable_x64():
+        requests = [target.request(Particles(count, int(each)), False, keep=True) for each in seeds]
+        visits = target.visit(positions, requests, read)
+        draws = [np.hstack([pick(*each) for each in outcomes]) for _, outcomes in visits]
+    return np.stack(draws)[..., np.argsort(target.groups)]
 
 
 def resampled(
@@ -51,7 +57,8 @@ def resampled(
     if new is not None:
         with jax.enable_x64():
             target = Marginal.of(target.model, new)
-            newton.first_sweep(target, positions.mean(axis=0), Particles(count, seed))
+            newton.first_sweep(target, centre := positions.mean(axis=0), Particles(count, seed))
+            target = scouting.adapt(np.random.default_rng(seed), target, centre)[0]
     return joint_draws(seed, target, positions[:num_draws], count)
 
 
@@ -71,7 +78,7 @@ def moments(seed: int, target: Marginal, position: Vector, count: int) -> Moment
         return np.concatenate([mean, root.reshape(-1, size**2).T, skew.reshape(size**3, -1)])
 
     target = target.during("Summarising group effects")
-    [flat] = _over_particles(target, position[None], [Particles(count, seed)], summarise)
+    flat = _over_particles(target, position, Particles(count, seed), summarise)
     mean, root, skew = np.split(flat, [size, size + size**2])
     return Moments(mean, root.reshape(size, size, -1), skew.reshape(size, size, size, -1))
 
@@ -89,35 +96,27 @@ def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points s
     return found[:, :, np.argsort(target.groups)]
 
 
+def _particles(part: Part, estimate: Estimate) -> tuple[np.ndarray, ...]:
+    arrays = estimate.z, estimate.log_weights
+    return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)
+
+
 def _over_particles(
     target: Marginal,
-    positions: Positions,
-    particles: list[Particles],
+    position: Vector,
+    particles: Particles,
     reduce: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> list[np.ndarray]:
-    """Reduce each group's particles and log weights at each theta. Groups are the last axis."""
-
-    def read(part: Part, estimate: Estimate) -> tuple[np.ndarray, ...]:
-        arrays = estimate.z, estimate.log_weights
-        return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)
-
-    blocks = particles[0].num_blocks
-    per_part = particles[0].number * max(len(part.groups) for part in target.parts)
-    stride = max(_PARTICLES_AT_ONCE // per_part, 1)
-    pieces: list[list[np.ndarray]] = [[] for _ in particles]
+) -> np.ndarray:
+    """Reduce all of each group's particles and log weights. Groups are the last axis."""
+    per_part = particles.number * max(len(part.groups) for part in target.parts)
+    stride, pieces = max(_PARTICLES_AT_ONCE // per_part, 1), []
     with jax.enable_x64():
-        requests = [
-            target.request(each, False, range(block, block + 1))
-            for each in particles
-            for block in range(blocks)
-        ]
+        blocks = [range(block, block + 1) for block in range(particles.num_blocks)]
+        requests = [target.request(particles, False, block, keep=True) for block in blocks]
         for first in range(0, len(target.parts), stride):
             some = target.on(target.parts[first : first + stride], 1.0)
-            visits = some.visit(np.repeat(positions, blocks, axis=0), requests, read)
-            for piece in pieces:
-                by_block = [next(visits)[1] for _ in range(blocks)]
-                for outcomes in zip(*by_block, strict=True):
-                    z, log_weights = zip(*outcomes, strict=True)
-                    piece.append(reduce(np.concatenate(z, axis=1), np.concatenate(log_weights)))
-    order = np.argsort(target.groups)
-    return [np.concatenate(piece, axis=-1)[..., order] for piece in pieces]
+            visits = some.visit(np.tile(position, (len(blocks), 1)), requests, _particles)
+            for outcomes in zip(*(by_part for _, by_part in visits), strict=True):
+                z, log_weights = zip(*outcomes, strict=True)
+                pieces.append(reduce(np.concatenate(z, axis=1), np.concatenate(log_weights)))
+    return np.concatenate(pieces, axis=-1)[..., np.argsort(target.groups)]

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from platewise.fitting.programs import Programs, compile_programs
 from platewise.fitting.threads import in_parallel
@@ -18,6 +18,7 @@ from platewise.model import layout
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.layout import Part
+from platewise.model.space import PyTree
 
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the work done in its current pass, and the total."""
@@ -52,7 +53,7 @@ class Sweep(NamedTuple):
     support: float
     group_values: np.ndarray
     effective_sizes: np.ndarray
-    modes: dict[int, Array]
+    modes: dict[int, PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,18 +61,21 @@ class Marginal:
     """log p(theta) + weight * sum_i log p(y_i | theta), over the groups in `parts`.
 
     `modes` is the one piece of mutable state: where each group's search starts. It is shared
-    with the views that `on` and `during` return, and only `settle` changes it.
+    with the views that `on` and `during` return, and only `settle` changes it. `tail` is the weight
+    of the particles' heavy tails.
     """
 
     model: Densities
     programs: Programs
     batches: list[list[Part]]
     parts: list[Part]
-    modes: dict[int, Array]
+    modes: dict[int, PyTree]
     sizes: np.ndarray
+    dtype: np.dtype
     progress: Progress | None
     stage: str = ""
     weight: float = 1.0
+    tail: float = 0.0
 
     @staticmethod
     def of(
@@ -89,7 +93,7 @@ class Marginal:
         guess = jax.device_put(np.tile(start[:, None], len(parts[0].chunk.group)))
         programs = compile_programs(model, parts[0].chunk, guess)
         modes = {part.number: guess for part in parts}
-        return Marginal(model, programs, packed, parts, modes, data.sizes, progress)
+        return Marginal(model, programs, packed, parts, modes, data.sizes, start.dtype, progress)
 
     def on(self, batch: list[Part], weight: float) -> "Marginal":
         """Estimate the sum from one batch. The weight stays outside every logarithm."""
@@ -115,10 +119,6 @@ class Marginal:
     def is_cheap(self) -> bool:
         """Whether a sweep is so quick that thousands of them hardly matter."""
         return self.num_rows <= _CHEAP_ROWS
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.modes[0].dtype
 
     def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
         """Evaluate one theta in full."""
@@ -173,10 +173,10 @@ class Marginal:
         return np.array(values), np.array(slopes)
 
     def request(
-        self, particles: Particles, gradient: bool, blocks: range | None = None
+        self, particles: Particles, gradient: bool, blocks: range | None = None, *, keep: bool = False
     ) -> importance.Request:
         start = self.model.local_start.astype(self.dtype)
-        return importance.request(particles, start, gradient=gradient, blocks=blocks)
+        return importance.request(particles, start, gradient=gradient, blocks=blocks, keep=keep, tail=self.tail)
 
     def visit(
         self,

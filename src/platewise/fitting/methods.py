@@ -14,8 +14,7 @@ class Method:
     """A lower bound on the evidence, to be maximised and not corrected. It is not made directly.
 
     Attributes:
-        particles: K, the number of importance draws, or of densities that annealing visits.
-            With one, every bound is the ELBO.
+        particles: K, the number of importance draws or of annealing steps.
         proposal: Each group's Gaussian q(z | theta).
         covariance: That of q(theta).
         steps: The number of gradient steps. By default, training stops when the bound does.
@@ -100,5 +99,10 @@ def checked(method: object, batch_size: int | None, *, ml: bool) -> Method | Non
             f"{method.name} cannot take minibatches. Its weights are products over all groups, "
             "so a sample of the groups gives no unbiased estimate of the bound. Leave out the "
             f"batch size, or use {method.name.replace('global', 'local')}."
+        )
+    if ml and not method.local:
+        raise ModelError(
+            f"{method.name} draws theta together with every z, so it needs priors. For maximum "
+            f"likelihood, use {method.name.replace('global', 'local')}."
         )
     return method

@@ -1,140 +1,139 @@
-"""The global step by minibatches: Adam on a local bound, with a Gaussian q(theta).
+"""The global step by minibatches: how long to train a bound, and how to measure it.
 
-    bound = E[ log p(theta) / q(theta) + (M / |S|) sum_{i in S} log (1/K) sum_k w_ik ]
-
-Training runs in stages of doubling length. Each works in coordinates that standardise the
-q it starts from, so one learning rate suits every model, and "stopped moving" is measured
-in standard deviations.
+Training runs in stages, each with a cosine schedule. After a hasty start, their length doubles
+until one raises the bound no further and leaves q(theta) where it was.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from platewise.fitting import newton
-from platewise.fitting.marginal import Marginal, Matrix, Particles, Vector
+from platewise.fitting.learner import SEGMENT, Learner, Plan
+from platewise.fitting.marginal import Progress
+from platewise.fitting.variational import Variational
 
-_FIRST_STAGE = 200
-_MOST_STAGES = 9
-_STEADY = 0.1
-# Draws this close to the mean make it the maximum, while q's scale still finds the curvature.
-_POINT_ESTIMATE_SPREAD = 0.05
-
-
-class Gaussian(NamedTuple):
-    """q(theta), whose covariance is `root` times its transpose."""
-
-    mean: Vector
-    root: Matrix
+_RATE = 0.1
+_FIRST_STEPS = 300
+_FIRST_VISITS = 60
+_MOST_DOUBLINGS = 7
+_MOST_HASTY_STAGES = 6
+_STEADY = 0.2
+_FAR = 10.0
+_WANTED_ERROR = 0.05
 
 
-def split(rng: np.random.Generator, num_groups: int, batch_size: int) -> list[np.ndarray]:
-    """Deal the groups at random into batches of nearly equal size."""
-    return np.array_split(rng.permutation(num_groups), -(-num_groups // batch_size))
+class Training(NamedTuple):
+    """The number of steps taken, and whether they were found to be enough."""
 
-
-def minibatches(rng: np.random.Generator, target: Marginal) -> Iterator[Marginal]:
-    """Visit every batch once an epoch. The estimates of an epoch average to the full sum."""
-    while True:
-        for index in rng.permutation(len(target.batches)):
-            yield target.on(target.batches[index], len(target.batches))
+    steps: int
+    converged: bool
 
 
 def train(
-    rng: np.random.Generator, target: Marginal, start: Vector, num_particles: int, *, ml: bool
-) -> Gaussian:
-    """Maximise the bound, until a whole stage leaves q where it was."""
-    target = target.during("Training")
-    batches, epoch = minibatches(rng, target), len(target.batches)
-    outer = newton.first_sweep(next(batches), start, Particles(num_particles, 0, False)).outer
-    q = Gaussian(start, np.diag(1 / np.sqrt(1 + np.diag(outer))))
-    steps, rate = _FIRST_STAGE, 1.0
-    for _ in range(_MOST_STAGES):
-        # A stage can only settle on the full data's answer if it ends with whole epochs.
-        settling = rate < 1
-        length = epoch * -(-steps // epoch) if settling else steps
-        batches = minibatches(rng, target)
-        shift, stretch = _stage(rng, batches, q, num_particles, length, rate, ml=ml)
-        q = Gaussian(q.mean + q.root @ shift, q.root @ stretch)
-        change = max(np.abs(shift).max(), np.abs(stretch - np.eye(len(shift))).max())
-        if settling and change < _STEADY:
+    rng: np.random.Generator, learner: Learner, steps: int | None, progress: Progress | None
+) -> Training:
+    """Maximise the bound, in `steps` steps if that is given."""
+    if steps is not None:
+        _stage(rng, learner, steps // 4, _RATE, progress, hasty=True)
+        _stage(rng, learner, steps - steps // 4, _RATE, progress, hasty=False)
+        return Training(steps, True)
+    epoch, has_own = learner.num_batches, learner.parameters.own is not None
+    length, taken = max(_FIRST_STEPS, _FIRST_VISITS * epoch * has_own), 0
+    for _ in range(_MOST_HASTY_STAGES):
+        before = learner.q
+        _stage(rng, learner, length, _RATE, progress, hasty=True)
+        taken += length
+        if learner.held or _distance(learner, before) < _FAR * math.sqrt(epoch):
             break
-        rate = 1.0 if change > 10 else 0.1
-        steps *= 2 if change <= 10 else 1
-    return q
+
+    # Only whole epochs settle on the answer of all the data.
+    length, seed = epoch * -(-length // epoch), int(rng.integers(2**32))
+    trials = max(length // epoch // 2, 2)
+    values, tolerance = None, 0.05 + 0.001 * learner.batches.group.size
+    for doubling in range(_MOST_DOUBLINGS + 1):
+        before, old = learner.q, values
+        _stage(rng, learner, length << doubling, _RATE * 0.7**doubling, progress, hasty=False)
+        taken += length << doubling
+        # The same draws measure each stage, so that most of their noise cancels from the gain.
+        values = _draws_of_bound(np.random.default_rng(seed), learner, trials, progress)
+        if old is not None and _distance(learner, before) < _STEADY:
+            with np.errstate(invalid="ignore"):
+                gain = values - old
+                if not gain.mean() > tolerance + gain.std() / math.sqrt(trials):
+                    return Training(taken, True)
+    return Training(taken, False)
+
+
+def _distance(learner: Learner, before: Variational) -> float:
+    """Return the largest change of a mean in sd, or twice that of a log sd."""
+    q = learner.q
+    old, new = (np.linalg.norm(each.matrix, axis=1) for each in (before, q))
+    shift = np.abs(q.mean - before.mean) / new * learner.bound.spread
+    return float(max(shift.max(), 2 * np.abs(np.log(new / old)).max() * (learner.bound.spread == 1)))
 
 
 def _stage(
     rng: np.random.Generator,
-    batches: Iterator[Marginal],
-    q: Gaussian,
-    num_particles: int,
-    num_steps: int,
+    learner: Learner,
+    steps: int,
     rate: float,
+    progress: Progress | None,
     *,
-    ml: bool,
-) -> tuple[Vector, Matrix]:
-    """Fit theta = q.mean + q.root (shift + stretch e), and return the shift and the stretch."""
-    size, spread = len(q.mean), _POINT_ESTIMATE_SPREAD if ml else 1.0
-    initialise, update = _adam()
-    parameters = np.zeros((size + 1, size))
-    state = initialise(parameters)
-    for step, batch in zip(range(num_steps), batches, strict=False):
-        shift, stretch = parameters[0], _triangular(parameters[1:])
-        noise = rng.standard_normal(size)
-        particles = Particles(num_particles, int(rng.integers(2**32)), calibrated=False)
-        # A mirrored pair on one batch cancels that batch's noise from the scale's gradient.
-        points = shift + np.outer([spread, -spread], stretch @ noise)
-        pair = [batch.sweep(q.mean + q.root @ point, particles) for point in points]
-        if min(sweep.value for sweep in pair) == -np.inf:
-            continue
-        batch.settle(pair[0])
-        ahead, behind = (sweep.gradient @ q.root for sweep in pair)
-        # The entropy enters along the same path, so this vanishes where q is exact.
-        residual = (ahead - behind) / (2 * spread) + np.linalg.solve(stretch.T, noise)
-        by_stretch = np.tril(np.outer(residual, noise))
-        by_stretch[np.diag_indices(size)] *= np.diag(stretch)
-        gradient = np.vstack([(ahead + behind) / 2, by_stretch])
-        change, state = update(gradient, state)
-        rates = np.vstack([np.full(size, rate), np.full((size, size), 0.03 / math.sqrt(size))])
-        decay = (1 + math.cos(math.pi * step / num_steps)) / 2
-        parameters = parameters + decay * rates * np.asarray(change)
-    return parameters[0], _triangular(parameters[1:])
+    hasty: bool,
+) -> None:
+    epochs = -(-steps // learner.num_batches)
+    order = rng.permuted(np.tile(np.arange(learner.num_batches), (epochs, 1)), axis=1).ravel()
+    learner.forget()
+    for first in range(0, steps, SEGMENT):
+        index = np.arange(first, min(first + SEGMENT, steps))
+        done = index / steps
+        # Adam's first steps are all of full length, whatever the gradient.
+        rates = rate * np.minimum(done * 20 + 0.1, 1) * (1 + np.cos(np.pi * done)) / 2
+        haste = np.minimum(2 - 2 * done, 1) * hasty
+        noise = _theta_noise(rng, learner, len(index))
+        values = learner.run(Plan(order[index], noise, _seeds(rng, len(index)), rates, haste))
+        if hasty and first == 0 and not np.isfinite(values).any():
+            raise newton.not_finite("the first batch")
+        if progress is not None:
+            progress("Training", int(index[-1]) + 1, steps)
 
 
-def _triangular(free: Matrix) -> Matrix:
-    return np.tril(free, -1) + np.diag(np.exp(np.diag(free)))
+def _theta_noise(rng: np.random.Generator, learner: Learner, count: int) -> np.ndarray:
+    size = learner.parameters.shared.q.mean.size
+    return rng.standard_normal((count, learner.bound.num_draws[0], size))
 
 
-@functools.cache
-def _adam() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    import optax
+def _seeds(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(2**63, size=count)
 
-    adam = optax.scale_by_adam(b2=0.99)
-    return jax.jit(adam.init), jax.jit(adam.update)
+
+def _draws_of_bound(
+    rng: np.random.Generator, learner: Learner, count: int, progress: Progress | None
+) -> np.ndarray:
+    """Draw the bound of all the data. Each draw is an epoch whose batches share their theta."""
+    epoch, values = learner.num_batches, []
+    noise = _theta_noise(rng, learner, count) * (learner.bound.spread == 1)
+    for first in range(0, count * epoch, SEGMENT):
+        draw, batch = np.divmod(np.arange(first, min(first + SEGMENT, count * epoch)), epoch)
+        still = np.zeros(len(draw))
+        values.append(learner.run(Plan(batch, noise[draw], _seeds(rng, len(draw)), still, still)))
+        if progress is not None:
+            progress("Measuring the bound", first + len(draw), count * epoch)
+    return np.concatenate(values).reshape(count, epoch).mean(axis=1)
 
 
 def estimate_bound(
-    rng: np.random.Generator, target: Marginal, q: Gaussian, num_particles: int, *, ml: bool
+    rng: np.random.Generator, learner: Learner, most_draws: int, progress: Progress | None = None
 ) -> tuple[float, float]:
-    """Return the bound and its error, from enough fresh draws for an error of 0.05 nats.
-
-    On large data that would take too long, and the error is larger.
-    """
-    target, size, values = target.during("Measuring the bound"), len(q.mean), np.empty(0)
-    log_volume = np.linalg.slogdet(q.root)[1] + size / 2 * math.log(2 * math.pi)
+    """Return the bound and its error, from fresh draws until that is 0.05 nats or they run out."""
+    values = np.empty(0)
     while True:
-        noise = rng.standard_normal((max(len(values) // 2, 32), size)) * (not ml)
-        seeds = rng.integers(2**32, size=len(noise))
-        particles = [Particles(num_particles, int(seed), calibrated=False) for seed in seeds]
-        more = target.evaluate(q.mean + noise @ q.root.T, particles, gradient=False)[0]
-        values = np.r_[values, more if ml else more + log_volume + 0.5 * np.sum(noise**2, axis=1)]
+        count = min(max(len(values), SEGMENT), most_draws - len(values))
+        values = np.r_[values, _draws_of_bound(rng, learner, count, progress)]
         if not np.isfinite(values).all():
             return -math.inf, math.inf
         error = float(values.std(ddof=1)) / math.sqrt(len(values))
-        if error <= 0.05 or len(values) >= min(2e7 / target.num_rows, 20_000):
+        if error <= _WANTED_ERROR or len(values) >= most_draws:
             return float(values.mean()), error

@@ -64,12 +64,16 @@ def first_sweep(
     if here.value == -np.inf:
         failed = target.groups[~np.isfinite(here.group_values)]
         culprit = f"group {failed.min()}" if len(failed) else "the global prior or a gradient"
-        raise ModelError(
-            f"The log density is not finite at the starting values, first in {culprit}. "
-            "Check the data for NaN, and that every bounded parameter has its support declared."
-        )
+        raise not_finite(culprit)
     target.settle(here)
     return here
+
+
+def not_finite(culprit: str) -> ModelError:
+    return ModelError(
+        f"The log density is not finite at the starting values, first in {culprit}. "
+        "Check the data for NaN, and that every bounded parameter has its support declared."
+    )
 
 
 def first_curvature(target: Marginal, here: Sweep, particles: Particles) -> Curvature:

@@ -183,12 +183,19 @@ def _true_curvature(
 
 
 def measure(
-    rng: np.random.Generator, target: Marginal, position: Vector, count: int, effort: Effort
+    rng: np.random.Generator,
+    target: Marginal,
+    position: Vector,
+    count: int,
+    effort: Effort,
+    *,
+    slack: float = 1.0,
 ) -> tuple[Value, list[Problem]]:
     """Estimate the log density from two fresh sets of particles, and its error from their gap.
 
     The logarithm of a mean is too low by half its relative variance, group by group. The same
-    gap estimates that variance, so the bias is added back.
+    gap estimates that variance, so the bias is added back. `slack` accepts an error that many
+    times the usual one.
     """
     target = target.during("Measuring the likelihood")
     count = _check_count(target, count)
@@ -202,7 +209,7 @@ def measure(
             value = (first.value + second.value + variance) / 2 + float(averaging)
         sizes = np.nan_to_num(first.effective_sizes + second.effective_sizes)
         result = Value(value, math.sqrt(variance), float(sizes.min()))
-        enough = result.error <= wanted and result.effective_size >= _FEWEST_EFFECTIVE
+        enough = result.error <= slack * wanted and result.effective_size >= _FEWEST_EFFECTIVE
         # More particles cannot help a group whose mode was not found.
         if enough or result.effective_size == 0 or not effort.allows(2 * count, target):
             break

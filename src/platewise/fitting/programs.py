@@ -1,4 +1,4 @@
-"""The two compiled programs of a fit."""
+"""How programs are compiled, and the two that every sweep runs."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxtyping import Array
 from platewise.local import importance
 from platewise.model.hierarchy import Densities, GlobalDensity
 from platewise.model.layout import Chunk
-from platewise.model.space import Packing
+from platewise.model.space import Packing, PyTree
 
 _CPU_OPTIONS = {
     # Library calls for small sums cost more than they save, and stop fusion around them.
@@ -31,19 +31,20 @@ class Programs(NamedTuple):
     for_chunk: Callable[..., importance.Estimate]
 
 
-def compile_programs(model: Densities, chunk: Chunk, guess: Array) -> Programs:
+def compile_programs(
+    model: Densities, chunk: Chunk, guess: PyTree, estimate: Callable = importance.estimate
+) -> Programs:
     """Compile both programs side by side. JAX remembers them for data of the same shapes."""
-    for_theta, for_chunk = _jitted()
     theta = np.zeros(model.local_density.theta_packing.size)
-    start = model.local_start.astype(guess.dtype)
+    start = model.local_start.astype(jax.tree.leaves(guess)[0].dtype)
     settings = importance.request(importance.Particles(1, 0), start, gradient=False)
     global_density, local_density = jax.device_put((model.global_density, model.local_density))
-    with jax.default_matmul_precision("highest"):
-        lowered = for_chunk.lower(local_density, chunk, theta, guess, settings)
-        with ThreadPoolExecutor(1) as thread:
-            pending = thread.submit(lowered.compile)
-            small = for_theta.lower(global_density, model.global_start).compile()
-            large = pending.result()
+    lowered = jit(estimate).lower(local_density, chunk, theta, guess, settings)
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(lowered.compile)
+        # This program does so little that optimising it would cost more than it saves.
+        small = jit(_for_theta, optimise=False).lower(global_density, model.global_start).compile()
+        large = pending.result()
     return Programs(
         functools.partial(small, global_density), functools.partial(large, local_density)
     )
@@ -61,16 +62,28 @@ def _for_theta(density: GlobalDensity, position: Array) -> Array:
     return jnp.concatenate([values[:, None], jacobian], axis=1)
 
 
+def jit(function: Callable[..., Any], *, optimise: bool = True, **options: Any) -> Any:
+    """Wrap `jax.jit` with the compiler's options that suit small arrays and long loops."""
+    return _jit(function, optimise, tuple(options.items()))
+
+
 @functools.cache
-def _jitted() -> tuple[Any, Any]:
+def _jit(function: Callable[..., Any], optimise: bool, options: tuple) -> Any:
+    @functools.wraps(function)
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    level = {} if optimise else {"xla_backend_optimization_level": 0}
+    return jax.jit(precise, compiler_options=_accepted_options() | level, **dict(options))
+
+
+@functools.cache
+def _accepted_options() -> dict[str, Any]:
     options = _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
     try:
         jax.jit(lambda: None, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
         # The options only affect speed, and XLA does not promise to keep them.
-        options = {}
-    return (
-        # This program does so little that optimising it would cost more than it saves.
-        jax.jit(_for_theta, compiler_options=options | {"xla_backend_optimization_level": 0}),
-        jax.jit(importance.estimate, compiler_options=options),
-    )
+        return {}
+    return options

@@ -30,6 +30,8 @@ from platewise.montecarlo import lattice, logistic
 BLOCK = 16
 """Particles are visited this many at a time, so their number is no part of the program."""
 
+_FAR = 200
+
 
 class Particles(NamedTuple):
     """Which particles to use: `number` of them for each group, as a function of `seed`."""
@@ -50,15 +52,17 @@ class Estimate(NamedTuple):
         log_evidence: The estimate of log p(y | theta).
         score: Its gradient in the flat theta, or zeros if that was not asked for.
         effective_size: The effective number of particles, or 0 if no mode was found.
-        mode: The mode, to start from next time.
-        z: The last block's particles.
-        log_weights: Their log weights.
+        mode: The mode, or whatever else the next search starts from.
+        root: R.
+        z: If they were to be kept, one block of particles, resampled from all the blocks.
+        log_weights: The log weights that those stand for.
     """
 
     log_evidence: Float[Array, " lanes"]
     score: Float[Array, "theta lanes"]
     effective_size: Float[Array, " lanes"]
-    mode: Float[Array, "size lanes"]
+    mode: Any
+    root: Float[Array, "size size lanes"]
     z: Float[Array, "size block lanes"]
     log_weights: Float[Array, "block lanes"]
 
@@ -70,32 +74,41 @@ class Request(NamedTuple):
     seed: Any
     calibrated: Array
     gradient: Array
+    keep: Array
     first_block: Array
     end_block: Array
     step: Array
     width: Array
+    tail: Array
     start: Array
 
 
 def request(
-    particles: Particles, start: np.ndarray, *, gradient: bool, blocks: range | None = None
+    particles: Particles,
+    start: np.ndarray,
+    *,
+    gradient: bool,
+    blocks: range | None = None,
+    keep: bool = False,
+    tail: float = 0.0,
 ) -> Request:
     """Ask for all the particles, or some blocks of them. `start` is the model's first z."""
     blocks = range(particles.num_blocks) if blocks is None else blocks
-    unseeded = _on_device(particles._replace(seed=0), tuple(start), start.dtype, gradient, blocks)
+    options = tuple(start), start.dtype, gradient, keep, blocks, tail
+    unseeded = _on_device(particles._replace(seed=0), *options)
     return unseeded._replace(seed=np.array(particles.seed, np.uint32))
 
 
 @functools.lru_cache(maxsize=2048)
 def _on_device(
-    particles: Particles, start: tuple, dtype: np.dtype, gradient: bool, blocks: range
+    particles: Particles, start: tuple, dtype: np.dtype, gradient: bool, keep: bool, blocks: range, tail: float
 ) -> Request:
-    """Copying nine small arrays takes longer than a small sweep, so they are kept."""
+    """Copying these small arrays takes longer than a small sweep, so they are kept."""
     number, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
-    flags = np.bool_(particles.calibrated), np.bool_(gradient)
+    flags = np.array([particles.calibrated, gradient, keep])
     step = lattice.lattice_step(particles.number, len(start))
     width = np.float32(logistic.logistic_width(particles.number, len(start)))
-    arrays = number, seed, *flags, first, end, step, width, np.array(start, dtype)
+    arrays = number, seed, *flags, first, end, step, width, np.float32(tail), np.array(start, dtype)
     return Request(*jax.device_put(arrays))
 
 
@@ -125,19 +138,22 @@ def estimate(
     settings: Request,
 ) -> Estimate:
     """Estimate the evidence of every group in a chunk, given last time's modes."""
-    count, seed, calibrated, gradient, first_block, end_block = settings[:6]
+    count, seed, calibrated, gradient, keep, first_block, end_block = settings[:7]
     dtype, (size, lanes) = guess.dtype, guess.shape
     # A copy of theta in each lane makes reverse mode give each group's own score.
-    theta = density.theta_packing.unravel(_to_lanes(flat_theta.astype(dtype), lanes))
-    proposal = laplace.find(density, chunk, theta, guess, _to_lanes(settings.start, lanes))
-    log_volume = jnp.sum(jnp.log(jnp.sum(proposal.root * matrices.identity(proposal.root), 0)), 0)
-    shifts = logistic.random_shifts(seed, chunk.group.astype(np.uint32), size)
+    theta = density.theta_packing.unravel(matrices.to_lanes(flat_theta.astype(dtype), lanes))
+    proposal = laplace.find(density, chunk, theta, guess, matrices.to_lanes(settings.start, lanes))
+    log_volume = jnp.sum(jnp.log(matrices.diagonal(proposal.root)), axis=0)
+    identity = chunk.group.astype(np.uint32)
+    shifts = logistic.random_shifts(seed, identity, size)
     nothing = jnp.zeros(lanes, dtype)
     zeros = _Sums(nothing, *jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
 
     def add_block(block: Array, old: _Running) -> _Running:
         index = block * BLOCK + np.arange(BLOCK, dtype=np.uint32)
-        points, log_q = logistic.logistic_points(index, settings.step, shifts, settings.width)
+        points, log_q = logistic.logistic_points(
+            index, settings.step, shifts, settings.width, settings.tail
+        )
         points = points.astype(dtype)
         log_q = jnp.where((index < count)[:, None], log_q.astype(dtype), np.inf)
         z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
@@ -145,6 +161,9 @@ def estimate(
         # A long group's total is large beside the differences between its particles.
         log_joint = lane_sum(density, chunk, _over_particles, theta, tree).astype(np.float64)
         log_weights = pool(chunk, log_joint) + (log_volume[None] - log_q)
+        # A density may overflow far out in heavy tails. Near the mode a NaN is a real fault.
+        overflowed = jnp.isnan(log_weights) & (logistic.log_standard_normal(points) < -_FAR)
+        log_weights = jnp.where(overflowed, -np.inf, log_weights)
         peak = jnp.maximum(old.peak, jnp.max(log_weights, axis=0))
         weights = jnp.exp((log_weights - peak[None]).astype(dtype))
         fade = jnp.exp((old.peak - peak).astype(dtype))
@@ -153,18 +172,23 @@ def estimate(
             lambda: _weighted_gradients(density, chunk, theta, proposal, points, z, weights),
             lambda: tuple(zeros[1:]),
         )
+
+        def resample() -> tuple[Array, Array]:
+            both = jnp.logaddexp(old.log_weights, log_weights)
+            chance = logistic.random_shifts(~seed - block, identity, BLOCK) / 2.0**32
+            return jnp.where((chance < jnp.exp(log_weights - both))[None], z, old.z), both
+
         new = _Sums(jnp.sum(weights, axis=0), *terms)
         return _Running(
             peak,
             jax.tree.map(lambda x, y: x * jnp.broadcast_to(fade, x.shape) + y, old.sums, new),
             old.squared_weight * fade**2 + jnp.sum(weights**2, axis=0),
             old.normal_weight + jnp.exp(logistic.log_standard_normal(points) - log_q).sum(axis=0),
-            z,
-            log_weights,
+            *lax.cond(keep, resample, lambda: (old.z, old.log_weights)),
         )
 
     lowest = jnp.full(lanes, np.finfo(np.float64).min)
-    no_particles = jnp.zeros((size, BLOCK, lanes), dtype), jnp.zeros((BLOCK, lanes), np.float64)
+    no_particles = jnp.zeros((size, BLOCK, lanes), dtype), jnp.full((BLOCK, lanes), -np.inf, np.float64)
     start = _Running(lowest, zeros, nothing, nothing, *no_particles)
     end = lax.fori_loop(first_block, end_block, add_block, start)
     total = end.sums.weight
@@ -179,13 +203,10 @@ def estimate(
         score,
         jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
         proposal.mode,
+        proposal.root,
         end.z,
         end.log_weights,
     )
-
-
-def _to_lanes(vector: Array, lanes: int) -> Array:
-    return jnp.broadcast_to(vector[:, None], (len(vector), lanes))
 
 
 def _over_particles(f: Callable[..., Array], theta: PyTree, z: PyTree) -> Array:
@@ -222,6 +243,7 @@ def _score(
     flat = jnp.concatenate([sums.by_mode, sums.by_root.reshape(-1, lanes)]) / sums.weight[None]
     flat = pool(chunk, flat)
     by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
+    by_root += matrices.identity(by_root) / matrices.diagonal(proposal.root)[None]
     indirect = laplace.pull_back(density, chunk, theta, proposal, by_mode, by_root)
     ravel = density.theta_packing.ravel
     return pool(chunk, ravel(sums.by_theta) / sums.weight[None] + ravel(indirect))

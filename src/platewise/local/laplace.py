@@ -90,7 +90,7 @@ def pull_back(
     by_mode: Vectors,
     by_root: Matrices,
 ) -> PyTree:
-    """Carry derivatives with respect to m and R, and that of log det R, back to theta.
+    """Carry derivatives with respect to m and R back to theta.
 
     With Phi taking the lower triangle and half the diagonal, dR = -Phi(R dH R') R. The mode
     moves by the implicit function theorem: H dm = d(gradient of the log density in z).
@@ -102,7 +102,7 @@ def pull_back(
     mode = packing.unravel(proposal.mode)
     size = len(root)
     phi = jnp.asarray((np.tri(size) - np.eye(size) / 2)[:, :, None], root.dtype)
-    inner = matrices.product(by_root, matrices.transpose(root)) + matrices.identity(root)
+    inner = matrices.product(by_root, matrices.transpose(root))
     by_hessian = matrices.product(matrices.transpose(root), matrices.product(phi * inner, root))
 
     def through_hessian(f: Callable[..., Array], weights: PyTree) -> PyTree:
@@ -117,6 +117,31 @@ def pull_back(
 
     implicit = lane_sum(density, chunk, through_gradient, packing.unravel(direction))
     return jax.tree.map(lax.add, direct, implicit)
+
+
+@jax.custom_vjp
+def differentiable(
+    density: LocalDensity, chunk: Chunk, theta: PyTree, start: Vectors
+) -> tuple[Vectors, Matrices]:
+    """Return m and R as functions of theta that reverse mode can differentiate."""
+    return find(density, chunk, theta, start, start)[:2]
+
+
+def _forward(*inputs: PyTree) -> tuple[PyTree, PyTree]:
+    found = differentiable(*inputs)
+    return found, (inputs[:3], found)
+
+
+def _backward(saved: PyTree, derivatives: PyTree) -> tuple[None, None, PyTree, None]:
+    (density, chunk, theta), (mode, root) = saved
+    by_mode, by_root = derivatives
+    by_root = pool(chunk, by_root.reshape(-1, len(chunk.group))).reshape(root.shape)
+    proposal = Laplace(mode, root, chunk.leads)
+    by_theta = pull_back(density, chunk, theta, proposal, pool(chunk, by_mode), by_root)
+    return None, None, by_theta, None
+
+
+differentiable.defvjp(_forward, _backward)
 
 
 def _choose(accept: Array, new: Array, old: Array) -> Array:

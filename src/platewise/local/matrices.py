@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 Matrices = Float[Array, "size size lanes"]
 Vectors = Float[Array, "size lanes"]
+Columns = Float[Array, "size n lanes"]
 
 
 def times(matrix: Matrices, vector: Vectors) -> Vectors:
@@ -20,7 +21,7 @@ def transpose_times(matrix: Matrices, vector: Vectors) -> Vectors:
     return jnp.sum(matrix * vector[:, None], axis=0)
 
 
-def product(left: Matrices, right: Float[Array, "size n lanes"]) -> Float[Array, "size n lanes"]:
+def product(left: Matrices, right: Columns) -> Columns:
     return jnp.sum(left[:, :, None] * right[None], axis=1)
 
 
@@ -30,6 +31,26 @@ def transpose(matrix: Matrices) -> Matrices:
 
 def identity(like: Matrices) -> Matrices:
     return jnp.broadcast_to(np.eye(len(like), dtype=like.dtype)[:, :, None], like.shape)
+
+
+def diagonal(matrix: Matrices) -> Vectors:
+    return jnp.sum(matrix * identity(matrix), axis=0)
+
+
+def to_lanes(shared: Array, lanes: int) -> Array:
+    return jnp.broadcast_to(shared[..., None], (*shared.shape, lanes))
+
+
+def solve_lower(matrix: Matrices, right: Columns) -> Columns:
+    """Solve a lower-triangular system by forward substitution."""
+    row = np.arange(len(matrix))[:, None, None]
+
+    def substitute(pivot: Array, partial: Array) -> Array:
+        column = lax.dynamic_index_in_dim(matrix, pivot, axis=1)
+        solved = lax.dynamic_index_in_dim(partial, pivot) / lax.dynamic_index_in_dim(column, pivot)
+        return jnp.where(row == pivot, solved, partial - column * solved)
+
+    return lax.fori_loop(0, len(matrix), substitute, right)
 
 
 def inverse_cholesky(matrix: Matrices) -> Matrices:

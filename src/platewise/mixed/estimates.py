@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.errors import listed
-from platewise.fitting.engine import Result
+from platewise.fitting.result import Result
 from platewise.fitting.verdict import Problem
 from platewise.mixed.design import Matrices
 from platewise.mixed.model import MixedModel

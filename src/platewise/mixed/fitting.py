@@ -37,9 +37,8 @@ def fit(
     table.release()
     del matrices
 
-    run = functools.partial(
-        engine.run, mixed.hierarchy, ml=ml, seed=seed, other_starts=mixed.other_starts, **options
-    )
+    options |= {"other_starts": mixed.other_starts, "log_concave": True}
+    run = functools.partial(engine.run, mixed.hierarchy, ml=ml, seed=seed, **options)
     single = mixed.suits_single_precision(outcome, group, family)
     result = run(mixed.data(group, np.float32 if single else np.float64))
     if single and not result.settled:

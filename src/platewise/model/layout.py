@@ -36,7 +36,8 @@ class Chunk(NamedTuple):
         rows: The rows of all chunks, with the step of the loop as the first axis.
         covariates: The covariates of each lane's group.
         first_step: Where this chunk's rows start in `rows`.
-        num_steps: The length of its longest lane.
+        num_steps: The length of its longest lane, or None for all of `rows`. A loop of fixed
+            length can be differentiated in reverse.
         length: Each lane's number of rows. An empty lane repeats a real group, with none.
         group: Each lane's group.
         leads: Whether the lane is its group's first.
@@ -46,7 +47,7 @@ class Chunk(NamedTuple):
     rows: PyTree
     covariates: PyTree
     first_step: Array
-    num_steps: Array
+    num_steps: Array | None
     length: Array
     group: Array
     leads: Array
@@ -93,23 +94,27 @@ def pack(
         index[first : first + plan.depth] = order[starts[table[1]] + offset + step]
         tables.append(table)
 
-    def lanes_last(tree: PyTree, index: np.ndarray) -> PyTree:
-        def gathered(leaf: np.ndarray) -> Array:
-            leaf = leaf.astype(data.dtype, copy=False) if leaf.dtype.kind == "f" else leaf
-            return jax.device_put(np.moveaxis(leaf.take(index, axis=0), index.ndim - 1, -1))
-
-        return jax.tree.map(gathered, tree)
-
-    rows = lanes_last(data.rows, index)
+    rows = lanes_last(data.rows, index, data.dtype)
     spread, parts = any(plan.widths.max() > 1 for plan in flat), []
     for number, (plan, (length, group, leader)) in enumerate(zip(flat, tables, strict=True)):
         steps = np.int32(firsts[number]), np.int32(plan.depth)
         leads = (leader == np.arange(lanes)) & (length > 0)
-        own = jax.device_put((*steps, length, group, leads, leader if spread else None))
-        chunk = Chunk(rows, lanes_last(data.covariates, group), *own)
+        covariates = lanes_last(data.covariates, group, data.dtype)
+        own = jax.device_put((covariates, *steps, length, group, leads, leader if spread else None))
+        chunk = Chunk(rows, *own)
         parts.append(Part(number, chunk, plan.groups, np.cumsum(plan.widths) - plan.widths))
     remaining = iter(parts)
     return [[next(remaining) for _ in batch] for batch in plans]
+
+
+def lanes_last(tree: PyTree, index: np.ndarray, dtype: type) -> PyTree:
+    """Gather along each leaf's first axis, and put the last axis of `index` last."""
+
+    def gathered(leaf: np.ndarray) -> Array:
+        leaf = leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf
+        return jax.device_put(np.moveaxis(leaf.take(index, axis=0), index.ndim - 1, -1))
+
+    return jax.tree.map(gathered, tree)
 
 
 def _num_lanes(data: Groups, batches: list[np.ndarray]) -> int:
@@ -187,7 +192,9 @@ def lane_sum(
         )
 
     prior = masked(density.log_prior, chunk.covariates, chunk.leads)
-    return lax.fori_loop(np.int32(0), chunk.num_steps, add_row, prior)
+    depth = np.int32(len(jax.tree.leaves(chunk.rows)[0]))
+    end = depth if chunk.num_steps is None else chunk.num_steps
+    return lax.fori_loop(np.int32(0), end, add_row, prior)
 
 
 def pool(chunk: Chunk, partial: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:

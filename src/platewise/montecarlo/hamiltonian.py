@@ -6,7 +6,7 @@ sweep over chunks of data, which a compiled sampler could not call.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -15,11 +15,11 @@ _DIVERGENT_ENERGY = 100.0
 
 
 class State(NamedTuple):
-    """Where the chains are, with the log density and its gradient there."""
+    """Where the chains are, with the log density and its gradient there, in NumPy or JAX."""
 
-    position: Float[np.ndarray, "chains dimension"]
-    log_density: Float[np.ndarray, " chains"]
-    gradient: Float[np.ndarray, "chains dimension"]
+    position: Any
+    log_density: Any
+    gradient: Any
 
 
 class Info(NamedTuple):
@@ -29,19 +29,20 @@ class Info(NamedTuple):
     divergent: Bool[np.ndarray, " chains"]
 
 
-Evaluate = Callable[[np.ndarray], State]
+Evaluate = Callable[[Any], State]
 
 
 def leapfrog(
     evaluate: Evaluate,
     state: State,
-    momentum: Float[np.ndarray, "chains dimension"],
-    step_size: Float[np.ndarray, "chains 1"],
-) -> tuple[State, Float[np.ndarray, "chains dimension"]]:
+    momentum: Any,
+    step_size: Any,
+    force: Callable[[State], Any] = lambda state: state.gradient,
+) -> tuple[State, Any]:
     """Take one step of Hamilton's equations with unit mass."""
-    momentum = momentum + step_size / 2 * state.gradient
+    momentum = momentum + step_size / 2 * force(state)
     state = evaluate(state.position + step_size * momentum)
-    return state, momentum + step_size / 2 * state.gradient
+    return state, momentum + step_size / 2 * force(state)
 
 
 def transition(

@@ -7,6 +7,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 
@@ -42,13 +43,19 @@ def logistic_points(
     step: UInt32[Array, " dimension"],
     shifts: UInt32[Array, "dimension lattices"],
     width: Float[Array, ""],
+    tail: Float[Array, ""],
 ) -> tuple[Float[Array, "dimension points lattices"], Float[Array, "points lattices"]]:
-    """Map lattice points to independent logistic coordinates, with their log density."""
+    """Map lattice points to independent coordinates, with their log density.
+
+    Each is `width` times a logistic quantile, plus `tail` times one of Student's t with two
+    degrees of freedom, for targets whose tails are not exponential.
+    """
     bits = (step[:, None] * index[None])[:, :, None] + shifts[:, None]
     uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-23
-    log_below, log_above = jnp.log(uniform), jnp.log(1 - uniform)
-    log_density = jnp.sum(log_below + log_above, axis=0) - len(step) * jnp.log(width)
-    return width * (log_below - log_above), log_density
+    product = uniform * (1 - uniform)
+    heavy = tail * lax.rsqrt(product)
+    log_density = jnp.sum(jnp.log(product / (width + heavy / 2)), axis=0)
+    return width * jnp.log(uniform / (1 - uniform)) + heavy * (2 * uniform - 1), log_density
 
 
 def log_standard_normal(points: Float[Array, "dimension *rest"]) -> Float[Array, "*rest"]:

@@ -17,10 +17,11 @@ INTERVAL = (0.025, 0.975)
 
 _TIERS = {
     "maximum": "maximum likelihood",
-    "variational": "Gaussian posterior from the bound, uncorrected",
+    "variational": "posterior from the bound, uncorrected",
     "gaussian": "posterior: Gaussian, confirmed by probes",
     "importance": "posterior: corrected by importance sampling",
     "mcmc": "posterior: corrected by MCMC",
+    "joint": "posterior: MCMC on the global and the local parameters",
 }
 _MEASURES = {"log_likelihood": "Log-likelihood", "log_evidence": "Log evidence", "bound": "Bound"}
 

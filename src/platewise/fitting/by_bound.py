@@ -1,0 +1,161 @@
+"""A fit by one of the bounds: train it, draw from it, and judge it against the true posterior."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+
+from platewise.fitting import correction, minibatch, newton, peak, probes, scouting
+from platewise.fitting.job import Job
+from platewise.fitting.learner import Learner, Split
+from platewise.fitting.marginal import Marginal, Positions, Vector
+from platewise.fitting.methods import LocalIW, Method
+from platewise.fitting.minibatch import Training
+from platewise.fitting.newton import Curvature
+from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.verdict import Problem, graded
+from platewise.model.groups import Groups
+
+# Work is counted in numbers of data times particles.
+_WORK_OF_A_STEP = 2**19
+_WORK_OF_MEASURING = 1e9
+_FEWEST_IN_A_BATCH = 128
+_LEAVE_OUT = "Leave out the method to get the corrected fit."
+
+
+def trained(rng: np.random.Generator, job: Job, method: Method) -> tuple[Learner, Training]:
+    """Maximise the bound."""
+    learner = _learner(rng, job, method)
+    return learner, minibatch.train(rng, learner, method.steps, job.progress)
+
+
+def measure(rng: np.random.Generator, job: Job, learner: Learner) -> tuple[float, float]:
+    """Return the bound and its error, which is larger on large data."""
+    most_draws = np.clip(_WORK_OF_MEASURING / _work(job.data, learner.bound.method), 16, 50_000)
+    return minibatch.estimate_bound(rng, learner, int(most_draws), job.progress)
+
+
+def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
+    """Fit by the bound, with no correction. The verdict says whether it needed one."""
+    target = Marginal.of(job.model, job.data, None, job.progress) if job.suits_sweeps else None
+    if target is not None:
+        newton.first_sweep(target, job.model.global_start, peak.fresh(rng, 1))
+    learner, training = trained(rng, job, method)
+    bound, error = measure(rng, job, learner)
+    centre, shape = learner.q.mean, Curvature(learner.q.matrix / learner.bound.spread)
+    if not method.local:
+        noise = rng.standard_normal((correction.NUM_DRAWS, learner.bound.num_draws[0], len(centre)))
+        seeds = rng.integers(2**63, size=len(noise))
+        draws = learner.draw(noise, seeds, with_z=False)[0]
+        centre, spread = draws.mean(axis=0), np.atleast_2d(np.cov(draws.T))
+        shape = Curvature(np.linalg.cholesky(spread)) if np.isfinite(spread).all() else shape
+        joint = noise, seeds
+    else:
+        draws, joint = None, None
+
+    cause = "Training did not settle." if math.isfinite(bound) else "The bound is not finite."
+    failed = not (training.converged and math.isfinite(bound))
+    problems = [Problem("caution", cause, _LEAVE_OUT)] if failed else []
+    if target is None:
+        cause = "z is too large to check the bound's answer against the true posterior."
+        sweeps, problems = None, [*problems, Problem("caution", cause, _LEAVE_OUT)]
+    else:
+        sweeps, shape, more = _judge(rng, job, target, centre, shape)
+        problems += more
+    draws = correction.gaussian_draws(rng, centre, shape) if draws is None else draws
+    return Result(
+        job.model,
+        centre,
+        shape,
+        draws,
+        functools.partial(local_draws, job, learner, draws, joint),
+        "bound",
+        bound,
+        error,
+        "maximum" if job.ml else "variational",
+        {"particles": method.particles, "steps": training.steps},
+        problems,
+        sweeps,
+    )
+
+
+def local_draws(
+    job: Job,
+    learner: Learner,
+    positions: Positions,
+    joint: tuple[np.ndarray, np.ndarray] | None,
+    seed: int,
+    num_draws: int,
+    new: Groups | None,
+) -> np.ndarray:
+    """Draw z given each theta. A global bound drew them together, from the noise in `joint`."""
+    rng, q = np.random.default_rng(seed), learner.q
+    with jax.enable_x64():
+        if joint is not None and new is None:
+            return learner.draw(*(each[:num_draws] for each in joint), with_z=True)[1]
+        if new is not None:
+            learner = _for_new_groups(rng, job._replace(data=new), learner)
+        noise = np.linalg.solve(q.matrix, (positions[:num_draws] - q.mean).T).T[:, None]
+        return learner.draw(noise, rng.integers(2**63, size=num_draws), with_z=True)[1]
+
+
+def _for_new_groups(rng: np.random.Generator, job: Job, old: Learner) -> Learner:
+    """Keep what all groups share, and learn only the new groups' own proposals, if any."""
+    method, shared = old.bound.method, old.parameters.shared
+    if not method.local:
+        method = LocalIW(method.particles, proposal=method.proposal, covariance=method.covariance)
+        shared = shared._replace(schedule=None)
+    learner = _learner(rng, job, method)
+    shared = jax.tree.map(np.array, shared)
+    rest = jax.tree.map(lambda leaf: leaf.astype(job.data.dtype), shared._replace(q=None))
+    learner.parameters = Split(rest._replace(q=shared.q), learner.parameters.own)
+    if learner.parameters.own is not None:
+        learner.held = True
+        minibatch.train(rng, learner, None, job.progress)
+    return learner
+
+
+def _work(data: Groups, method: Method) -> int:
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(data.rows))
+    return numbers * method.particles * (3 if method.annealed else 1)
+
+
+def _learner(rng: np.random.Generator, job: Job, method: Method) -> Learner:
+    batch_size = num_groups = len(job.data.sizes)
+    if method.local:
+        affordable = _WORK_OF_A_STEP * num_groups // _work(job.data, method)
+        batch_size = job.batch_size or max(affordable, _FEWEST_IN_A_BATCH)
+    if job.progress is not None:
+        job.progress("Compiling", 0, 1)
+    return Learner.of(rng, job.model, job.data, method, batch_size)
+
+
+def _judge(
+    rng: np.random.Generator, job: Job, target: Marginal, centre: Vector, shape: Curvature
+) -> tuple[Sweeps, Curvature, list[Problem]]:
+    """Compare the answer with the marginal density, which also gives a maximum its curvature."""
+    target, count, problems = target.during("Checking the answer"), peak.first_count(target), []
+    if not job.log_concave:
+        target, problems = scouting.adapt(rng, target, centre)
+    particles = peak.fresh(rng, 4 * count)
+    here = target.sweep(centre, particles)
+    if here.value == -np.inf:
+        cause = "The density cannot be computed at the bound's optimum."
+        return Sweeps(target, particles), shape, [Problem("unreliable", cause, _LEAVE_OUT)]
+    target.settle(here)
+    modest = dataclasses.replace(job.effort, particles=min(job.effort.particles, 16 * count))
+    height, local = peak.measure(rng, target, centre, count, modest, slack=4)
+    if job.ml:
+        shape = newton.curvature(target, centre, particles, shape)
+        bias = shape.distance(here.gradient)
+        problems += probes.check_standard_errors(target, centre, height.value, shape, particles)
+    else:
+        found = probes.probe(rng, target, centre, shape, peak.fresh(rng, count))
+        bias = float(np.abs(here.gradient @ shape.root + found.shift).max())
+        cause = "The posterior of the global parameters is not the Gaussian that was fitted."
+        problems += graded(found.spread, 0.25, 1, cause, _LEAVE_OUT)
+    cause = f"The bound's optimum is at least {bias:.2g} sd from the true answer."
+    step = "Use more particles, or leave out the method to get the corrected fit."
+    return Sweeps(target, particles), shape, problems + local + graded(bias, 0.25, 0.5, cause, step)

@@ -1,0 +1,255 @@
+"""A bound with its data and its parameters, and the compiled loops over minibatches.
+
+A step reads and writes only its own batch's slice of the groups' parameters, and of their
+optimiser's state, so its cost does not grow with the number of groups.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from platewise.fitting.bounds import Bound, Noise, Parameters
+from platewise.fitting.methods import Method
+from platewise.fitting.programs import jit
+from platewise.fitting.variational import Variational
+from platewise.local.encoder import Encoder
+from platewise.local.proposals import AtMode, Learned
+from platewise.model import batches
+from platewise.model.batches import Batch
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
+from platewise.model.space import PyTree
+from platewise.montecarlo.annealing import Schedule
+
+SEGMENT = 128
+"""The steps that run between two returns to Python."""
+
+_FIRST_STEP = 0.3
+_LARGEST_GRADIENT = 1e15
+
+
+class Split(NamedTuple):
+    """Something that all batches share, and the stack of each batch's own, if there is any."""
+
+    shared: PyTree
+    own: PyTree
+
+
+class Plan(NamedTuple):
+    """What each step of a run does.
+
+    Attributes:
+        batch: The number of its batch.
+        noise: Its standardised draws of theta.
+        seed: Seeds its draws of z.
+        rate: Adam's step, in standard deviations. Zero only measures the bound.
+        haste: From 1, while the parameters may be far from their optimum, to 0.
+    """
+
+    batch: np.ndarray
+    noise: np.ndarray
+    seed: np.ndarray
+    rate: np.ndarray
+    haste: np.ndarray
+
+
+@dataclasses.dataclass
+class Learner:
+    """The state of training. `held` keeps the shared parameters fixed, for new groups."""
+
+    bound: Bound
+    batches: Batch
+    parameters: Split
+    dtype: type
+    held: bool = False
+    moments: Split | None = None
+
+    @staticmethod
+    def of(
+        rng: np.random.Generator, model: Densities, data: Groups, method: Method, batch_size: int
+    ) -> "Learner":
+        whole = data.whole() if model.local_density.whole_groups else data
+        dealt, start = batches.deal(rng, whole, batch_size), model.local_start.astype(data.dtype)
+        static = dataclasses.replace(method, steps=None)
+        bound = jax.device_put(Bound(model.global_density, model.local_density, static))
+        full, size = method.covariance == "full", len(model.global_start)
+        q = Variational.first(model.global_start, full=full, spread=bound.spread)
+        (count, slots), schedule, shared, own = dealt.group.shape, None, None, None
+        if method.annealed:
+            dimension = len(start) + (0 if method.local else size)
+            step = _FIRST_STEP / (1 if method.local else slots**0.25)
+            schedule = Schedule.first(dimension, method.particles, step, data.dtype)
+        if method.proposal == "laplace":
+            shared = AtMode(start)
+        elif method.proposal == "amortised":
+            shared = Encoder.first(rng, data, start)
+        else:
+            slopes = size * (method.proposal == "affine")
+            one = Learned.first(start, slots, full=method.proposal != "diagonal", num_slopes=slopes)
+            own = jax.tree.map(lambda leaf: np.repeat(leaf[None], count, axis=0), one)
+        return Learner(bound, dealt, Split(Parameters(q, schedule, shared), own), data.dtype)
+
+    @property
+    def num_batches(self) -> int:
+        return len(self.batches.group)
+
+    @property
+    def q(self) -> Variational:
+        return jax.tree.map(np.array, self.parameters.shared.q)
+
+    def forget(self) -> None:
+        """Start the optimiser afresh."""
+        self.moments = None
+
+    def run(self, plan: Plan) -> np.ndarray:
+        """Take at most a segment of steps, and return each one's draw of the bound."""
+        count = len(plan.batch)
+        if self.moments is None:
+            self.moments = _no_moments(self.parameters, self.num_batches)
+        state = jax.device_put((self.parameters, self.moments))
+        options = np.int32(count), np.bool_(self.held)
+        (self.parameters, self.moments), values = jit(_run, donate_argnums=0)(
+            state, self.bound, self.batches, _padded(plan), *options
+        )
+        return np.asarray(values)[:count]
+
+    def draw(
+        self, noise: np.ndarray, seeds: np.ndarray, *, with_z: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return theta and z, as (draw, coordinate, group), resampled or annealed."""
+        program, filled = jit(_draw, static_argnums=0), np.asarray(self.batches.filled)
+        order, positions, points = np.argsort(np.asarray(self.batches.group)[filled]), [], []
+        for first in range(0, len(seeds), SEGMENT):
+            some = noise[first : first + SEGMENT], seeds[first : first + SEGMENT]
+            inputs = self.bound, self.parameters, self.batches, *_padded(some)
+            outputs = program(with_z, *inputs, np.int32(len(some[1])))
+            position, z = (np.asarray(each)[: len(some[1])] for each in outputs)
+            positions.append(position)
+            points.append(z.transpose(0, 2, 1, 3)[:, :, filled][:, :, order])
+        return np.concatenate(positions), np.concatenate(points)
+
+
+def _padded(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.resize(leaf, (SEGMENT, *leaf.shape[1:])), tree)
+
+
+def _no_moments(parameters: Split, num_batches: int) -> Split:
+    import optax
+
+    def zeros(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+        mean, square = (jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tree) for _ in "12")
+        return optax.ScaleByAdamState(np.zeros(shape, np.int32), mean, square)  # type: ignore[arg-type]
+
+    return Split(zeros(parameters.shared, ()), zeros(parameters.own, (num_batches,)))
+
+
+def at_batch(parameters: Split, batches: Batch, index: Any) -> tuple[Parameters, Batch]:
+    """Return one batch, and the parameters as it sees them."""
+    own, batch = _read((parameters.own, batches), index)
+    return _joined(Split(parameters.shared, own)), batch
+
+
+def _read(stacked: PyTree, index: Any) -> PyTree:
+    def current(leaf: Array) -> Array:
+        return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(current, stacked)
+
+
+def _joined(parameters: Split) -> Parameters:
+    shared, own = parameters
+    return shared if own is None else shared._replace(proposal=own)
+
+
+def _noise(bound: Bound, parameters: Parameters, batch: Batch, theta: Array, key: Array) -> Noise:
+    shape = bound.local_density.space.packing.size, bound.num_draws[1], len(batch.group)
+    return Noise(theta, jax.random.normal(key, shape, jax.tree.leaves(parameters.proposal)[0].dtype))
+
+
+def _moved(bound: Bound, parameters: Split, change: Split, haste: Array) -> Split:
+    (q, *rest), own = parameters
+
+    def moved(part: Any, step: Any) -> Any:
+        return part and part.moved(step, haste.astype(jax.tree.leaves(part)[0].dtype))
+
+    q = q.moved(change.shared.q, haste, bound.spread)
+    return Split(Parameters(q, *map(moved, rest, change.shared[1:])), moved(own, change.own))
+
+
+def _run(
+    state: tuple[Split, Split], bound: Bound, batches: Batch, plan: Plan, count: Array, held: Array
+) -> tuple[tuple[Split, Split], Array]:
+    import optax
+
+    def advance(step: Array, carried: tuple) -> tuple:
+        (parameters, moments), values = carried
+        index, theta_noise, seed, rate, haste = _read(plan, step)
+        own, own_moments, batch = _read((parameters.own, moments.own, batches), index)
+        here = Split(parameters.shared, own)
+        noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
+        warmth = (1 - haste).astype(noise.z.dtype)
+
+        def objective(change: Split) -> tuple[Array, Array]:
+            moved = _joined(_moved(bound, here, change, jnp.zeros_like(haste)))
+            return bound.mirrored(moved, batch, noise, len(batches.group), warmth)
+
+        gradient, value = jax.grad(objective, has_aux=True)(jax.tree.map(jnp.zeros_like, here))
+
+        def adam(gradient: PyTree, moments: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
+            # A short memory forgets the huge gradients of a poor start.
+            memory = jnp.where(haste > 0, 0.9, 0.995).astype(np.float32)
+            rule = optax.scale_by_adam(b1=0.8, b2=memory, eps=1e-12)  # type: ignore[arg-type]
+            direction, moments = rule.update(jax.tree.map(_tame, gradient), moments)
+            return jax.tree.map(lambda x: rate.astype(x.dtype) * x, direction), moments
+
+        shared_change, shared_moments = adam(gradient.shared, moments.shared, rate * ~held)
+        own_change, own_moments = adam(gradient.own, own_moments, rate)
+        shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
+        own, own_moments = jax.tree.map(
+            lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0),
+            (parameters.own, moments.own),
+            (own, own_moments),
+        )
+        return (Split(shared, own), Split(shared_moments, own_moments)), values.at[step].set(value)
+
+    return lax.fori_loop(np.int32(0), count, advance, (state, jnp.zeros(SEGMENT)))
+
+
+def _tame(gradient: Array) -> Array:
+    """Ignore a draw that overflowed, and keep squares finite."""
+    return jnp.where(jnp.abs(gradient) < _LARGEST_GRADIENT, gradient, 0)
+
+
+def _draw(
+    with_z: bool,
+    bound: Bound,
+    parameters: Split,
+    batches: Batch,
+    theta_noise: Array,
+    seeds: Array,
+    count: Array,
+) -> tuple[Array, Array]:
+    def one_draw(step: Array) -> tuple[Array, Array]:
+        def one_batch(index: Array) -> tuple[Array, Array]:
+            here, batch = at_batch(parameters, batches, index)
+            keys = jax.random.split(jax.random.fold_in(jax.random.key(seeds[step]), index))
+            outcome = bound(here, batch, _noise(bound, here, batch, theta_noise[step], keys[0]), 1)
+            log_weights = jnp.where(jnp.isnan(outcome.log_weights), -np.inf, outcome.log_weights)
+            chosen = jax.random.categorical(keys[1], log_weights, axis=0)
+            z = jnp.take_along_axis(outcome.z, chosen[None, None], axis=1)[:, 0]
+            return outcome.positions[chosen[0] % len(outcome.positions)], z if with_z else z[:0]
+
+        positions, z = lax.map(one_batch, jnp.arange(len(batches.group)))
+        return positions[0], z
+
+    def store(step: Array, stacks: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.tree.map(lambda stack, new: stack.at[step].set(new), stacks, one_draw(step))
+
+    shapes = jax.eval_shape(one_draw, count)
+    empty = jax.tree.map(lambda x: jnp.zeros((SEGMENT, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(np.int32(0), count, store, empty)

@@ -1,0 +1,74 @@
+"""What the engine hands to a front end."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
+from platewise.fitting.newton import Curvature
+from platewise.fitting.verdict import Problem
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
+
+LocalDraws = Callable[[int, int, Groups | None], Float[np.ndarray, "draws size groups"]]
+
+
+class Sweeps(NamedTuple):
+    """The marginal density, and particles that are enough for questions about the groups."""
+
+    target: Marginal
+    particles: Particles
+
+
+class Result(NamedTuple):
+    """What a fit found, in unconstrained coordinates.
+
+    Attributes:
+        model: The model.
+        centre: The maximum, or the posterior mean.
+        shape: The Gaussian around it.
+        draws: Draws of the posterior, or of the estimate's sampling distribution.
+        draw_locals: What `local_draws` calls.
+        measure: `log_likelihood`, `log_evidence` or `bound`.
+        value: The value of that measure.
+        error: Its Monte Carlo error.
+        tier: `maximum`, `variational`, `joint`, or the tier of the correction.
+        diagnostics: The numbers behind the verdict.
+        problems: The checks that failed.
+        sweeps: A log-concave model always has these.
+        settled: Whether the searches for the peak and the groups' modes converged. If not,
+            double precision may help.
+    """
+
+    model: Densities
+    centre: Vector
+    shape: Curvature
+    draws: Positions
+    draw_locals: LocalDraws
+    measure: str
+    value: float
+    error: float
+    tier: str
+    diagnostics: dict[str, float]
+    problems: list[Problem]
+    sweeps: Sweeps | None = None
+    settled: bool = True
+
+    def local_draws(
+        self, seed: int, num_draws: int, new: Groups | None = None
+    ) -> Float[np.ndarray, "draws size groups"]:
+        """Draw the z of the fitted groups, or of `new` ones, paired with the first `draws`."""
+        return self.draw_locals(seed, num_draws, new)
+
+    def outcome(self) -> dict[str, Any]:
+        """Return the fields that every summary takes as they are."""
+        return {
+            "measure": self.measure,
+            "value": self.value,
+            "monte_carlo_error": self.error,
+            "inference": self.tier,
+            "diagnostics": self.diagnostics,
+            "problems": self.problems,
+        }

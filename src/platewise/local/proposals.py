@@ -1,0 +1,121 @@
+"""Gaussian proposals q(z | theta) for the groups of a batch.
+
+A proposal is a pytree of what it learns. `given` turns it into a Gaussian for each group,
+and `moved` applies a change whose entries are of order one, whatever the units of z.
+"""
+
+import math
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from platewise.local import laplace, matrices
+from platewise.model.batches import Batch
+from platewise.model.hierarchy import LocalDensity
+from platewise.model.space import PyTree
+
+FIRST_SCALE = 0.1
+
+Points = Float[Array, "size particles slots"]
+
+
+class Gaussian(NamedTuple):
+    """z = mean + root' e for standard normal e. `root` is lower triangular, or just a diagonal."""
+
+    mean: Float[Array, "size slots"]
+    root: Float[Array, "*size_twice_or_once slots"]
+
+    def place(self, points: Points) -> Points:
+        if self.root.ndim == 2:
+            return self.mean[:, None] + self.root[:, None] * points
+        return self.mean[:, None] + matrices.product(matrices.transpose(self.root), points)
+
+    @property
+    def log_volume(self) -> Float[Array, " slots"]:
+        diagonal = self.root if self.root.ndim == 2 else matrices.diagonal(self.root)
+        return jnp.sum(jnp.log(diagonal), axis=0)
+
+    def steepness(self, points: Points) -> Points:
+        """Return minus the gradient of log q at the placed points, as a constant."""
+        root, points = lax.stop_gradient((self.root, points))
+        return points / root[:, None] if root.ndim == 2 else matrices.solve_lower(root, points)
+
+
+class Context(NamedTuple):
+    """What a proposal may depend on. `standard` is theta in the coordinates of q(theta)."""
+
+    density: LocalDensity
+    batch: Batch
+    theta: PyTree
+    standard: Array
+
+
+class Proposal(Protocol):
+    def given(self, context: Context) -> Gaussian: ...
+    def moved(self, change: Self, haste: Array) -> Self: ...
+
+
+def stride(mean: Array, scale: Array, haste: Array) -> Array:
+    """Return a mean's unit of change: its sd, and far more while it may be far from home."""
+    return scale + haste * 0.3 * (1 + jnp.abs(mean))
+
+
+class Learned(NamedTuple):
+    """A Gaussian of its own for each group.
+
+    Attributes:
+        mean: The mean, where theta is at the centre of q(theta).
+        log_scale: The logarithm of the root's diagonal.
+        below: The rest of the root, relative to that, or None for a diagonal Gaussian.
+        slope: The mean's change with the standardised theta, or None.
+    """
+
+    mean: Any
+    log_scale: Any
+    below: Any
+    slope: Any
+
+    @staticmethod
+    def first(start: np.ndarray, slots: int, *, full: bool, num_slopes: int) -> "Learned":
+        mean, size = np.tile(start[:, None], slots), len(start)
+        below = np.zeros((size, size, slots), start.dtype) if full else None
+        slope = np.zeros((size, num_slopes, slots), start.dtype) if num_slopes else None
+        return Learned(mean, np.full_like(mean, math.log(FIRST_SCALE)), below, slope)
+
+    def given(self, context: Context) -> Gaussian:
+        mean, root = self.mean, jnp.exp(self.log_scale)
+        if self.slope is not None:
+            mean += jnp.sum(self.slope * context.standard[None, :, None], axis=1)
+        if self.below is not None:
+            lower = np.tri(len(mean), k=-1, dtype=bool)[:, :, None]
+            root = jnp.where(lower, self.below, matrices.identity(self.below)) * root[None]
+        return Gaussian(mean, root)
+
+    def moved(self, change: "Learned", haste: Array) -> "Learned":
+        scale, below, slope = jnp.exp(self.log_scale), self.below, self.slope
+        if below is not None:
+            below += change.below * (0.3 / math.sqrt(len(below)))
+        if slope is not None:
+            slope += change.slope * scale[:, None] * (0.3 / math.sqrt(slope.shape[1]))
+        mean = self.mean + change.mean * stride(self.mean, scale, haste)
+        return Learned(mean, self.log_scale + 0.5 * change.log_scale, below, slope)
+
+
+class AtMode(NamedTuple):
+    """The Laplace approximation at each theta, found from `start`. It learns nothing."""
+
+    start: Any
+
+    def given(self, context: Context) -> Gaussian:
+        density, batch, theta, _ = context
+        lanes = len(batch.length)
+        theta, start = jax.tree.map(lambda x: matrices.to_lanes(x, lanes), (theta, self.start))
+        found = laplace.differentiable(density, batch.as_chunk(), theta, start)
+        return Gaussian(*(jnp.take(each, batch.first_lane, -1, mode="clip") for each in found))
+
+    def moved(self, change: "AtMode", haste: Array) -> "AtMode":
+        return self

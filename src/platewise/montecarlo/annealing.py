@@ -1,0 +1,93 @@
+"""Uncorrected Hamiltonian annealing, from a standard normal q to a target p.
+
+Each step refreshes some of the momentum, and takes one leapfrog step on q^(1 - beta) p^beta
+with no accept test, so the weight is differentiable. It is unbiased for the target's
+normaliser whatever the schedule (Geffner and Domke, "MCMC Variational Inference via Uncorrected
+Hamiltonian Annealing").
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from platewise.montecarlo.hamiltonian import State, leapfrog
+
+Points = Float[Array, "dimension chains"]
+
+
+class Schedule(NamedTuple):
+    """What annealing learns, unconstrained.
+
+    Attributes:
+        log_step: A step size for each coordinate, which is the same as a diagonal mass.
+        log_step_slope: Its growth with beta.
+        persistence: The logit of the share of momentum that is kept.
+        log_gaps: The gaps between 0, the betas and 1, up to a constant.
+    """
+
+    log_step: Any
+    log_step_slope: Any
+    persistence: Any
+    log_gaps: Any
+
+    @staticmethod
+    def first(dimension: int, num_steps: int, step: float, dtype: type) -> "Schedule":
+        parts = np.full(dimension, np.log(step)), 0, 1.5, np.zeros(num_steps + 1)
+        return Schedule(*(np.asarray(part, dtype) for part in parts))
+
+    def moved(self, change: "Schedule", _: Array) -> "Schedule":
+        return jax.tree.map(lambda old, step: old + 0.2 * step, self, change)
+
+
+def anneal(
+    noise: Float[Array, "steps dimension chains"],
+    log_ratio: Callable[[Points], Float[Array, " chains"]],
+    start: Points,
+    schedule: Schedule,
+    step_size: Float[Array, "dimension #chains"],
+) -> tuple[Points, Float[Array, " chains"]]:
+    """Move draws of q towards p, and return them with their log weights.
+
+    Args:
+        noise: Standard normal draws for the momentum, one for each step.
+        log_ratio: log p - log q, for each of the independent chains.
+        start: Standard normal draws.
+        schedule: The betas, the refreshment and the growth of the steps.
+        step_size: The step at beta = 0.
+    """
+
+    def evaluate(position: Array) -> State:
+        values, pull_back = jax.vjp(log_ratio, position)
+        return State(position, values, *pull_back(jnp.ones_like(values)))
+
+    def energy(points: Array) -> Array:
+        return 0.5 * jnp.sum(points * points, axis=0)
+
+    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, None]:
+        (state, momentum, work), (fresh, beta, kept, stretch) = carried, inputs
+        momentum = kept * momentum + fresh
+        moved, after = leapfrog(
+            evaluate,
+            state,
+            momentum,
+            stretch * step_size,
+            force=lambda state: beta * state.gradient - state.position,
+        )
+        change = energy(after) - energy(momentum) + energy(moved.position) - energy(state.position)
+        return (moved, after, work + change), None
+
+    betas = jnp.cumsum(jax.nn.softmax(schedule.log_gaps))[:-1]
+    kept, later = jax.nn.sigmoid(schedule.persistence), np.arange(len(noise)) > 0
+    spread = jnp.where(later, jnp.sqrt(jax.nn.sigmoid(-schedule.persistence) * (1 + kept)), 1)
+    stretch = jnp.exp(schedule.log_step_slope * betas)
+    inputs = noise * spread[:, None, None], betas, kept * later, stretch
+    # A first step of length zero evaluates the start, so the density is compiled only once.
+    inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
+    zeros = jnp.zeros_like(start)
+    (end, _, work), _ = lax.scan(advance, (State(start, zeros[0], zeros), zeros, zeros[0]), inputs)
+    return end.position, end.log_density - work
