@@ -9,7 +9,8 @@ from platewise.io.demo import demo_table
 
 if TYPE_CHECKING:
     from platewise.fitting.methods import ELBO, GlobalAIS, GlobalIW, LocalAIS, LocalIW
-    from platewise.interop.hierarchy import HierarchyFit
+    from platewise.interop.numpyro_model import NumPyroModel, from_numpyro
+    from platewise.interop.result import HierarchyFit
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
     from platewise.model.hierarchy import Hierarchy
@@ -29,10 +30,12 @@ __all__ = [
     "LocalIW",
     "MixedFit",
     "ModelError",
+    "NumPyroModel",
     "PlatewiseError",
     "Summary",
     "demo_table",
     "fit",
+    "from_numpyro",
     "load",
 ]
 
@@ -41,7 +44,8 @@ _LAZY = {
     **dict.fromkeys(["ELBO", "GlobalAIS", "GlobalIW", "LocalAIS", "LocalIW"], "fitting.methods"),
     "Groups": "model.groups",
     "Hierarchy": "model.hierarchy",
-    "HierarchyFit": "interop.hierarchy",
+    "HierarchyFit": "interop.result",
+    **dict.fromkeys(["NumPyroModel", "from_numpyro"], "interop.numpyro_model"),
     "MixedFit": "mixed.result",
     "Summary": "report.summary",
 }

@@ -8,7 +8,8 @@ from platewise.errors import ModelError
 
 if TYPE_CHECKING:
     from platewise.fitting.methods import Method
-    from platewise.interop.hierarchy import HierarchyFit
+    from platewise.interop.numpyro_model import NumPyroModel
+    from platewise.interop.result import HierarchyFit
     from platewise.io.files import PathLike
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 def fit(model: str, data: Any, **options: Any) -> "MixedFit": ...
 @overload
 def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": ...
+@overload
+def fit(model: "NumPyroModel", data: Any, **options: Any) -> "HierarchyFit": ...
 def fit(  # pyright: ignore[reportInconsistentOverload]
-    model: "str | Hierarchy",
+    model: "str | Hierarchy | NumPyroModel",
     data: Any,
     *,
     family: str | None = None,
@@ -33,9 +36,11 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
     Args:
-        model: A formula such as `"y ~ x + (1 + x | g)"`, or a `Hierarchy`.
+        model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, or the result of
+            `from_numpyro`.
         data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
-            path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`.
+            path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`. For a NumPyro model,
+            a dictionary or a tuple of its arguments, or a data frame with them as columns.
         family: For a formula: `gaussian` (the default), `bernoulli`, `binomial` or `poisson`.
         ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
         method: A bound such as `LocalIW(16)`, or its name. The fit maximises it and stops there,
@@ -63,11 +68,19 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 
     from platewise.interop import hierarchy
 
-    if not isinstance(model, hierarchy.Hierarchy):
-        raise ModelError(f"The model must be a formula or a Hierarchy, not {type(model).__name__}.")
     if family is not None:
-        raise ModelError("A Hierarchy has its own likelihood, so it takes no family.")
-    return hierarchy.fit(model, data, ml=bool(ml), seed=seed, **options)
+        raise ModelError("Only a formula takes a family. Other models have their own likelihood.")
+    if isinstance(model, hierarchy.Hierarchy):
+        return hierarchy.fit(model, data, ml=bool(ml), seed=seed, **options)
+
+    from platewise.interop import numpyro_model
+
+    if not isinstance(model, numpyro_model.NumPyroModel):
+        raise ModelError(
+            "The model must be a formula, a Hierarchy or the result of from_numpyro, not "
+            f"{type(model).__name__}."
+        )
+    return numpyro_model.fit(model, data, ml=bool(ml), seed=seed, **options)
 
 
 def load(path: "PathLike") -> "MixedFit":

@@ -105,3 +105,29 @@ def test_data_that_make_the_density_nan_are_traced_to_their_group():
 def test_a_fit_leaves_jax_in_single_precision(gamma_poisson):
     assert not jax.config.jax_enable_x64
     assert gamma_poisson[0].draws()["scale"].dtype == np.float64
+
+
+def test_new_groups_follow_the_conjugate_posterior_given_their_theta(gamma_poisson):
+    fit, exposure = gamma_poisson[0], np.array([0.5, 4.0])
+    z = fit.local_draws(500, pw.Groups(np.array([9, 0, 1]), np.array([0, 1, 1]), exposure))["rate"]
+    rates = np.array([1, 2]) + 1 / (fit.draws()["scale"][:500, None] * exposure)
+    assert stats.kstest(stats.gamma.cdf(z * rates, [12, 4]).ravel(), "uniform").pvalue > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (pw.Groups(np.ones(2), np.arange(2)), "no covariates"),
+        (pw.Groups(np.ones((2, 3)), np.arange(2), np.ones(2)), r"shape \(3,\)"),
+        (np.ones(2), "platewise.Groups"),
+    ],
+)
+def test_new_groups_of_another_structure_are_refused(gamma_poisson, data, message):
+    with pytest.raises(pw.DataError, match=message):
+        gamma_poisson[0].local_draws(10, data)
+
+
+def test_the_arviz_tree_holds_theta_and_every_z(gamma_poisson):
+    posterior = gamma_poisson[0].to_arviz(20, dims={"rate": ["ward"]})["posterior"]
+    assert posterior["scale"].dims == ("chain", "draw")
+    assert dict(posterior["rate"].sizes) == {"chain": 1, "draw": 20, "ward": 25}

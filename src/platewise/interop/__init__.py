@@ -1,1 +1,1 @@
-"""The front end for models written as JAX functions."""
+"""The front end for models written as JAX functions or in NumPyro."""

@@ -1,65 +1,23 @@
 """Fit a `Hierarchy`, and give the answer in the shapes and supports that it declared."""
 
+import dataclasses
 import inspect
 from typing import Any
 
 import jax
 import numpy as np
 
-from platewise.errors import DataError, ModelError, require_whole_number
+from platewise.errors import DataError, ModelError
 from platewise.fitting import engine
+from platewise.interop.result import HierarchyFit
 from platewise.model.groups import Groups
-from platewise.model.hierarchy import Hierarchy
+from platewise.model.hierarchy import Densities, Hierarchy
 from platewise.model.space import PyTree, Space
-from platewise.report.fit import Fit
-from platewise.report.summary import Summary, describe
-
-
-class HierarchyFit(Fit):
-    """What `platewise.fit` returns for a `Hierarchy`."""
-
-    def __init__(self, result: engine.Result, data: Groups) -> None:
-        self._result, space = result, result.model.global_density.space
-        self._draws = _constrain(space, result.draws)
-        parameters = {name: describe(column) for name, column in _by_name(self._draws).items()}
-        if result.tier == "maximum":
-            at_maximum = _by_name(_constrain(space, result.centre[None]))
-            for name, [value] in at_maximum.items():
-                parameters[name] = parameters[name]._replace(estimate=float(value))
-        self._summary = Summary(
-            model={},
-            rows=len(data.group),
-            groups={"group": len(data.sizes)},
-            parameters=parameters,
-            **result.outcome(),
-        )
-
-    def draws(self) -> PyTree:
-        """Return equally weighted draws of theta, on a new first axis of each leaf.
-
-        They are of the posterior or, with `ml`, of the estimate's Gaussian approximation.
-        """
-        return jax.tree.map(np.copy, self._draws)
-
-    def local_draws(self, num_draws: int = 1000, *, seed: int = 0) -> PyTree:
-        """Return draws of every group's z, with leaves of shape (draw, group, ...).
-
-        Draw s belongs with draw s of `draws`.
-        """
-        result = self._result
-        require_whole_number("num_draws", num_draws, least=1, most=len(result.draws))
-        flat = result.local_draws(seed, num_draws)
-        points = flat.transpose(0, 2, 1).reshape(-1, flat.shape[1])
-        draws = _constrain(result.model.local_density.space, points)
-        return jax.tree.map(lambda leaf: leaf.reshape(num_draws, -1, *leaf.shape[1:]), draws)
 
 
 def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
     """Run the engine on a model of the user's own."""
-    if not isinstance(data, Groups):
-        raise DataError(
-            f"A Hierarchy is fitted to platewise.Groups(rows, group), not {type(data).__name__}."
-        )
+    _require_groups(data)
     arguments = ["z", "theta"] + ["covariates"] * (data.covariates is not None)
     try:
         inspect.signature(model.local_prior).bind(*arguments)
@@ -67,20 +25,60 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
         raise ModelError(
             f"For these data, local_prior must take ({', '.join(arguments)})."
         ) from error
-    return HierarchyFit(engine.run(model, data, **options), data)
+    result = engine.run(model, data, **options)
+    reader = _Leaves(result.model, _layout(data))
+    return HierarchyFit(result, reader, len(data.group), {"group": len(data.sizes)})
 
 
+@dataclasses.dataclass(frozen=True)
+class _Leaves:
+    """Reads the engine's draws as the pytrees of a `Hierarchy`."""
+
+    model: Densities
+    layout: dict[str, tuple[int, ...]]
+
+    def global_values(self, theta: np.ndarray) -> PyTree:
+        return jax.tree.map(np.array, _constrain(self.model.global_density.space, theta))
+
+    def local_values(self, theta: np.ndarray, z: np.ndarray) -> PyTree:
+        points = z.transpose(0, 2, 1).reshape(-1, z.shape[1])
+        draws = _constrain(self.model.local_density.space, points)
+        return jax.tree.map(lambda x: np.array(x).reshape(len(z), -1, *x.shape[1:]), draws)
+
+    def for_new(self, data: Any) -> tuple["_Leaves", Groups]:
+        _require_groups(data)
+        found = _layout(data)
+        for name in self.layout | found:
+            if name not in found:
+                raise DataError(f"The new groups have no {name}, which the fitted ones had.")
+            if name not in self.layout:
+                raise DataError(f"The new groups have {name}, which the fitted ones had not.")
+            if found[name] != self.layout[name]:
+                raise DataError(
+                    f"Each entry of the new {name} has shape {found[name]}, but in the fit it "
+                    f"had shape {self.layout[name]}."
+                )
+        return self, data
+
+    def dims(self, name: str, *, local: bool) -> dict[int, str]:
+        return {0: "group"} if local else {}
+
+
+def _require_groups(data: Any) -> None:
+    if not isinstance(data, Groups):
+        raise DataError(
+            f"A Hierarchy is fitted to platewise.Groups(rows, group), not {type(data).__name__}."
+        )
+
+
+def _layout(data: Groups) -> dict[str, tuple[int, ...]]:
+    return {
+        name + jax.tree_util.keystr(path): leaf.shape[1:]
+        for name, tree in (("rows", data.rows), ("covariates", data.covariates))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+@jax.jit
 def _constrain(space: Space, points: np.ndarray) -> PyTree:
-    with jax.enable_x64():
-        convert = jax.vmap(lambda point: space.constrain(space.packing.unravel(point))[0])
-        return jax.tree.map(np.asarray, jax.jit(convert)(points))
-
-
-def _by_name(draws: PyTree) -> dict[str, np.ndarray]:
-    columns = {}
-    for path, leaf in jax.tree.leaves_with_path(draws):
-        name = jax.tree_util.keystr(path, simple=True, separator=".") or "theta"
-        for index in np.ndindex(leaf.shape[1:]):
-            suffix = f"[{','.join(map(str, index))}]" if index else ""
-            columns[name + suffix] = leaf[(slice(None), *index)]
-    return columns
+    return jax.vmap(lambda point: space.constrain(space.packing.unravel(point))[0])(points)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,15 @@ from platewise.io.files import PathLike
 from platewise.io.table import Table
 from platewise.mixed import families
 from platewise.mixed.design import Grouping
-from platewise.mixed.effects import Drawn, Effects, Expanded
+from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
 from platewise.mixed.formula import parse
 from platewise.mixed.prediction import GroupChoice, Predictor
+from platewise.report import arviz
 from platewise.report.fit import Fit
 from platewise.report.summary import Parameter, Summary
+
+if TYPE_CHECKING:
+    import xarray
 
 _FORMS = {"drawn": Drawn, "expanded": Expanded}
 _PREDICTOR_ARRAYS = ("kept", "aliases", "coefficients", "loadings", "to_orthonormal")
@@ -88,6 +92,43 @@ class MixedFit(Fit):
         frame = pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
         frame.attrs["rows_in_unseen_groups"] = unseen
         return frame
+
+    def to_arviz(
+        self,
+        num_draws: int = 1000,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        seed: int = 0,
+    ) -> "xarray.DataTree":
+        """Return joint draws of the parameters and the groups' effects, as one chain.
+
+        The `posterior` group has a variable for each row of the summary, and `group_effects`,
+        whose dimensions are the grouping factor and `effect`.
+
+        Args:
+            num_draws: How many, at most 2,048.
+            coords: Other labels for some dimensions.
+            dims: For some variables, a name for each axis of one draw.
+            seed: Seeds the draws of effects.
+        """
+        require_whole_number("num_draws", num_draws, least=1, most=NUM_DRAWS)
+        require_whole_number("seed", seed, least=0)
+        predictor, effects, rng = self._predictor, self._effects(), np.random.default_rng(seed)
+        size, [factor] = len(predictor.effect_names), self._summary.groups
+        draws = np.empty((num_draws, len(predictor.grouping), size))
+        for group in range(len(predictor.grouping)):
+            # Given theta the groups are independent, so each needs noise of its own.
+            sampler = effects.sampler(rng.standard_normal((NUM_DRAWS, size)))
+            draws[:, group] = sampler(np.full(size, group), predictor.to_orthonormal).T[:num_draws]
+        columns = zip(self._summary.parameters, self._draws[:num_draws].T, strict=True)
+        variables = {name: arviz.Variable(column.copy(), {}) for name, column in columns}
+        factor = "effect_group" if factor == "effect" else factor
+        name = "group_effects" + "_" * ("group_effects" in variables)
+        variables[name] = arviz.Variable(draws, {0: factor, 1: "effect"})
+        levels = [":".join(each) for each in zip(*predictor.grouping.labels(), strict=True)]
+        labels = {factor: levels, "effect": predictor.effect_names}
+        return arviz.tree(self._summary, variables, labels, coords, dims)
 
     def save(self, path: PathLike) -> None:
         """Write the fit to one file, atomically. It holds no training rows."""

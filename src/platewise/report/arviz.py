@@ -1,0 +1,94 @@
+"""Draws as the `xarray.DataTree` that ArviZ reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from platewise.errors import ModelError, nearest
+from platewise.report.summary import Summary
+
+if TYPE_CHECKING:
+    import xarray
+
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+class Variable(NamedTuple):
+    """Draws on the first axis, and names for some axes of one draw."""
+
+    draws: np.ndarray
+    dims: dict[int, str]
+
+
+def tree(
+    summary: Summary,
+    variables: dict[str, Variable],
+    labels: Mapping[str, Any],
+    coords: Mapping[str, Any] | None,
+    dims: Mapping[str, Sequence[str]] | None,
+) -> "xarray.DataTree":
+    """Build the tree. The user's `coords` and `dims` override `labels` and the variables' own.
+
+    The draws are one chain. Cut into several, they would give an R-hat that means nothing.
+    """
+    import xarray
+
+    coords, dims = coords or {}, dims or {}
+    for name in dims.keys() - variables.keys():
+        raise ModelError(f"dims names {name!r}, which is no variable. {nearest(name, variables)}")
+    axes = {name: _axes(name, variable, dims.get(name)) for name, variable in variables.items()}
+    sizes: dict[str, int] = {}
+    for name, variable in variables.items():
+        for dim, size in zip(axes[name], variable.draws.shape[1:], strict=True):
+            if sizes.setdefault(dim, size) != size:
+                raise ModelError(
+                    f"The dimension {dim!r} has {size} entries in {name!r}, but {sizes[dim]} in "
+                    "another variable."
+                )
+    for dim, values in coords.items():
+        if dim not in sizes:
+            raise ModelError(f"coords names {dim!r}, which is no dimension. {nearest(dim, sizes)}")
+        if np.shape(values) != (sizes[dim],):
+            raise ModelError(
+                f"coords must give {sizes[dim]} labels for {dim!r}, not shape {np.shape(values)}."
+            )
+
+    def as_variable(name: str) -> str:
+        return _without_slash(name) + "_" * (name in _SAMPLE_DIMS)
+
+    def as_dim(name: str) -> str:
+        return _without_slash(name) + "_dim" * (name in variables or name in _SAMPLE_DIMS)
+
+    num_draws = len(next(iter(variables.values())).draws)
+    known = {**labels, **coords}
+    posterior = xarray.Dataset(
+        {
+            as_variable(name): ((*_SAMPLE_DIMS, *map(as_dim, axes[name])), variable.draws[None])
+            for name, variable in variables.items()
+        },
+        {"chain": [0], "draw": np.arange(num_draws)}
+        | {as_dim(dim): np.asarray(known.get(dim, range(size))) for dim, size in sizes.items()},
+        {
+            "inference_library": "platewise",
+            "inference": summary.inference,
+            "verdict": summary.verdict,
+            "sample_dims": list(_SAMPLE_DIMS),
+        },
+    )
+    return xarray.DataTree.from_dict({"posterior": posterior})
+
+
+def _axes(name: str, variable: Variable, given: Sequence[str] | None) -> list[str]:
+    rank = variable.draws.ndim - 1
+    if given is None:
+        return [variable.dims.get(axis, f"{name}_dim_{axis}") for axis in range(rank)]
+    names = [given] if isinstance(given, str) else list(given)
+    if len(names) != rank or len(set(names)) != rank:
+        raise ModelError(f"dims must give {name!r} {rank} different names, not {names}.")
+    return names
+
+
+def _without_slash(name: str) -> str:
+    """A tree reads a slash as a path."""
+    return name.replace("/", "|")
