@@ -8,6 +8,7 @@ Each time is the best of three whole processes, with imports and compilation, an
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -244,21 +245,27 @@ def fit_once(front_end: str, name: str, table: pd.DataFrame) -> Any:
     return pw.fit(model, (table["g"], table.filter(like="x"), table["y"], family, int(size)))
 
 
-def print_speed(names: list[str]) -> None:
-    print("\n| Model | Formula, s | NumPyro, s | Ratio | Verdicts |\n" + "|---" * 5 + "|")
+def print_speed(names: list[str], repeats: int = 3) -> None:
+    """Processor time is the better guide on a machine that is busy with other work."""
+    print("\n| Model | Formula / NumPyro, s | Ratio | Processor, s | Ratio | Verdicts |")
+    print("|---" * 6 + "|")
     for name in names:
         times, verdicts = {"formula": [], "numpyro": []}, {}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "table.npy")
             table = radon_data() if name in RADON_FORMULAS else simulate(name)
             np.save(path, table.to_records(index=False))
-            for front_end in [*times] * 3:
-                start, command = time.perf_counter(), [sys.executable, __file__, front_end]
-                verdicts[front_end] = subprocess.check_output([*command, name, path], text=True)
-                times[front_end].append(time.perf_counter() - start)
-        first, second = map(min, times.values())
-        cells = f"{first:.2f} | {second:.2f} | {second / first:.2f}"
-        print(f"| {name} | {cells} | {', '.join(map(str.strip, verdicts.values()))} |", flush=True)
+            for front_end in [*times] * repeats:
+                start, command = _clocks(), [sys.executable, __file__, front_end, name, path]
+                verdicts[front_end] = subprocess.check_output(command, text=True).strip()
+                times[front_end].append(_clocks() - start)
+        best = np.min(list(times.values()), axis=1).T
+        cells = " | ".join(f"{one:.2f} / {other:.2f} | {other / one:.2f}" for one, other in best)
+        print(f"| {name} | {cells} | {', '.join(verdicts.values())} |", flush=True)
+
+
+def _clocks() -> Array:
+    return np.array([time.perf_counter(), os.times().children_user + os.times().children_system])
 
 
 if __name__ == "__main__":

@@ -74,9 +74,8 @@ class Run(Messenger):
             raise
         except Exception as error:
             cause = str(error).strip().split("\n")[0].rstrip(".")
-            raise ModelError(
-                f"The model fails {self._place(error, expected)} with {type(error).__name__}: {cause}."
-            ) from error
+            place, kind = self._place(error, expected), type(error).__name__
+            raise ModelError(f"The model fails {place} with {kind}: {cause}.") from error
         return self
 
     def process_message(self, msg: dict[str, Any]) -> None:
