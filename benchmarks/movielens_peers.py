@@ -17,8 +17,12 @@ semidais
     is diagonal and amortised, with a learned offset for each user. These gave the best bound of the
     settings tried, none of which had more steps; 10,000 steps end about 9 nats lower.
 
-    `bound` is the mean of at least 2,000 estimates on all the users, and `error` is its standard
-    error. `training_seconds` includes imports and compilation, and leaves out those estimates.
+    `bound` comes from 2,000 log weights L, each on all the users; `error` is its standard error.
+    Now and then the leapfrog steps diverge, and one such L can move a plain mean by hundreds of
+    nats. So `bound` is E[L | A] + log P(A), where A is that L lies no more than 100 nats below the
+    median. By Jensen's inequality this too is a lower bound on the log evidence, and it favours the
+    peer. `diverged` is the share of draws outside A. `training_seconds` includes imports and
+    compilation, and leaves out these draws.
 """
 
 import json
@@ -47,7 +51,7 @@ SIZE, RATINGS = len(GENRES), 20
 CHAINS, WARMUP, SEGMENT, EFFECTIVE_DRAWS = 2, 300, 100, 400
 K, BATCH, ETA_INIT, ETA_MAX = 8, 128, 0.4, 1.0
 STEPS, LEARNING_RATE, CLIP = 20_000, 0.005, 400.0
-BOUND_ERROR, BOUND_DRAWS = 0.5, 2000
+BOUND_DRAWS, DIVERGENCE = 2000, 100.0
 
 
 def global_model() -> jax.Array:
@@ -170,16 +174,12 @@ def fit_semidais(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
     parameters = jax.block_until_ready(train(training_key, x, y, batches))
     training_seconds = time.perf_counter() - STARTED
 
-    # The estimates have a long lower tail, so stopping after small rounds would flatter the bound.
-    bounds = np.empty(0)
-    for key in jax.random.split(bound_key, 5):
-        bounds = np.append(bounds, draw_bounds(key, x, y, parameters))
-        error = bounds.std(ddof=1) / np.sqrt(len(bounds))
-        if error <= BOUND_ERROR:
-            break
+    bounds = np.asarray(draw_bounds(bound_key, x, y, parameters), np.float64)
+    kept = bounds[bounds > np.nanmedian(bounds) - DIVERGENCE]
     return {
-        "bound": bounds.mean(),
-        "error": error,
+        "bound": kept.mean() + np.log(len(kept) / len(bounds)),
+        "error": kept.std(ddof=1) / np.sqrt(len(kept)),
+        "diverged": 1 - len(kept) / len(bounds),
         "training_seconds": training_seconds,
         "mean": np.ravel(parameters["theta_auto_loc"]).tolist(),
         "sd": np.ravel(parameters["theta_auto_scale"]).tolist(),
