@@ -33,12 +33,13 @@ def load(folder: str, most: int | None = 20) -> Ratings:
 
     def read(name: str) -> pd.DataFrame:
         path = Path(folder) / f"{name}.parquet"
-        return pd.read_parquet(path) if path.exists() else pd.read_csv(path.with_suffix(".csv"))
+        table = pd.read_parquet(path) if path.exists() else pd.read_csv(path.with_suffix(".csv"))
+        return table.rename(columns={"movie_id": "movieId", "user_id": "userId"})
 
     movies, ratings = read("movies").set_index("movieId"), read("ratings")
     ratings = ratings.sort_values(["userId", "timestamp", "movieId"])
     ratings = ratings if most is None else ratings.groupby("userId").head(most)
-    flags = movies.genres.str.get_dummies("|") if "genres" in movies else movies
+    flags = movies.genres.str.get_dummies("|")
     x = flags.loc[ratings.movieId, list(GENRES)].to_numpy(np.float32)
     return Ratings(x, (ratings.rating >= 4).to_numpy(np.float32), pd.factorize(ratings.userId)[0])
 

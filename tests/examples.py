@@ -8,7 +8,9 @@ from jax.scipy.stats import norm
 from scipy import special, stats
 
 import platewise as pw
+from platewise.fitting.job import Job
 from platewise.fitting.marginal import Marginal
+from platewise.fitting.peak import Effort
 from platewise.model.hierarchy import densities
 
 NOISE = 0.7
@@ -60,6 +62,24 @@ def linear_posterior(data):
     return evidence, covariance @ x.T @ np.linalg.solve(within, y), covariance
 
 
+def linear_residuals(data, theta, z):
+    """Standardise draws of z by their exact posterior given each draw of theta."""
+    columns = []
+    for index in range(len(data.sizes)):
+        x, y = (data.rows[name][data.group == index] for name in "xy")
+        precision = np.eye(2) + x.T @ x / NOISE**2
+        means = np.linalg.solve(precision, (theta + x.T @ y / NOISE**2).T).T
+        columns.append((z[:, :, index] - means) @ np.linalg.cholesky(precision))
+    return np.hstack(columns)
+
+
+def assert_standard(draws, effective_draws=None):
+    """Check that every column has the mean and variance of a standard normal."""
+    error = stats.norm.isf(1e-4 / draws.shape[1]) / np.sqrt(effective_draws or len(draws))
+    assert np.abs(draws.mean(axis=0)).max() < error
+    assert np.abs(draws.var(axis=0) - 1).max() < np.sqrt(2) * error
+
+
 def binary_data(sizes, sd, seed=0):
     rng = np.random.default_rng(seed)
     group = np.repeat(np.arange(len(sizes)), sizes)
@@ -82,8 +102,24 @@ def binary_log_likelihood(data, mean, sd, nodes=401):
     )
 
 
+def grid_posterior(data, centre, reach):
+    """Return the log evidence of BINARY, and each parameter's grid and marginal weights."""
+    axes = [np.linspace(c - r, c + r, 141) for c, r in zip(centre, reach, strict=True)]
+    mean, log_sd = np.meshgrid(*axes, indexing="ij")
+    log_density = binary_log_likelihood(data, mean, np.exp(log_sd))
+    log_density += stats.norm.logpdf(mean) + stats.norm.logpdf(log_sd)
+    total = special.logsumexp(log_density)
+    weights = np.exp(log_density - total)
+    log_evidence = total + np.log((axes[0][1] - axes[0][0]) * (axes[1][1] - axes[1][0]))
+    return log_evidence, zip(axes, [weights.sum(axis=1), weights.sum(axis=0)], strict=True)
+
+
 def marginal(model, data, batches=None, *, ml=True):
     return Marginal.of(densities(model, ml=ml), data, batches)
+
+
+def job(model, data, batch_size=None, *, ml=False):
+    return Job(densities(model, ml=ml), data, batch_size, None, Effort(), log_concave=False)
 
 
 def by_group(target, values):

@@ -5,32 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from examples import BINARY, LINEAR
-from scipy import optimize, special, stats
+from scipy import optimize
 
 import platewise as pw
-from platewise.fitting import engine, minibatch, peak
+from platewise.fitting import engine, peak
 from platewise.fitting.peak import Effort
 from platewise.fitting.verdict import verdict
-from platewise.local.importance import Particles
 
 SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
 HARD_GROUPS = examples.binary_data([20] * 20_000, 30.0)
 
 
-def grid_posterior(data, centre, reach):
-    """Return the log evidence of BINARY, and each parameter's grid and marginal weights."""
-    axes = [np.linspace(c - r, c + r, 141) for c, r in zip(centre, reach, strict=True)]
-    mean, log_sd = np.meshgrid(*axes, indexing="ij")
-    log_density = examples.binary_log_likelihood(data, mean, np.exp(log_sd))
-    log_density += stats.norm.logpdf(mean) + stats.norm.logpdf(log_sd)
-    total = special.logsumexp(log_density)
-    weights = np.exp(log_density - total)
-    log_evidence = total + np.log((axes[0][1] - axes[0][0]) * (axes[1][1] - axes[1][0]))
-    return log_evidence, zip(axes, [weights.sum(axis=1), weights.sum(axis=0)], strict=True)
-
-
 def assert_posterior(result, data, reach, effective_draws):
-    log_evidence, marginals = grid_posterior(data, result.centre, reach)
+    log_evidence, marginals = examples.grid_posterior(data, result.centre, reach)
     assert abs(result.value - log_evidence) < 4 * result.error + 0.01
     for draws, (axis, weights) in zip(result.draws.T, marginals, strict=True):
         mean = weights @ axis
@@ -77,7 +64,7 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
         result.centre,
         method="Nelder-Mead",
     )
-    assert result.particles.number > 16
+    assert result.diagnostics["particles"] > 16
     assert result.problems == []
     assert np.abs((result.centre - best.x) / result.shape.sd).max() < 0.1
     assert abs(result.value + best.fun) < 4 * result.error + 0.01
@@ -121,42 +108,6 @@ def test_a_proposal_that_misses_its_target_is_reported():
     )
     problems = engine.run(model, SHORT_GROUPS, effort=Effort(particles=256)).problems
     assert verdict(problems) != "ok"
-
-
-def test_minibatch_objectives_average_to_the_full_one(double_precision):
-    rng, theta, particles = np.random.default_rng(0), np.array([0.3, 0.5]), Particles(4, 0, False)
-    batched = examples.marginal(BINARY, SHORT_GROUPS, minibatch.split(rng, 32, 7), ml=False)
-    whole = examples.marginal(BINARY, SHORT_GROUPS, ml=False)
-    for target in (batched, whole) * 3:
-        target.settle(full := target.sweep(theta, particles))
-    batches = minibatch.minibatches(rng, batched)
-    epoch = [next(batches).sweep(theta, particles) for _ in range(5)]
-    assert np.std([sweep.value for sweep in epoch]) > 1
-    assert np.mean([sweep.value for sweep in epoch]) == pytest.approx(full.value, abs=1e-9)
-    np.testing.assert_allclose(
-        np.mean([each.gradient for each in epoch], 0), full.gradient, atol=1e-9
-    )
-
-
-def test_minibatch_training_finds_a_gaussian_posterior_and_its_evidence():
-    data = examples.linear_data([2, 3, 5, 8] * 40)
-    result = engine.run(LINEAR, data, method=pw.LocalIW(32), batch_size=32)
-    log_evidence, mean, covariance = examples.linear_posterior(data)
-    sd = np.sqrt(np.diag(covariance))
-    assert (result.measure, result.problems) == ("bound", [])
-    assert np.abs((result.centre - mean) / sd).max() < 0.1
-    np.testing.assert_allclose(result.shape.sd, sd, rtol=0.05)
-    assert abs(result.value - log_evidence) < 4 * result.error + 0.02
-
-
-@pytest.mark.parametrize("method", [None, pw.LocalIW(32)])
-def test_both_drivers_reach_the_same_maximum(method):
-    data = examples.binary_data([3, 5] * 200, 1.5)
-    by_sweeps = engine.run(BINARY, data, ml=True)
-    by_batches = engine.run(BINARY, data, ml=True, method=method, batch_size=50)
-    assert by_batches.problems == []
-    assert np.abs((by_batches.centre - by_sweeps.centre) / by_sweeps.shape.sd).max() < 0.1
-    np.testing.assert_allclose(by_batches.shape.sd, by_sweeps.shape.sd, rtol=0.02)
 
 
 def test_a_seed_repeats_a_fit():

@@ -82,7 +82,8 @@ def fit(
         typer.Option(help="The method's: diagonal (default), full, affine, amortised or laplace."),
     ] = None,
     covariance: Annotated[
-        str | None, typer.Option(help="Of the method's global Gaussian: full (default) or diagonal.")
+        str | None,
+        typer.Option(help="Of the method's global Gaussian: full (default) or diagonal."),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The method's gradient steps.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
@@ -91,7 +92,12 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a mixed model to a table, and print its summary."""
-    options = {"particles": particles, "proposal": proposal, "covariance": covariance, "steps": steps}
+    options = {
+        "particles": particles,
+        "proposal": proposal,
+        "covariance": covariance,
+        "steps": steps,
+    }
     bound = _method(method, {name: value for name, value in options.items() if value is not None})
     options = {"method": methods.checked(bound, batch_size, ml=ml), "batch_size": batch_size}
     files.existing(data)
@@ -99,7 +105,9 @@ def fit(
         files.check_output(out, data)
     cache.enable()
     with progress_bar() as progress:
-        result = api.fit(formula, data, family=family, ml=ml, seed=seed, progress=progress, **options)
+        result = api.fit(
+            formula, data, family=family, ml=ml, seed=seed, progress=progress, **options
+        )
         try:
             if out is not None:
                 result.save(out)

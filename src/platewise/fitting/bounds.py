@@ -85,7 +85,7 @@ class Bound:
     def __call__(
         self, parameters: Parameters, batch: Batch, noise: Noise, weight: Any, warmth: Any = 1.0
     ) -> Outcome:
-        """Draw the bound. The batch counts `weight` times, and `warmth` scales annealing's steps."""
+        """Draw the bound. The batch counts `weight` times. `warmth` scales annealing's steps."""
         if self.method.local:
             return self._local(parameters, batch, noise, weight, warmth)
         if self.method.annealed:
@@ -177,7 +177,11 @@ class Bound:
         self, parameters: Parameters, batch: Batch, noise: Noise, warmth: Any
     ) -> Outcome:
         """Anneal one long vector, which holds the standardised theta and then every z."""
-        schedule, cut, (size, draws, slots) = parameters.schedule, noise.theta.shape[1], noise.z.shape
+        schedule, cut, (size, draws, slots) = (
+            parameters.schedule,
+            noise.theta.shape[1],
+            noise.z.shape,
+        )
         assert schedule is not None
 
         def log_ratio(flat: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -70,14 +70,19 @@ def _sample(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
     target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
     cut, total = len(job.model.global_start), len(job.model.local_start) * len(job.data.sizes)
-    thinning, watched = min(math.ceil(total / _MOST_UNTHINNED), 8), rng.permutation(total)[:_WATCHED]
+    thinning, watched = (
+        min(math.ceil(total / _MOST_UNTHINNED), 8),
+        rng.permutation(total)[:_WATCHED],
+    )
 
     def each_chain(program: Any, states: list, option: float) -> list:
         def run(task: tuple) -> Any:
             with jax.enable_x64():
                 return jax.block_until_ready(jit(program)(target, *task, option))
 
-        return list(in_parallel(run, list(zip(rng.integers(2**63, size=_CHAINS), states, strict=True))))
+        return list(
+            in_parallel(run, list(zip(rng.integers(2**63, size=_CHAINS), states, strict=True)))
+        )
 
     states = each_chain(_warm_up, list(rng.standard_normal((_CHAINS, cut + total))), acceptance)
     segments, most = [], 2 * job.effort.chain_iterations
@@ -89,7 +94,9 @@ def _sample(
         positions, z, divergent = map(np.concatenate, zip(*segments, strict=True))
         r_hat, size = hamiltonian.mixing(positions)
         # A few coordinates of z among many can look worse by chance.
-        r_hat = max(r_hat, hamiltonian.mixing(z.reshape(len(z), _CHAINS, -1)[..., watched])[0] - 0.02)
+        r_hat = max(
+            r_hat, hamiltonian.mixing(z.reshape(len(z), _CHAINS, -1)[..., watched])[0] - 0.02
+        )
         if (r_hat <= 1.02 and size >= _WANTED) or len(positions) >= most:
             run = {"r_hat": r_hat, "effective_draws": size, "divergent": float(divergent.mean())}
             return np.concatenate(positions), np.concatenate(z), run

@@ -1,8 +1,9 @@
-"""From the Gaussian at the peak to the posterior of theta, in three tiers.
+"""From the Gaussian at the peak to the posterior of theta, in tiers.
 
 Every draw of theta costs a sweep, so the cheapest tier that passes its checks is used:
-the Gaussian itself, then importance sampling, then Hamiltonian Monte Carlo. All values of
-theta share their local particles, whose number is checked on the final draws.
+the Gaussian itself, a surrogate if theta is large, importance sampling, then Hamiltonian Monte
+Carlo. In the last two, all values of theta share their local particles, whose number is checked
+on the final draws.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from platewise.fitting import probes
+from platewise.fitting import emulation, probes
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.fitting.newton import Curvature, from_precision
 from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
@@ -19,6 +20,8 @@ from platewise.fitting.verdict import Problem, graded
 from platewise.montecarlo import chains, lattice, skewed, weights
 
 NUM_DRAWS = 4096
+# Importance sampling needs exponentially many draws as theta grows.
+_MOST_WITHOUT_SURROGATE = 12
 _CHAINS = 16
 _BRIDGED = 512
 _RECHECKED = 32
@@ -31,7 +34,7 @@ class Posterior(NamedTuple):
     draws: Positions
     log_evidence: float
     error: float
-    tier: Literal["gaussian", "importance", "mcmc"]
+    tier: Literal["gaussian", "surrogate", "importance", "mcmc"]
     particles: Particles
     diagnostics: dict[str, float]
     problems: list[Problem]
@@ -49,6 +52,10 @@ def correct(
     if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top)):
         return confirmed
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
+    if len(peak.position) > _MOST_WITHOUT_SURROGATE:
+        found = emulation.emulate(rng, target, peak, top, NUM_DRAWS, effort)
+        if found.passed:
+            return Posterior(*found[:3], "surrogate", particles, found.diagnostics, [])
     while True:
         posterior, proposal = _importance(rng, target, proposal, particles, effort)
         offset, noise = _particle_error(rng, target, posterior, peak, top)

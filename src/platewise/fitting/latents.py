@@ -51,7 +51,12 @@ def joint_draws(
 
 
 def resampled(
-    target: Marginal, positions: Positions, count: int, seed: int, num_draws: int, new: Groups | None
+    target: Marginal,
+    positions: Positions,
+    count: int,
+    seed: int,
+    num_draws: int,
+    new: Groups | None,
 ) -> Float[np.ndarray, "points size groups"]:
     """Draw z for the first `num_draws` positions, in the fitted groups or in `new` ones."""
     if new is not None:

@@ -168,7 +168,9 @@ def _joined(parameters: Split) -> Parameters:
 
 def _noise(bound: Bound, parameters: Parameters, batch: Batch, theta: Array, key: Array) -> Noise:
     shape = bound.local_density.space.packing.size, bound.num_draws[1], len(batch.group)
-    return Noise(theta, jax.random.normal(key, shape, jax.tree.leaves(parameters.proposal)[0].dtype))
+    return Noise(
+        theta, jax.random.normal(key, shape, jax.tree.leaves(parameters.proposal)[0].dtype)
+    )
 
 
 def _moved(bound: Bound, parameters: Split, change: Split, haste: Array) -> Split:

@@ -87,7 +87,8 @@ class Marginal:
         """Lay the data out, a batch of groups at a time, and compile."""
         if progress is not None:
             progress("Compiling", 0, 1)
-        packed = layout.pack(data.whole() if model.local_density.whole_groups else data, batches)
+        rows = data.whole() if model.local_density.whole_groups else data
+        packed = layout.pack(rows, batches, local_size=len(model.local_start))
         parts = [part for batch in packed for part in batch]
         start = model.local_start.astype(data.dtype)
         guess = jax.device_put(np.tile(start[:, None], len(parts[0].chunk.group)))
@@ -118,7 +119,7 @@ class Marginal:
     @property
     def is_cheap(self) -> bool:
         """Whether a sweep is so quick that thousands of them hardly matter."""
-        return self.num_rows <= _CHEAP_ROWS
+        return self.num_rows * max(len(self.model.local_start) / 4, 1) ** 2 <= _CHEAP_ROWS
 
     def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
         """Evaluate one theta in full."""
@@ -173,10 +174,17 @@ class Marginal:
         return np.array(values), np.array(slopes)
 
     def request(
-        self, particles: Particles, gradient: bool, blocks: range | None = None, *, keep: bool = False
+        self,
+        particles: Particles,
+        gradient: bool,
+        blocks: range | None = None,
+        *,
+        keep: bool = False,
     ) -> importance.Request:
         start = self.model.local_start.astype(self.dtype)
-        return importance.request(particles, start, gradient=gradient, blocks=blocks, keep=keep, tail=self.tail)
+        return importance.request(
+            particles, start, gradient=gradient, blocks=blocks, keep=keep, tail=self.tail
+        )
 
     def visit(
         self,

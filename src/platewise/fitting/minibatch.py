@@ -71,7 +71,9 @@ def _distance(learner: Learner, before: Variational) -> float:
     q = learner.q
     old, new = (np.linalg.norm(each.matrix, axis=1) for each in (before, q))
     shift = np.abs(q.mean - before.mean) / new * learner.bound.spread
-    return float(max(shift.max(), 2 * np.abs(np.log(new / old)).max() * (learner.bound.spread == 1)))
+    return float(
+        max(shift.max(), 2 * np.abs(np.log(new / old)).max() * (learner.bound.spread == 1))
+    )
 
 
 def _stage(

@@ -30,6 +30,7 @@ class Effort:
     particles: int = 16_384
     row_particles: float = 4e9
     steps: int = 300
+    surrogate_rounds: int = 12
     importance_draws: int = 8192
     chain_iterations: int = 1000
 

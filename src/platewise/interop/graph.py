@@ -147,7 +147,7 @@ class Graph:
     def _slot(self, aval: Any, constant: Any = None) -> int:
         self.types.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
         if constant is not None:
-            is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+            is_key = not isinstance(aval.dtype, np.dtype)
             value = constant if is_key else np.asarray(constant, aval.dtype)
             self.constants[len(self.types) - 1] = value
         return len(self.types) - 1

@@ -63,7 +63,9 @@ class Encoder(NamedTuple):
         if context.density.whole_groups:
             rows, present = jax.tree.map(lambda leaf: leaf[0], rows)
         columns = [jnp.moveaxis(leaf, 0, -2) for leaf in jax.tree.leaves(rows)]
-        embedded = jax.nn.silu(second(jax.nn.silu(first(_standardised(columns, self.row_units, 2)))))
+        embedded = jax.nn.silu(
+            second(jax.nn.silu(first(_standardised(columns, self.row_units, 2))))
+        )
         size = jnp.maximum(batch.to_slots(present.sum(axis=0, dtype=embedded.dtype)), 1)
         mean = batch.to_slots(jnp.sum(embedded * present[None], axis=1)) / size[None]
         own = _standardised(jax.tree.leaves((jnp.log(size), batch.covariates)), self.group_units, 1)
@@ -74,7 +76,8 @@ class Encoder(NamedTuple):
     def moved(self, change: "Encoder", haste: Array) -> "Encoder":
         return self._replace(
             layers=jax.tree.map(lambda old, step: old + 0.2 * step, self.layers, change.layers),
-            centre=self.centre + change.centre * stride(self.centre, jnp.exp(self.log_scale), haste),
+            centre=self.centre
+            + change.centre * stride(self.centre, jnp.exp(self.log_scale), haste),
             log_scale=self.log_scale + 0.3 * change.log_scale,
         )
 

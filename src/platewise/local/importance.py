@@ -101,7 +101,13 @@ def request(
 
 @functools.lru_cache(maxsize=2048)
 def _on_device(
-    particles: Particles, start: tuple, dtype: np.dtype, gradient: bool, keep: bool, blocks: range, tail: float
+    particles: Particles,
+    start: tuple,
+    dtype: np.dtype,
+    gradient: bool,
+    keep: bool,
+    blocks: range,
+    tail: float,
 ) -> Request:
     """Copying these small arrays takes longer than a small sweep, so they are kept."""
     number, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
@@ -188,7 +194,10 @@ def estimate(
         )
 
     lowest = jnp.full(lanes, np.finfo(np.float64).min)
-    no_particles = jnp.zeros((size, BLOCK, lanes), dtype), jnp.full((BLOCK, lanes), -np.inf, np.float64)
+    no_particles = (
+        jnp.zeros((size, BLOCK, lanes), dtype),
+        jnp.full((BLOCK, lanes), -np.inf, np.float64),
+    )
     start = _Running(lowest, zeros, nothing, nothing, *no_particles)
     end = lax.fori_loop(first_block, end_block, add_block, start)
     total = end.sums.weight

@@ -54,20 +54,18 @@ def solve_lower(matrix: Matrices, right: Columns) -> Columns:
 
 
 def inverse_cholesky(matrix: Matrices) -> Matrices:
-    """Return the lower-triangular R with R A R' = I, by elimination on [A | I].
+    """Return the lower-triangular R with R A R' = I, a row at a time, for a symmetric A.
 
     A pivot that is not positive is replaced by its size, so R' R is always positive
     definite and always gives a direction of ascent.
     """
-    size = len(matrix)
-    row = np.arange(size)[:, None, None]
+    place = np.arange(len(matrix))[:, None]
 
-    def eliminate(pivot: Array, augmented: Array) -> Array:
-        leading = lax.dynamic_index_in_dim(augmented, pivot, keepdims=False)
-        height = jnp.abs(lax.dynamic_index_in_dim(leading, pivot))
-        leading = (leading * lax.rsqrt(jnp.maximum(height, 1e-20)))[None]
-        reduced = augmented - leading[0, :size, None] * leading
-        return jnp.where(row == pivot, leading, jnp.where(row > pivot, reduced, augmented))
+    def add_row(pivot: Array, root: Array) -> Array:
+        column = lax.dynamic_index_in_dim(matrix, pivot, keepdims=False)
+        known, unit = times(root, column), place == pivot
+        height = jnp.sum(jnp.where(unit, column, -known * known), axis=0, keepdims=True)
+        row = (unit - transpose_times(root, known)) * lax.rsqrt(jnp.maximum(jnp.abs(height), 1e-20))
+        return lax.dynamic_update_index_in_dim(root, row, pivot, 0)
 
-    augmented = jnp.concatenate([matrix, identity(matrix)], axis=1)
-    return lax.fori_loop(0, size, eliminate, augmented)[:, size:]
+    return lax.fori_loop(0, len(matrix), add_row, jnp.zeros_like(matrix))

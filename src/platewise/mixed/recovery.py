@@ -16,7 +16,7 @@ def group_effects(result: Result, parameters: Parameters, seed: int) -> Effects:
     assert result.sweeps is not None
     (target, particles), draws = result.sweeps, result.draws[:NUM_DRAWS]
     size = len(target.groups) * sum(parameters.blocks)
-    corrected = result.tier in ("importance", "mcmc")
+    corrected = result.tier in ("surrogate", "importance", "mcmc")
     loadings = parameters.unit * parameters.inner_loadings(draws)
     if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
@@ -27,7 +27,9 @@ def group_effects(result: Result, parameters: Parameters, seed: int) -> Effects:
     regions = _regions(loadings, halvings)
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if corrected else [result.centre])
-    expansions = [_expand(result.sweeps, result.shape.root, parameters, centre, seed) for centre in centres]
+    expansions = [
+        _expand(result.sweeps, result.shape.root, parameters, centre, seed) for centre in centres
+    ]
     mean, slope, root, skew = (np.stack(each) for each in zip(*expansions, strict=True))
     deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope, root, skew, regions, deviations)

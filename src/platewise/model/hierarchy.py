@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from platewise.errors import ModelError
+from platewise.model import products
 from platewise.model.space import Packing, PyTree, Space, unconstrain
 
 
@@ -85,12 +86,12 @@ class LocalDensity:
 
     def log_prior(self, covariates: PyTree, theta: PyTree, free: PyTree) -> Array:
         z, log_determinant = self.space.constrain(free)
-        value = self.prior(z, theta) if covariates is None else self.prior(z, theta, covariates)
+        value = products.call(self.prior, z, theta, *([] if covariates is None else [covariates]))
         return _scalar(value + log_determinant, "local_prior", jax.tree.leaves(free)[0].dtype)
 
     def log_likelihood(self, row: PyTree, theta: PyTree, free: PyTree) -> Array:
         data = row if self.whole_groups else (row,)
-        value = self.likelihood(*data, self.space.constrain(free)[0], theta)
+        value = products.call(self.likelihood, *data, self.space.constrain(free)[0], theta)
         return _scalar(value, "The likelihood", jax.tree.leaves(free)[0].dtype)
 
 

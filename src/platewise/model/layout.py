@@ -76,11 +76,15 @@ class _Plan(NamedTuple):
 
 
 def pack(
-    data: Groups, batches: list[np.ndarray] | None = None, *, num_lanes: int | None = None
+    data: Groups,
+    batches: list[np.ndarray] | None = None,
+    *,
+    local_size: int = 1,
+    num_lanes: int | None = None,
 ) -> list[list[Part]]:
     """Pack each batch of groups (by default, one of all groups) into chunks of its own."""
     batches = batches or [np.arange(len(data.sizes))]
-    lanes = num_lanes or _num_lanes(data, batches)
+    lanes = num_lanes or _num_lanes(data, batches, local_size)
     plans = [_plan(batch, data.sizes[batch], lanes) for batch in batches]
     flat = [plan for batch in plans for plan in batch]
     firsts = np.cumsum([0] + [plan.depth for plan in flat])
@@ -117,12 +121,18 @@ def lanes_last(tree: PyTree, index: np.ndarray, dtype: type) -> PyTree:
     return jax.tree.map(gathered, tree)
 
 
-def _num_lanes(data: Groups, batches: list[np.ndarray]) -> int:
+def _num_lanes(data: Groups, batches: list[np.ndarray], local_size: int) -> int:
     """Choose among a few widths, so that data of a similar size share a program."""
     work = (len(data.group) + _LANE_COST * len(data.sizes)) / len(batches)
     row_size = sum(leaf[0].size for leaf in jax.tree.leaves(data.rows))
-    wanted = min(work / 16, 2**17 / row_size)
-    return max(lanes for lanes in (32, 128, 512, 2048) if lanes <= max(wanted * 2, 32))
+    most = min(work / 8, 2**18 / row_size, 2**16 / local_size**2)
+    for lanes in (2048, 512, 128):
+        if lanes <= most and (
+            len(data.sizes) >= lanes
+            or sum(plan.widths.sum() for plan in _plan(data.sizes, data.sizes, lanes)) > lanes / 2
+        ):
+            return lanes
+    return 32
 
 
 def _round_up(steps: int) -> int:

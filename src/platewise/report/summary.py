@@ -19,6 +19,7 @@ _TIERS = {
     "maximum": "maximum likelihood",
     "variational": "posterior from the bound, uncorrected",
     "gaussian": "posterior: Gaussian, confirmed by probes",
+    "surrogate": "posterior: corrected by a surrogate, confirmed on new draws",
     "importance": "posterior: corrected by importance sampling",
     "mcmc": "posterior: corrected by MCMC",
     "joint": "posterior: MCMC on the global and the local parameters",

@@ -1,0 +1,111 @@
+"""What every method must do with every proposal, on a model whose evidence is exact."""
+
+import examples
+import jax
+import numpy as np
+import pytest
+from examples import LINEAR
+from scipy import stats
+
+import platewise as pw
+from platewise.fitting import by_bound, programs
+from platewise.fitting.bounds import Noise
+from platewise.fitting.learner import at_batch
+
+DATA = examples.linear_data([1, 3])
+LOG_EVIDENCE = examples.linear_posterior(DATA)[0]
+DRAWS = 100_000
+METHODS = [
+    kind(1 if kind is pw.ELBO else 3, proposal=proposal, covariance=covariance, steps=400)
+    for kind in (pw.ELBO, pw.LocalIW, pw.LocalAIS, pw.GlobalIW, pw.GlobalAIS)
+    for proposal, covariance in [
+        ("diagonal", "diagonal"),
+        ("full", "diagonal"),
+        ("affine", "full"),
+        ("amortised", "full"),
+        ("laplace", "full"),
+    ]
+]
+
+pytestmark = pytest.mark.usefixtures("double_precision")
+
+
+@pytest.fixture(scope="module", params=METHODS, ids=lambda each: f"{each.name}-{each.proposal}")
+def method(request):
+    return request.param
+
+
+def train(method, seed):
+    with jax.enable_x64():
+        return by_bound.trained(np.random.default_rng(seed), examples.job(LINEAR, DATA), method)[0]
+
+
+@pytest.fixture(scope="module")
+def learner(method):
+    return train(method, 0)
+
+
+def moved_from_the_optimum(parameters):
+    """Widen every Gaussian, so that weights have a variance and gradients a mean."""
+    q, schedule, proposal = parameters
+    if hasattr(proposal, "log_scale"):
+        proposal = proposal._replace(log_scale=proposal.log_scale + 0.4)
+    if schedule is not None:
+        schedule = schedule._replace(log_step=schedule.log_step - 0.7)
+    return type(parameters)(q._replace(mean=q.mean + 0.2, root=1.5 * q.root), schedule, proposal)
+
+
+@pytest.fixture(scope="module")
+def draws(learner):
+    """Draws of the bound, and of its plain and its trained derivative in three directions.
+
+    The directions are random changes of q(theta), of the schedule and of the proposal.
+    """
+    rng, (of_theta, of_z) = np.random.default_rng(1), learner.bound.num_draws
+    noise = Noise(rng.normal(size=(DRAWS, of_theta, 2)), rng.normal(size=(DRAWS, 2, of_z, 2)))
+    with jax.enable_x64():
+        parameters, batch = at_batch(learner.parameters, learner.batches, 0)
+        parameters = moved_from_the_optimum(jax.tree.map(np.asarray, parameters))
+        changes = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), parameters)
+
+        def draw(noise):
+            def objectives(lengths):
+                moved = [
+                    part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), 0.0)
+                    for part, change, at in zip(parameters, changes, lengths, strict=True)
+                ]
+                outcome = learner.bound(type(parameters)(*moved), batch, noise, 1)
+                return jax.numpy.stack([outcome.value, outcome.surrogate]), outcome.value
+
+            return jax.jacrev(objectives, has_aux=True)(np.zeros(3))
+
+        slopes, values = programs.jit(jax.vmap(draw))(noise)
+    return np.asarray(values), np.asarray(slopes)
+
+
+def test_the_bound_is_below_the_exact_evidence_and_not_far_below(learner):
+    bound, error = by_bound.measure(np.random.default_rng(2), examples.job(LINEAR, DATA), learner)
+    # Untrained, every one of these bounds is at least ten nats too low.
+    assert LOG_EVIDENCE - 2 < bound < LOG_EVIDENCE + 4 * error
+
+
+def test_the_weights_are_unbiased(draws):
+    ratios = np.exp(draws[0] - LOG_EVIDENCE)
+    assert stats.sem(ratios) < 0.02
+    assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios)
+
+
+def test_the_trained_gradient_has_the_mean_of_the_plain_one(draws):
+    plain, trained = np.moveaxis(draws[1], 1, 0)
+    error = stats.sem(trained - plain)
+    assert np.all(np.abs((trained - plain).mean(axis=0)) <= 4 * error + 1e-9)
+    assert np.any(np.abs(plain.mean(axis=0)) > 10 * error)
+
+
+def test_the_same_seed_gives_the_same_result(method, learner):
+    first, again, other = (
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each.parameters)])
+        for each in (learner, train(method, 0), train(method, 1))
+    )
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
