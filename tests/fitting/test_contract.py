@@ -2,6 +2,7 @@
 
 import examples
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from examples import LINEAR
@@ -65,17 +66,17 @@ def draws(learner):
     noise = Noise(rng.normal(size=(DRAWS, of_theta, 2)), rng.normal(size=(DRAWS, 2, of_z, 2)))
     with jax.enable_x64():
         parameters, batch = at_batch(learner.parameters, learner.batches, 0)
-        parameters = moved_from_the_optimum(jax.tree.map(np.asarray, parameters))
+        parameters = moved_from_the_optimum(parameters)
         changes = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), parameters)
 
         def draw(noise):
             def objectives(lengths):
                 moved = [
-                    part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), 0.0)
+                    part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), jnp.zeros(()))
                     for part, change, at in zip(parameters, changes, lengths, strict=True)
                 ]
                 outcome = learner.bound(type(parameters)(*moved), batch, noise, 1)
-                return jax.numpy.stack([outcome.value, outcome.surrogate]), outcome.value
+                return jnp.stack([outcome.value, outcome.surrogate]), outcome.value
 
             return jax.jacrev(objectives, has_aux=True)(np.zeros(3))
 

@@ -31,6 +31,7 @@ SEGMENT = 128
 
 _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
+_OUTLYING = 20.0
 
 
 class Split(NamedTuple):
@@ -206,7 +207,7 @@ def _run(
             # A short memory forgets the huge gradients of a poor start.
             memory = jnp.where(haste > 0, 0.9, 0.995).astype(np.float32)
             rule = optax.scale_by_adam(b1=0.8, b2=memory, eps=1e-12)  # type: ignore[arg-type]
-            direction, moments = rule.update(jax.tree.map(_tame, gradient), moments)
+            direction, moments = rule.update(jax.tree.map(_tame, gradient, moments.nu), moments)
             return jax.tree.map(lambda x: rate.astype(x.dtype) * x, direction), moments
 
         shared_change, shared_moments = adam(gradient.shared, moments.shared, rate * ~held)
@@ -222,9 +223,10 @@ def _run(
     return lax.fori_loop(np.int32(0), count, advance, (state, jnp.zeros(SEGMENT)))
 
 
-def _tame(gradient: Array) -> Array:
-    """Ignore a draw that overflowed, and keep squares finite."""
-    return jnp.where(jnp.abs(gradient) < _LARGEST_GRADIENT, gradient, 0)
+def _tame(gradient: Array, mean_square: Array) -> Array:
+    """Ignore a draw that overflowed, and limit an outlier, whose square would stall Adam."""
+    limit = jnp.where(mean_square > 0, _OUTLYING * jnp.sqrt(mean_square), _LARGEST_GRADIENT)
+    return jnp.where(jnp.abs(gradient) < _LARGEST_GRADIENT, jnp.clip(gradient, -limit, limit), 0)
 
 
 def _draw(

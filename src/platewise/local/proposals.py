@@ -5,7 +5,7 @@ and `moved` applies a change whose entries are of order one, whatever the units 
 """
 
 import math
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,11 +52,6 @@ class Context(NamedTuple):
     batch: Batch
     theta: PyTree
     standard: Array
-
-
-class Proposal(Protocol):
-    def given(self, context: Context) -> Gaussian: ...
-    def moved(self, change: Self, haste: Array) -> Self: ...
 
 
 def stride(mean: Array, scale: Array, haste: Array) -> Array:

@@ -19,6 +19,9 @@ from platewise.montecarlo.hamiltonian import State, leapfrog
 
 Points = Float[Array, "dimension chains"]
 
+# Any force leaves the weight unbiased. A bounded one keeps unstable steps from exploding.
+_FORCE = 10.0
+
 
 class Schedule(NamedTuple):
     """What annealing learns, unconstrained.
@@ -63,10 +66,7 @@ def anneal(
 
     def evaluate(position: Array) -> State:
         values, pull_back = jax.vjp(log_ratio, position)
-        return State(position, values, *pull_back(jnp.ones_like(values)))
-
-    def energy(points: Array) -> Array:
-        return 0.5 * jnp.sum(points * points, axis=0)
+        return State(position, values.astype(float), *pull_back(jnp.ones_like(values)))
 
     def advance(carried: tuple, inputs: tuple) -> tuple[tuple, None]:
         (state, momentum, work), (fresh, beta, kept, stretch) = carried, inputs
@@ -76,10 +76,10 @@ def anneal(
             state,
             momentum,
             stretch * step_size,
-            force=lambda state: beta * state.gradient - state.position,
+            force=lambda state: jnp.clip(beta * state.gradient - state.position, -_FORCE, _FORCE),
         )
-        change = energy(after) - energy(momentum) + energy(moved.position) - energy(state.position)
-        return (moved, after, work + change), None
+        change = after**2 - momentum**2 + moved.position**2 - state.position**2
+        return (moved, after, work + 0.5 * jnp.sum(change, axis=0)), None
 
     betas = jnp.cumsum(jax.nn.softmax(schedule.log_gaps))[:-1]
     kept, later = jax.nn.sigmoid(schedule.persistence), np.arange(len(noise)) > 0
@@ -88,6 +88,6 @@ def anneal(
     inputs = noise * spread[:, None, None], betas, kept * later, stretch
     # A first step of length zero evaluates the start, so the density is compiled only once.
     inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
-    zeros = jnp.zeros_like(start)
-    (end, _, work), _ = lax.scan(advance, (State(start, zeros[0], zeros), zeros, zeros[0]), inputs)
+    zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
+    (end, _, work), _ = lax.scan(advance, (State(start, totals, zeros), zeros, totals), inputs)
     return end.position, end.log_density - work
