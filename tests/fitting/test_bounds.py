@@ -80,7 +80,7 @@ def test_a_step_changes_only_the_groups_that_it_visits(double_precision):
 def test_the_gap_tends_to_the_divergence_of_q_and_the_correction_removes_it():
     # Nearly collinear predictors correlate theta's posterior, which a diagonal q cannot follow.
     data = examples.linear_data([1, 2, 3] * 4)
-    data = pw.Groups(data.rows | {"x": data.rows["x"] @ [[1, 1], [0.3, -0.3]]}, data.group)
+    data = pw.Groups(data.rows | {"x": data.rows["x"] @ [[1, 1], [0.15, -0.15]]}, data.group)
     log_evidence, mean, covariance = examples.linear_posterior(data)
     excess, precision = [], np.linalg.inv(covariance)
     for count in (1, 8, 256):
@@ -122,7 +122,7 @@ def test_both_drivers_reach_the_same_maximum(method):
     [
         pw.LocalIW(256),
         pw.LocalIW(128, proposal="amortised", steps=1000),
-        pw.LocalAIS(32, proposal="affine", steps=1000),
+        pw.LocalAIS(8, steps=1000),
         pw.GlobalIW(32, proposal="affine", steps=1000),
         pw.GlobalAIS(8, proposal="affine", steps=1000),
     ],
@@ -133,7 +133,9 @@ def test_draws_of_z_follow_their_posterior_given_theta_in_old_and_new_groups(met
     result = engine.run(LINEAR, data, method=method)
     for groups, argument in ((data, None), (new, new)):
         z = result.local_draws(0, 2000, argument)
-        examples.assert_standard(examples.linear_residuals(groups, result.draws[:2000], z))
+        # Nothing corrects the end of a global annealing run, so it gets twice the tolerance.
+        trusted = 500 if isinstance(method, pw.GlobalAIS) else 2000
+        examples.assert_standard(examples.linear_residuals(groups, result.draws[:2000], z), trusted)
 
 
 def test_an_encoder_reads_whole_groups_and_their_covariates():

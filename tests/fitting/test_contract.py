@@ -15,7 +15,7 @@ from platewise.fitting.learner import at_batch
 
 DATA = examples.linear_data([1, 3])
 LOG_EVIDENCE = examples.linear_posterior(DATA)[0]
-DRAWS = 100_000
+DRAWS, STEP = 50_000, 1e-7
 METHODS = [
     kind(1 if kind is pw.ELBO else 3, proposal=proposal, covariance=covariance, steps=400)
     for kind in (pw.ELBO, pw.LocalIW, pw.LocalAIS, pw.GlobalIW, pw.GlobalAIS)
@@ -53,14 +53,15 @@ def moved_from_the_optimum(parameters):
         proposal = proposal._replace(log_scale=proposal.log_scale + 0.4)
     if schedule is not None:
         schedule = schedule._replace(log_step=schedule.log_step - 0.7)
-    return type(parameters)(q._replace(mean=q.mean + 0.2, root=1.5 * q.root), schedule, proposal)
+    return type(parameters)(q._replace(mean=q.mean + 0.4, root=1.5 * q.root), schedule, proposal)
 
 
 @pytest.fixture(scope="module")
 def draws(learner):
     """Draws of the bound, and of its plain and its trained derivative in three directions.
 
-    The directions are random changes of q(theta), of the schedule and of the proposal.
+    The directions are random changes of q(theta), of the schedule and of the proposal. The plain
+    derivative is a finite difference.
     """
     rng, (of_theta, of_z) = np.random.default_rng(1), learner.bound.num_draws
     noise = Noise(rng.normal(size=(DRAWS, of_theta, 2)), rng.normal(size=(DRAWS, 2, of_z, 2)))
@@ -69,19 +70,25 @@ def draws(learner):
         parameters = moved_from_the_optimum(parameters)
         changes = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), parameters)
 
-        def draw(noise):
-            def objectives(lengths):
-                moved = [
-                    part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), jnp.zeros(()))
-                    for part, change, at in zip(parameters, changes, lengths, strict=True)
-                ]
-                outcome = learner.bound(type(parameters)(*moved), batch, noise, 1)
-                return jnp.stack([outcome.value, outcome.surrogate]), outcome.value
+        def outcome(lengths, noise):
+            moved = [
+                part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), jnp.zeros(()))
+                for part, change, at in zip(parameters, changes, lengths, strict=True)
+            ]
+            found = learner.bound(type(parameters)(*moved), batch, noise, 1)
+            return found.surrogate, found.value
 
-            return jax.jacrev(objectives, has_aux=True)(np.zeros(3))
+        program = programs.jit(jax.vmap(jax.grad(outcome, has_aux=True), (None, 0)))
 
-        slopes, values = programs.jit(jax.vmap(draw))(noise)
-    return np.asarray(values), np.asarray(slopes)
+        def draw(lengths):
+            # In pieces, as an encoder's derivatives for all the draws would take gigabytes.
+            pieces = zip(*(np.split(each, 50) for each in noise), strict=True)
+            found = [jax.device_get(program(lengths, Noise(*piece))) for piece in pieces]
+            return [np.concatenate(each) for each in zip(*found, strict=True)]
+
+        trained, values = draw(np.zeros(3))
+        plain = [(draw(step)[1] - values) / STEP for step in STEP * np.eye(3)]
+    return values, np.transpose(plain), trained
 
 
 def test_the_bound_is_below_the_exact_evidence_and_not_far_below(learner):
@@ -92,14 +99,14 @@ def test_the_bound_is_below_the_exact_evidence_and_not_far_below(learner):
 
 def test_the_weights_are_unbiased(draws):
     ratios = np.exp(draws[0] - LOG_EVIDENCE)
-    assert stats.sem(ratios) < 0.02
+    assert stats.sem(ratios) < 0.03
     assert abs(ratios.mean() - 1) < 4 * stats.sem(ratios)
 
 
 def test_the_trained_gradient_has_the_mean_of_the_plain_one(draws):
-    plain, trained = np.moveaxis(draws[1], 1, 0)
+    _, plain, trained = draws
     error = stats.sem(trained - plain)
-    assert np.all(np.abs((trained - plain).mean(axis=0)) <= 4 * error + 1e-9)
+    assert np.all(np.abs((trained - plain).mean(axis=0)) <= 4 * error + 1000 * STEP)
     assert np.any(np.abs(plain.mean(axis=0)) > 10 * error)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from examples import BINARY, LINEAR
-from scipy import optimize
+from scipy import optimize, special
 
 import platewise as pw
 from platewise.fitting import engine, peak
@@ -56,7 +56,7 @@ def test_with_many_groups_probes_confirm_a_gaussian_that_matches_quadrature():
 
 
 def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
-    result = engine.run(BINARY, HARD_GROUPS, ml=True)
+    result = engine.run(BINARY, HARD_GROUPS, ml=True, log_concave=True)
     best = optimize.minimize(
         lambda theta: (
             -examples.binary_log_likelihood(HARD_GROUPS, theta[0], np.exp(theta[1]), 4001)
@@ -81,7 +81,7 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
     ],
 )
 def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
-    problems = engine.run(BINARY, data, **options).problems
+    problems = engine.run(BINARY, data, log_concave=True, **options).problems
     assert verdict(problems) != "ok"
     assert any(cause in problem.cause for problem in problems)
 
@@ -89,7 +89,8 @@ def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
 def test_the_verdict_turns_when_more_particles_would_move_the_estimate(monkeypatch):
     monkeypatch.setattr(peak, "first_count", lambda target: 4)
     monkeypatch.setattr(peak, "BLOCK", 4)
-    problems = engine.run(BINARY, HARD_GROUPS, ml=True, effort=Effort(particles=4)).problems
+    effort = Effort(particles=4)
+    problems = engine.run(BINARY, HARD_GROUPS, ml=True, effort=effort, log_concave=True).problems
     assert any("still moves" in problem.cause for problem in problems)
 
 
@@ -98,7 +99,7 @@ def test_a_parameter_that_nothing_identifies_is_unreliable():
     assert verdict(engine.run(model, SHORT_GROUPS, ml=True).problems) == "unreliable"
 
 
-def test_a_proposal_that_misses_its_target_is_reported():
+def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
     model = dataclasses.replace(
         BINARY,
         # A narrow spike at the mode hides a far wider posterior.
@@ -106,8 +107,14 @@ def test_a_proposal_that_misses_its_target_is_reported():
             -0.5 * (z / 1e-3) ** 2, -0.5 * (z - theta[0]) ** 2
         ),
     )
-    problems = engine.run(model, SHORT_GROUPS, effort=Effort(particles=256)).problems
-    assert verdict(problems) != "ok"
+    unscouted = engine.run(model, SHORT_GROUPS, effort=Effort(particles=256), log_concave=True)
+    assert verdict(unscouted.problems) != "ok"
+
+    means, result = np.linspace(-3, 3, 301), engine.run(model, SHORT_GROUPS)
+    log_density = examples.binary_log_likelihood(SHORT_GROUPS, means, 1.0) - means**2 / 2
+    # The spike holds a thousandth of the mass, so the truth is all but that of the wide part.
+    assert result.problems == []
+    assert abs(result.centre[0] - special.softmax(log_density) @ means) < 0.1 * result.shape.sd[0]
 
 
 def test_a_seed_repeats_a_fit():

@@ -6,11 +6,11 @@ from scipy import stats
 from platewise.montecarlo import lattice, logistic
 
 
-def points(count, dimension, identities, seed=0):
+def points(count, dimension, identities, seed=0, tail=0.0):
     shifts = logistic.random_shifts(jnp.uint32(seed), jnp.asarray(identities, "uint32"), dimension)
     step, width = lattice.lattice_step(count, dimension), logistic.logistic_width(count, dimension)
     index = jnp.arange(count, dtype="uint32")
-    found = logistic.logistic_points(index, jnp.asarray(step), shifts, jnp.float32(width))
+    found = logistic.logistic_points(index, jnp.asarray(step), shifts, *jnp.float32([width, tail]))
     return *map(np.asarray, found), width
 
 
@@ -21,6 +21,12 @@ def test_each_point_has_the_density_that_is_reported(count, dimension):
     np.testing.assert_allclose(log_density, expected, atol=1e-4)
     for coordinate in values[:, -1]:
         assert stats.kstest(coordinate / width, "logistic").pvalue > 1e-4
+
+
+def test_heavy_tailed_points_integrate_a_student_t():
+    values, log_density, _ = points(4, 2, np.arange(20_000), tail=0.3)
+    weights = np.exp(stats.t.logpdf(values, 3).sum(axis=0) - log_density).mean(axis=0)
+    assert abs(weights.mean() - 1) < 4 * stats.sem(weights) < 0.02
 
 
 def test_points_follow_the_identity_and_not_the_position():

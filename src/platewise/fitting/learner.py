@@ -32,6 +32,9 @@ SEGMENT = 128
 _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
 _OUTLYING = 20.0
+# A draw of z is resampled from this many particles, or annealing runs. One run ends too wide.
+_RESAMPLED = 64
+_ANNEALING_RUNS = 8
 
 
 class Split(NamedTuple):
@@ -238,15 +241,23 @@ def _draw(
     seeds: Array,
     count: Array,
 ) -> tuple[Array, Array]:
+    method = bound.method
+    repeats = _ANNEALING_RUNS if method.annealed else -(-_RESAMPLED // method.particles)
+
     def one_draw(step: Array) -> tuple[Array, Array]:
         def one_batch(index: Array) -> tuple[Array, Array]:
             here, batch = at_batch(parameters, batches, index)
-            keys = jax.random.split(jax.random.fold_in(jax.random.key(seeds[step]), index))
-            outcome = bound(here, batch, _noise(bound, here, batch, theta_noise[step], keys[0]), 1)
-            log_weights = jnp.where(jnp.isnan(outcome.log_weights), -np.inf, outcome.log_weights)
-            chosen = jax.random.categorical(keys[1], log_weights, axis=0)
-            z = jnp.take_along_axis(outcome.z, chosen[None, None], axis=1)[:, 0]
-            return outcome.positions[chosen[0] % len(outcome.positions)], z if with_z else z[:0]
+            key = jax.random.fold_in(jax.random.key(seeds[step]), index)
+            keys = jax.random.split(key, 1 + (repeats if method.local else 1))
+            runs = lax.map(
+                lambda key: bound(here, batch, _noise(bound, here, batch, theta_noise[step], key), 1),
+                keys[1:],
+            )
+            log_weights, positions = jnp.concatenate(runs.log_weights), runs.positions[0]
+            log_weights = jnp.where(jnp.isnan(log_weights), -np.inf, log_weights)
+            chosen = jax.random.categorical(keys[0], log_weights, axis=0)
+            z = jnp.take_along_axis(jnp.concatenate(runs.z, axis=1), chosen[None, None], axis=1)
+            return positions[chosen[0] % len(positions)], z[:, 0] if with_z else z[:0, 0]
 
         positions, z = lax.map(one_batch, jnp.arange(len(batches.group)))
         return positions[0], z

@@ -61,7 +61,9 @@ class Surrogate(NamedTuple):
         return hamiltonian.State(u, total, last + _by_coordinate(linked * derivatives))
 
 
-def sample(rng: np.random.Generator, surrogate: Surrogate, start: Points, each: int) -> Points:
+def sample(
+    rng: np.random.Generator, surrogate: Surrogate, start: Points, each: int
+) -> Float[np.ndarray, "draws dimension"]:
     """Run a chain from each start, and return `each` draws of every one, the latest first."""
     state, step_size, kept = surrogate.at(surrogate.standardise(start)), 0.4, []
     for iteration in range(_WARM_UP + 2 * each):
