@@ -1,7 +1,7 @@
 """Hierarchical linear regression with unknown means and scales, and its evidence.
 
-    mu, psi ~ N(0, I);   tau ~ N(0, 1)
-    z_i ~ N(mu, diag(exp(psi))^2);   y_ij ~ N(x_ij . z_i, exp(tau)^2)
+mu, psi ~ N(0, I);   tau ~ N(0, 1)
+z_i ~ N(mu, diag(exp(psi))^2);   y_ij ~ N(x_ij . z_i, exp(tau)^2)
 """
 
 import functools

@@ -68,7 +68,7 @@ def draws(learner):
     with jax.enable_x64():
         parameters, batch = at_batch(learner.parameters, learner.batches, 0)
         parameters = moved_from_the_optimum(parameters)
-        changes = jax.tree.map(lambda leaf: rng.normal(size=np.shape(leaf)), parameters)
+        changes = jax.tree.map(lambda leaf: rng.uniform(size=np.shape(leaf)), parameters)
 
         def outcome(lengths, noise):
             moved = [

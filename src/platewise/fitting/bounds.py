@@ -126,13 +126,14 @@ class Bound:
         (q, schedule, proposal), [standard] = parameters, noise.theta
         position = q.place(standard)
         log_prior, context, local = self._given(proposal, batch, position, standard, noise.z.dtype)
-        if schedule is None and isinstance(proposal, AtMode):
+        learned = not isinstance(proposal, AtMode)
+        if schedule is None and not learned:
             groups = tightening.by_plain_importance(context, local, noise.z)
         elif schedule is None:
             groups = tightening.by_importance(context, local, noise.z)
         else:
             step_size = warmth * jnp.exp(schedule.log_step)
-            groups = tightening.by_annealing(context, local, noise.z, schedule, step_size)
+            groups = tightening.by_annealing(context, local, noise.z, schedule, step_size, learned)
         value = log_prior + weight * groups.log_mean
         if self.spread == 1:
             value += q.log_volume - log_standard_normal(standard)
@@ -177,11 +178,8 @@ class Bound:
         self, parameters: Parameters, batch: Batch, noise: Noise, warmth: Any
     ) -> Outcome:
         """Anneal one long vector, which holds the standardised theta and then every z."""
-        schedule, cut, (size, draws, slots) = (
-            parameters.schedule,
-            noise.theta.shape[1],
-            noise.z.shape,
-        )
+        (q, schedule, proposal), cut = parameters, noise.theta.shape[1]
+        size, draws, slots = noise.z.shape
         assert schedule is not None
 
         def log_ratio(flat: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -192,8 +190,13 @@ class Bound:
         flat = jnp.concatenate([noise.theta.astype(by_draw.dtype), by_draw], axis=1)[:, :, None]
         step = warmth * jnp.exp(schedule.log_step)
         step = jnp.concatenate([step[:cut], (step[cut:, None] * batch.filled[None]).ravel()])
-        end, [value] = anneal(
+        end, [value], [surrogate], shadow, shares = anneal(
             flat[1:], lambda x: log_ratio(x)[0][None], flat[0], schedule, step[:, None]
         )
         position, z = log_ratio(end)[1]
-        return Outcome(value, value, position[None], z[:, None], value[None, None])
+        if not isinstance(proposal, AtMode):
+            centre = lax.stop_gradient(q.mean), jnp.zeros(cut)
+            _, context, local = self._given(proposal, batch, *centre, z.dtype)
+            of_z = jnp.swapaxes(shadow[cut:].reshape(size, slots, draws), 1, 2)
+            surrogate += tightening.control(context, local, of_z, shares)
+        return Outcome(value, surrogate, position[None], z[:, None], value[None, None])

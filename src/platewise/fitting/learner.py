@@ -32,6 +32,7 @@ SEGMENT = 128
 _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
 _OUTLYING = 20.0
+_HEAD_START = 16
 # A draw of z is resampled from this many particles, or annealing runs. One run ends too wide.
 _RESAMPLED = 64
 _ANNEALING_RUNS = 8
@@ -213,7 +214,10 @@ def _run(
             direction, moments = rule.update(jax.tree.map(_tame, gradient, moments.nu), moments)
             return jax.tree.map(lambda x: rate.astype(x.dtype) * x, direction), moments
 
-        shared_change, shared_moments = adam(gradient.shared, moments.shared, rate * ~held)
+        # Scales in theta would collapse on to proposals that have not yet had time to widen.
+        waiting = (own is not None) * haste * (own_moments.count < _HEAD_START)
+        shared_rate = rate * ~held * (1 - waiting)
+        shared_change, shared_moments = adam(gradient.shared, moments.shared, shared_rate)
         own_change, own_moments = adam(gradient.own, own_moments, rate)
         shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
         own, own_moments = jax.tree.map(
@@ -250,7 +254,9 @@ def _draw(
             key = jax.random.fold_in(jax.random.key(seeds[step]), index)
             keys = jax.random.split(key, 1 + (repeats if method.local else 1))
             runs = lax.map(
-                lambda key: bound(here, batch, _noise(bound, here, batch, theta_noise[step], key), 1),
+                lambda key: bound(
+                    here, batch, _noise(bound, here, batch, theta_noise[step], key), 1
+                ),
                 keys[1:],
             )
             log_weights, positions = jnp.concatenate(runs.log_weights), runs.positions[0]

@@ -19,6 +19,7 @@ from platewise.model.hierarchy import LocalDensity
 from platewise.model.space import PyTree
 
 FIRST_SCALE = 0.1
+_SHARED_GAIN = 4.0
 
 Points = Float[Array, "size particles slots"]
 
@@ -43,6 +44,14 @@ class Gaussian(NamedTuple):
         """Return minus the gradient of log q at the placed points, as a constant."""
         root, points = lax.stop_gradient((self.root, points))
         return points / root[:, None] if root.ndim == 2 else matrices.solve_lower(root, points)
+
+    def score(self, points: Points) -> Float[Array, "particles slots"]:
+        """Return a function with the gradient of log q at the placed points, held still.
+
+        At standard normal points that gradient has mean zero.
+        """
+        along = self.steepness(points) * self.place(lax.stop_gradient(points))
+        return jnp.sum(along, axis=0) - self.log_volume[None]
 
 
 class Context(NamedTuple):
@@ -96,8 +105,11 @@ class Learned(NamedTuple):
             below += change.below * (0.3 / math.sqrt(len(below)))
         if slope is not None:
             slope += change.slope * scale[:, None] * (0.3 / math.sqrt(slope.shape[1]))
-        mean = self.mean + change.mean * stride(self.mean, scale, haste)
-        return Learned(mean, self.log_scale + 0.5 * change.log_scale, below, slope)
+        # Theta can only move as fast as all the groups do together, and their mean is less noisy.
+        gain = min(math.sqrt(scale.shape[1]) / 3, _SHARED_GAIN)
+        shift, growth = (x + gain * x.mean(axis=1, keepdims=True) for x in change[:2])
+        mean = self.mean + shift * stride(self.mean, scale, haste)
+        return Learned(mean, self.log_scale + 0.5 * growth, below, slope)
 
 
 class AtMode(NamedTuple):

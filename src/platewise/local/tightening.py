@@ -68,16 +68,25 @@ def by_annealing(
     noise: Float[Array, "size draws slots"],
     schedule: Schedule,
     step_size: Float[Array, " size"],
+    learned: bool,
 ) -> Weighted:
     """Anneal each group's first draw, in coordinates where its proposal is standard."""
-    end, log_weights = anneal(
+    end, log_weights, terms, shadow, shares = anneal(
         jnp.moveaxis(noise[:, 1:], 1, 0),
         lambda points: log_ratio(context, q, points[:, None])[0],
         noise[:, 0],
         schedule,
         step_size[:, None] * context.batch.filled[None],
     )
-    return Weighted(q.place(end[:, None]), log_weights[None], jnp.sum(log_weights))
+    surrogate = jnp.sum(terms) + (control(context, q, shadow, shares) if learned else 0)
+    return Weighted(q.place(end[:, None]), log_weights[None], surrogate)
+
+
+def control(
+    context: Context, q: Gaussian, shadow: Array, shares: Float[Array, " points"]
+) -> Float[Array, ""]:
+    """Return a term whose gradient has mean zero, and cancels annealing's noise where q is exact."""
+    return jnp.sum(shares @ q.score(shadow) * context.batch.filled)
 
 
 def _inner(left: PyTree, right: PyTree) -> Array:

@@ -47,14 +47,33 @@ class Schedule(NamedTuple):
         return jax.tree.map(lambda old, step: old + 0.2 * step, self, change)
 
 
+class Annealed(NamedTuple):
+    """The chains' ends and log weights, and the makings of a control variate.
+
+    Attributes:
+        end: The last points.
+        log_weights: Their log weights.
+        surrogate: What to differentiate for those.
+        shadow: The path that the same noise takes under q's exact flow. Every point of it is
+            standard normal, and it follows the real path as closely as q does p.
+        shares: What each point of a path counts for in the log weight.
+    """
+
+    end: Points
+    log_weights: Float[Array, " chains"]
+    surrogate: Float[Array, " chains"]
+    shadow: Float[Array, "dimension points chains"]
+    shares: Float[Array, " points"]
+
+
 def anneal(
     noise: Float[Array, "steps dimension chains"],
     log_ratio: Callable[[Points], Float[Array, " chains"]],
     start: Points,
     schedule: Schedule,
     step_size: Float[Array, "dimension #chains"],
-) -> tuple[Points, Float[Array, " chains"]]:
-    """Move draws of q towards p, and return them with their log weights.
+) -> Annealed:
+    """Move draws of q towards p.
 
     Args:
         noise: Standard normal draws for the momentum, one for each step.
@@ -68,7 +87,7 @@ def anneal(
         values, pull_back = jax.vjp(log_ratio, position)
         return State(position, values.astype(float), *pull_back(jnp.ones_like(values)))
 
-    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, None]:
+    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, Array]:
         (state, momentum, work), (fresh, beta, kept, stretch) = carried, inputs
         momentum = kept * momentum + fresh
         moved, after = leapfrog(
@@ -79,9 +98,18 @@ def anneal(
             force=lambda state: jnp.clip(beta * state.gradient - state.position, -_FORCE, _FORCE),
         )
         change = after**2 - momentum**2 + moved.position**2 - state.position**2
-        return (moved, after, work + 0.5 * jnp.sum(change, axis=0)), None
+        added = 0.5 * jnp.sum(change, axis=0)
+        error = added - beta * (moved.log_density - state.log_density)
+        return (moved, after, work + added), error
 
-    betas = jnp.cumsum(jax.nn.softmax(schedule.log_gaps))[:-1]
+    def rotate(phase: Array, inputs: tuple) -> tuple[Array, Array]:
+        fresh, _, kept, stretch = inputs
+        phase = lax.complex(phase.real, kept * phase.imag + fresh)
+        phase *= jnp.exp(-1j * stretch * step_size)
+        return phase, phase.real
+
+    shares = jax.nn.softmax(schedule.log_gaps)
+    betas = jnp.cumsum(shares)[:-1]
     kept, later = jax.nn.sigmoid(schedule.persistence), np.arange(len(noise)) > 0
     spread = jnp.where(later, jnp.sqrt(jax.nn.sigmoid(-schedule.persistence) * (1 + kept)), 1)
     stretch = jnp.exp(schedule.log_step_slope * betas)
@@ -89,5 +117,12 @@ def anneal(
     # A first step of length zero evaluates the start, so the density is compiled only once.
     inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
     zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
-    (end, _, work), _ = lax.scan(advance, (State(start, totals, zeros), zeros, totals), inputs)
-    return end.position, end.log_density - work
+    first = State(start, totals, zeros), zeros, totals
+    (end, _, work), errors = lax.scan(advance, first, inputs)
+    log_weights, lost = end.log_density - work, lax.stop_gradient(errors.sum(axis=0))
+    # A chain that diverged has a chaotic gradient. All that it can teach is a shorter step, on
+    # whose fourth power the loss depends.
+    retreat = -4 * lost * (schedule.log_step.mean() + schedule.log_step_slope / 2)
+    surrogate = jnp.where(lost > 10 + 0.02 * len(start), retreat, log_weights)
+    shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, zeros), inputs)[1], 0, 1)
+    return Annealed(end.position, log_weights, surrogate, *lax.stop_gradient((shadow, shares)))
