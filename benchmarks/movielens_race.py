@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 SEEDS = 3
 OURS = {
     "default": "platewise, default",
-    "local-iw": 'platewise, `LocalIW(16, covariance="diagonal", steps=1000)`',
+    "local-iw": 'platewise, `LocalIW(16, covariance="diagonal", steps=600)`',
 }
 PEERS = {"semidais": "`AutoSemiDAIS`", "nuts": "NUTS, to 400 effective draws"}
 
@@ -27,7 +27,7 @@ def fit(name: str, folder: str, seed: int) -> dict[str, Any]:
 
     import platewise as pw
 
-    method = None if name == "default" else pw.LocalIW(16, covariance="diagonal", steps=1000)
+    method = None if name == "default" else pw.LocalIW(16, covariance="diagonal", steps=600)
     found = pw.fit(*movielens.hierarchy(movielens.load(folder)), method=method, seed=seed)
     summary, draws = found.summary().to_dict(), np.hstack([found.draws()[k] for k in ("mu", "psi")])
     return {

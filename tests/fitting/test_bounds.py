@@ -138,6 +138,17 @@ def test_draws_of_z_follow_their_posterior_given_theta_in_old_and_new_groups(met
         examples.assert_standard(examples.linear_residuals(groups, result.draws[:2000], z), trusted)
 
 
+@pytest.mark.parametrize("kind", [pw.LocalAIS, pw.GlobalAIS])
+def test_annealing_in_single_precision_recovers_from_steps_that_diverge(kind, monkeypatch):
+    monkeypatch.setattr("platewise.fitting.learner._FIRST_STEP", 6.0)
+    data, rng = examples.linear_data([2, 3, 5] * 2), np.random.default_rng(0)
+    single = pw.Groups({name: x.astype(np.float32) for name, x in data.rows.items()}, data.group)
+    method, job = kind(8, proposal="affine", steps=1500), examples.job(LINEAR, single)
+    with jax.enable_x64():
+        bound, error = by_bound.measure(rng, job, by_bound.trained(rng, job, method)[0])
+    assert -0.5 < bound - examples.linear_posterior(data)[0] < 4 * error
+
+
 def test_an_encoder_reads_whole_groups_and_their_covariates():
     rng = np.random.default_rng(0)
     level, group = rng.normal(size=30), np.repeat(np.arange(30), [2, 3, 6] * 10)

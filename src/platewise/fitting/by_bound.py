@@ -20,7 +20,7 @@ from platewise.model.groups import Groups
 
 # Work is counted in numbers of data times particles.
 _WORK_OF_A_STEP = 2**19
-_WORK_OF_MEASURING = 1e9
+_WORK_OF_MEASURING = 2e8
 _FEWEST_IN_A_BATCH = 128
 _LEAVE_OUT = "Leave out the method to get the corrected fit."
 

@@ -85,7 +85,7 @@ def by_annealing(
 def control(
     context: Context, q: Gaussian, shadow: Array, shares: Float[Array, " points"]
 ) -> Float[Array, ""]:
-    """Return a term whose gradient has mean zero, and cancels annealing's noise where q is exact."""
+    """Return a term whose gradient has mean zero, and cancels the noise of annealing from q."""
     return jnp.sum(shares @ q.score(shadow) * context.batch.filled)
 
 

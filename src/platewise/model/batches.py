@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.model import layout
@@ -110,11 +111,19 @@ def log_joint(
 ) -> Float[Array, "particles slots"]:
     """Return log p(z, y | theta) for each particle of each group."""
     unravel = density.space.packing.unravel
-    prior = jax.vmap(density.log_prior, (-1, None, -1))
-    likelihood = jax.vmap(jax.vmap(density.log_likelihood, (-1, None, -1)), (0, None, None))
+    prior = jax.vmap(density.log_prior, -1)
+    likelihood = jax.vmap(jax.vmap(density.log_likelihood, -1), (0, None, None))
+
+    def copies(count: int) -> PyTree:
+        # With a copy of theta for each lane, `vmap` keeps the lanes last, where they vectorise.
+        return jax.tree.map(lambda x: jnp.broadcast_to(x[..., None], (*x.shape, count)), theta)
 
     def one_particle(by_slot: PyTree, by_lane: PyTree) -> Array:
-        terms = jnp.where(batch.present, likelihood(batch.rows, theta, by_lane), 0)
-        return prior(batch.covariates, theta, by_slot) + batch.to_slots(terms.sum(axis=0))
+        terms = likelihood(batch.rows, copies(len(batch.length)), by_lane)
+        totals = batch.to_slots(jnp.where(batch.present, terms, 0).sum(axis=0))
+        return prior(batch.covariates, copies(len(batch.group)), by_slot) + totals
 
+    # The first slot is always filled. A branch makes XLA store z and its gradient, which it would
+    # otherwise work out again for every row, even across an optimisation barrier.
+    z = lax.cond(batch.filled[0], lambda z: z, jnp.zeros_like, z)
     return jax.vmap(one_particle, -2)(unravel(z), unravel(batch.to_lanes(z)))

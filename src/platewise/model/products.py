@@ -58,6 +58,11 @@ def _product(left: Any, right: Any, **parameters: Any) -> list:
     common = len(left_summed) + len(left_shared)
     if math.prod(first.shape + second.shape[common:]) > _MOST_TERMS:
         return [lax.dot_general_p.bind(left, right, **parameters)]
-    terms = jnp.expand_dims(first, range(first.ndim, first.ndim + second.ndim - common))
-    terms *= jnp.expand_dims(second, range(common, first.ndim))
+    rank = first.ndim + second.ndim - common
+    terms = _widened(first, range(first.ndim, rank)) * _widened(second, range(common, first.ndim))
     return [jnp.sum(terms, axis=tuple(range(len(left_summed))), dtype=terms.dtype)]
+
+
+def _widened(array: Any, new_axes: range) -> Any:
+    # Under `vmap`, even adding no axes would move the lanes away from the last one.
+    return jnp.expand_dims(array, new_axes) if new_axes else array
