@@ -33,6 +33,8 @@ _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
 _OUTLYING = 20.0
 _HEAD_START = 16
+# Annealing's steps shrink at once when chains diverge, as Adam would be too slow to save them.
+_RETREAT = 3.0
 # A draw of z is resampled from this many particles, or annealing runs. One run ends too wide.
 _RESAMPLED = 64
 _ANNEALING_RUNS = 8
@@ -201,11 +203,12 @@ def _run(
         noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
         warmth = (1 - haste).astype(noise.z.dtype)
 
-        def objective(change: Split) -> tuple[Array, Array]:
+        def objective(change: Split) -> tuple[Array, tuple[Array, Array]]:
             moved = _joined(_moved(bound, here, change, jnp.zeros_like(haste)))
             return bound.mirrored(moved, batch, noise, len(batches.group), warmth)
 
-        gradient, value = jax.grad(objective, has_aux=True)(jax.tree.map(jnp.zeros_like, here))
+        unchanged = jax.tree.map(jnp.zeros_like, here)
+        gradient, (value, diverged) = jax.grad(objective, has_aux=True)(unchanged)
 
         def adam(gradient: PyTree, moments: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
             # A short memory forgets the huge gradients of a poor start.
@@ -220,6 +223,9 @@ def _run(
         shared_change, shared_moments = adam(gradient.shared, moments.shared, shared_rate)
         own_change, own_moments = adam(gradient.own, own_moments, rate)
         shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
+        if shared.schedule is not None:
+            retreat = _RETREAT * shared_rate * jnp.sqrt(diverged)
+            shared = shared._replace(schedule=shared.schedule.shortened(retreat))
         own, own_moments = jax.tree.map(
             lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0),
             (parameters.own, moments.own),

@@ -22,6 +22,7 @@ class Weighted(NamedTuple):
     points: Float[Array, "size particles slots"]
     log_weights: Float[Array, "particles slots"]
     surrogate: Float[Array, ""]
+    diverged: Float[Array, ""] | float = 0.0
 
     @property
     def log_mean(self) -> Float[Array, ""]:
@@ -71,22 +72,23 @@ def by_annealing(
     learned: bool,
 ) -> Weighted:
     """Anneal each group's first draw, in coordinates where its proposal is standard."""
-    end, log_weights, terms, shadow, shares = anneal(
+    end, log_weights, stable, shadow, shares = anneal(
         jnp.moveaxis(noise[:, 1:], 1, 0),
         lambda points: log_ratio(context, q, points[:, None])[0],
         noise[:, 0],
         schedule,
         step_size[:, None] * context.batch.filled[None],
     )
-    surrogate = jnp.sum(terms) + (control(context, q, shadow, shares) if learned else 0)
-    return Weighted(q.place(end[:, None]), log_weights[None], surrogate)
+    terms = log_weights + (control(context, q, shadow, shares) if learned else 0)
+    surrogate, diverged = jnp.sum(terms, where=stable), jnp.mean(~stable, dtype=terms.dtype)
+    return Weighted(q.place(end[:, None]), log_weights[None], surrogate, diverged)
 
 
 def control(
     context: Context, q: Gaussian, shadow: Array, shares: Float[Array, " points"]
-) -> Float[Array, ""]:
-    """Return a term whose gradient has mean zero, and cancels the noise of annealing from q."""
-    return jnp.sum(shares @ q.score(shadow) * context.batch.filled)
+) -> Float[Array, " slots"]:
+    """Return terms whose gradient has mean zero, and cancels the noise of annealing from q."""
+    return shares @ q.score(shadow) * context.batch.filled
 
 
 def _inner(left: PyTree, right: PyTree) -> Array:

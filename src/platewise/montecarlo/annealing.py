@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from platewise.montecarlo.hamiltonian import State, leapfrog
 
@@ -46,6 +46,9 @@ class Schedule(NamedTuple):
     def moved(self, change: "Schedule", _: Array) -> "Schedule":
         return jax.tree.map(lambda old, step: old + 0.2 * step, self, change)
 
+    def shortened(self, amount: Array) -> "Schedule":
+        return self._replace(log_step=self.log_step - amount.astype(self.log_step.dtype))
+
 
 class Annealed(NamedTuple):
     """The chains' ends and log weights, and the makings of a control variate.
@@ -53,7 +56,7 @@ class Annealed(NamedTuple):
     Attributes:
         end: The last points.
         log_weights: Their log weights.
-        surrogate: What to differentiate for those.
+        stable: False for a chain that diverged. Its weight holds, but its gradient is chaotic.
         shadow: The path that the same noise takes under q's exact flow. Every point of it is
             standard normal, and it follows the real path as closely as q does p.
         shares: What each point of a path counts for in the log weight.
@@ -61,7 +64,7 @@ class Annealed(NamedTuple):
 
     end: Points
     log_weights: Float[Array, " chains"]
-    surrogate: Float[Array, " chains"]
+    stable: Bool[Array, " chains"]
     shadow: Float[Array, "dimension points chains"]
     shares: Float[Array, " points"]
 
@@ -119,10 +122,6 @@ def anneal(
     zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
     first = State(start, totals, zeros), zeros, totals
     (end, _, work), errors = lax.scan(advance, first, inputs)
-    log_weights, lost = end.log_density - work, lax.stop_gradient(errors.sum(axis=0))
-    # A chain that diverged has a chaotic gradient. All that it can teach is a shorter step, on
-    # whose fourth power the loss depends.
-    retreat = -4 * lost * (schedule.log_step.mean() + schedule.log_step_slope / 2)
-    surrogate = jnp.where(lost > 10 + 0.02 * len(start), retreat, log_weights)
+    log_weights, stable = end.log_density - work, errors.sum(axis=0) <= 10 + 0.02 * len(start)
     shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, zeros), inputs)[1], 0, 1)
-    return Annealed(end.position, log_weights, surrogate, *lax.stop_gradient((shadow, shares)))
+    return Annealed(end.position, log_weights, stable, *lax.stop_gradient((shadow, shares)))
