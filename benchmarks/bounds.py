@@ -29,7 +29,7 @@ REGRESSIONS = [
     for pattern in ("balanced", "unbalanced")
 ]
 MOVIELENS = ["movielens 20", "movielens all"]
-SEEDS, STEPS = 3, 1500
+SEEDS, STEPS = 3, 1000
 
 
 @functools.cache
@@ -85,12 +85,13 @@ def bounds(case: str, name: str, count: int, folder: str | None) -> dict[str, An
     with jax.enable_x64():
         job = Job(densities(model, ml=False), data, None, None, Effort(), log_concave=True)
         compiling, found = train(0, 1)[0], []
-        for seed in range(SEEDS):
+        for seed in range(SEEDS - (case == "movielens all")):
             seconds, learner = train(seed, STEPS)
             value, error = minibatch.estimate_bound(
                 np.random.default_rng(seed), learner, most_draws
             )
             found.append((value, error, compiling + seconds))
+    jax.clear_caches()
     return dict(zip(("values", "errors", "seconds"), zip(*found, strict=True), strict=True))
 
 

@@ -193,15 +193,14 @@ class Bound:
         flat = jnp.concatenate([noise.theta.astype(by_draw.dtype), by_draw], axis=1)[:, :, None]
         step = warmth * jnp.exp(schedule.log_step)
         step = jnp.concatenate([step[:cut], (step[cut:, None] * batch.filled[None]).ravel()])
-        end, [value], [stable], shadow, shares = anneal(
+        end, [value], [surrogate], [stable], shadow, shares = anneal(
             flat[1:], lambda x: log_ratio(x)[0][None], flat[0], schedule, step[:, None]
         )
         position, z = log_ratio(end)[1]
-        surrogate = value
         if not isinstance(proposal, AtMode):
             centre = lax.stop_gradient(q.mean), jnp.zeros(cut)
             _, context, local = self._given(proposal, batch, *centre, z.dtype)
             of_z = jnp.swapaxes(shadow[cut:].reshape(size, slots, draws), 1, 2)
             surrogate += tightening.control(context, local, of_z, shares).sum()
-        surrogate, diverged = jnp.where(stable, surrogate, 0), jnp.where(stable, 0.0, 1.0)
+        diverged = jnp.where(stable, 0.0, 1.0)
         return Outcome(value, surrogate, position[None], z[:, None], value[None, None], diverged)

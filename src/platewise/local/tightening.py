@@ -72,15 +72,15 @@ def by_annealing(
     learned: bool,
 ) -> Weighted:
     """Anneal each group's first draw, in coordinates where its proposal is standard."""
-    end, log_weights, stable, shadow, shares = anneal(
+    end, log_weights, terms, stable, shadow, shares = anneal(
         jnp.moveaxis(noise[:, 1:], 1, 0),
         lambda points: log_ratio(context, q, points[:, None])[0],
         noise[:, 0],
         schedule,
         step_size[:, None] * context.batch.filled[None],
     )
-    terms = log_weights + (control(context, q, shadow, shares) if learned else 0)
-    surrogate, diverged = jnp.sum(terms, where=stable), jnp.mean(~stable, dtype=terms.dtype)
+    terms += control(context, q, shadow, shares) if learned else 0
+    surrogate, diverged = jnp.sum(terms), jnp.mean(~stable, dtype=terms.dtype)
     return Weighted(q.place(end[:, None]), log_weights[None], surrogate, diverged)
 
 

@@ -56,7 +56,8 @@ class Annealed(NamedTuple):
     Attributes:
         end: The last points.
         log_weights: Their log weights.
-        stable: False for a chain that diverged. Its weight holds, but its gradient is chaotic.
+        surrogate: What to differentiate for those.
+        stable: False for a chain that diverged. Its weight is still unbiased.
         shadow: The path that the same noise takes under q's exact flow. Every point of it is
             standard normal, and it follows the real path as closely as q does p.
         shares: What each point of a path counts for in the log weight.
@@ -64,6 +65,7 @@ class Annealed(NamedTuple):
 
     end: Points
     log_weights: Float[Array, " chains"]
+    surrogate: Float[Array, " chains"]
     stable: Bool[Array, " chains"]
     shadow: Float[Array, "dimension points chains"]
     shares: Float[Array, " points"]
@@ -90,7 +92,7 @@ def anneal(
         values, pull_back = jax.vjp(log_ratio, position)
         return State(position, values.astype(float), *pull_back(jnp.ones_like(values)))
 
-    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, Array]:
+    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, tuple]:
         (state, momentum, work), (fresh, beta, kept, stretch) = carried, inputs
         momentum = kept * momentum + fresh
         moved, after = leapfrog(
@@ -103,7 +105,7 @@ def anneal(
         change = after**2 - momentum**2 + moved.position**2 - state.position**2
         added = 0.5 * jnp.sum(change, axis=0)
         error = added - beta * (moved.log_density - state.log_density)
-        return (moved, after, work + added), error
+        return (moved, after, work + added), (error, moved.log_density)
 
     def rotate(phase: Array, inputs: tuple) -> tuple[Array, Array]:
         fresh, _, kept, stretch = inputs
@@ -121,7 +123,10 @@ def anneal(
     inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
     zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
     first = State(start, totals, zeros), zeros, totals
-    (end, _, work), errors = lax.scan(advance, first, inputs)
+    (end, _, work), (errors, ratios) = lax.scan(advance, first, inputs)
     log_weights, stable = end.log_density - work, errors.sum(axis=0) <= 10 + 0.02 * len(start)
+    # The gradient of a chain that diverged is chaotic, so that of its start stands in.
+    surrogate = jnp.where(stable, log_weights, ratios[0])
     shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, zeros), inputs)[1], 0, 1)
-    return Annealed(end.position, log_weights, stable, *lax.stop_gradient((shadow, shares)))
+    control = lax.stop_gradient((shadow, shares))
+    return Annealed(end.position, log_weights, surrogate, stable, *control)
