@@ -67,6 +67,17 @@ def test_a_fresh_process_summarises_and_predicts(run, fitted, folder, sleep_fit,
         np.testing.assert_allclose(found, sleep_fit.predict(sleepstudy), rtol=1e-6)
 
 
+def test_a_method_reports_a_bound_and_its_fit_can_be_saved(run, fitted):
+    options = ["--method", "local-iw", "--proposal", "laplace", "--batch-size", "6", "--json"]
+    found = json.loads(
+        run("fit", "sleep.csv", "--formula", FORMULA, *options, "--out", "b.pw").stdout
+    )
+    assert found["inference"] == "variational"
+    # All that the bound loses here is the divergence of a Gaussian from theta's posterior.
+    assert -1 < found["bound"] - fitted["log_evidence"] < 4 * found["monte_carlo_error"]
+    assert json.loads(run("summary", "b.pw", "--json").stdout) == found
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -77,6 +88,11 @@ def test_a_fresh_process_summarises_and_predicts(run, fitted, folder, sleep_fit,
         (["fit", "sleep.csv", "--formula", FORMULA, "--family", "poisson"], "whole number"),
         (["fit", "sleep.csv", "--formula", FORMULA, "--out", "sleep.csv"], "is an input"),
         (["fit", "sleep.csv", "--formula", FORMULA, "--out", "absent/fit.pw"], "Cannot write"),
+        (["fit", "sleep.csv", "--formula", FORMULA, "--steps", "9"], "needs a --method"),
+        (
+            ["fit", "sleep.csv", "--formula", FORMULA, "--method=global-iw", "--batch-size=4"],
+            "minibatches",
+        ),
         (["predict", "fit.pw", "sleep.csv", "--out", "out.xlsx"], ".csv or .parquet"),
         (["summary", "sleep.csv"], "not a platewise fit"),
     ],

@@ -128,11 +128,11 @@ def _log_evidence(
     """Bridge from the surrogate to a proposal of known volume, and add its gap from the truth."""
     u = model.standardise(draws)
     proposal = skewed.symmetric(u.mean(axis=0), np.cov(u.T))
-    ratios = [
+    inside, outside = (
         model.at(points).log_density - skewed.log_density(proposal, points)
         for points in (u, skewed.sample(rng, proposal, len(u)))
-    ]
-    volume, error = weights.bridge_log_normaliser(*ratios, len(u) / 2)
+    )
+    volume, error = weights.bridge_log_normaliser(inside, outside, len(u) / 2)
     gaps = (values - model.at(model.standardise(swept)).log_density).reshape(-1, _SHARING * 3 // 4)
     by_set = np.array([weights.log_mean_exp(each) for each in gaps])
     error = math.hypot(error, by_set.std(ddof=1) / math.sqrt(len(by_set)))

@@ -40,7 +40,7 @@ def _evaluate(*arguments: Any, jaxpr: Any, **_: Any) -> list:
         return equation if function is None else equation.replace(primitive=_Substitute(function))
 
     changed = jaxpr.jaxpr.replace(eqns=[rewritten(equation) for equation in jaxpr.eqns])
-    return jax.core.eval_jaxpr(changed, jaxpr.consts, *arguments)
+    return core.jaxpr_as_fun(core.ClosedJaxpr(changed, jaxpr.consts))(*arguments)
 
 
 def _product(left: Any, right: Any, **parameters: Any) -> list:
