@@ -85,7 +85,7 @@ def bounds(case: str, name: str, count: int, folder: str | None) -> dict[str, An
     with jax.enable_x64():
         job = Job(densities(model, ml=False), data, None, None, Effort(), log_concave=True)
         compiling, found = train(0, 1)[0], []
-        for seed in range(SEEDS - (case == "movielens all")):
+        for seed in range(SEEDS if len(data.sizes) <= 100 else SEEDS - 1):
             seconds, learner = train(seed, STEPS)
             value, error = minibatch.estimate_bound(
                 np.random.default_rng(seed), learner, most_draws

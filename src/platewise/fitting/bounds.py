@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
         positions: Theta, for each particle or for all.
         z: The particles.
         log_weights: Their log weights, for each slot or for all.
-        diverged: The share of annealing's chains that diverged.
+        refused: The share of annealing's chains in which a step was refused.
     """
 
     value: Float[Array, ""]
@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
     positions: Float[Array, "#particles theta"]
     z: Float[Array, "size particles slots"]
     log_weights: Float[Array, "particles #slots"]
-    diverged: Float[Array, ""] | float = 0.0
+    refused: Float[Array, ""] | float = 0.0
 
 
 @jax.tree_util.register_dataclass
@@ -97,14 +97,14 @@ class Bound:
     def mirrored(
         self, parameters: Parameters, batch: Batch, noise: Noise, weight: Any, warmth: Any
     ) -> tuple[Array, tuple[Array, Any]]:
-        """Return the surrogate, with the value and `diverged`. A local bound also reflects theta.
+        """Return the surrogate, with the value and `refused`. A local bound also reflects theta.
 
         The pair cancels the batch's own noise from the gradient of q(theta)'s scale. Sharing the
         draws of z cancels theirs too, but a group's own parameters gain more from new ones.
         """
         if not self.method.local:
             outcome = self(parameters, batch, noise, weight, warmth)
-            return outcome.surrogate, (outcome.value, outcome.diverged)
+            return outcome.surrogate, (outcome.value, outcome.refused)
         reflect = isinstance(parameters.proposal, Learned) and self.spread == 1
 
         def draw(sign: Array) -> Outcome:
@@ -112,7 +112,7 @@ class Bound:
             return self(parameters, batch, Noise(noise.theta * sign, z), weight, warmth)
 
         pair = jax.vmap(draw)(jnp.array([1.0, -1.0]))
-        return pair.surrogate.mean(), (pair.value.mean(), jnp.mean(pair.diverged))
+        return pair.surrogate.mean(), (pair.value.mean(), jnp.mean(pair.refused))
 
     def _given(
         self, proposal: Any, batch: Batch, position: Array, standard: Array, dtype: Any
@@ -143,7 +143,7 @@ class Bound:
         entropy = -log_standard_normal(q.standardise(position))
         surrogate = log_prior + self.spread**2 * entropy + weight * groups.surrogate
         particles = position[None], groups.points, groups.log_weights
-        return Outcome(value, surrogate, *particles, groups.diverged)
+        return Outcome(value, surrogate, *particles, groups.refused)
 
     def log_ratio(
         self, parameters: Parameters, batch: Batch, standard: Array, points: Array
@@ -193,7 +193,7 @@ class Bound:
         flat = jnp.concatenate([noise.theta.astype(by_draw.dtype), by_draw], axis=1)[:, :, None]
         step = warmth * jnp.exp(schedule.log_step)
         step = jnp.concatenate([step[:cut], (step[cut:, None] * batch.filled[None]).ravel()])
-        end, [value], [surrogate], [stable], shadow, shares = anneal(
+        end, [value], [surrogate], refused, shadow, shares = anneal(
             flat[1:], lambda x: log_ratio(x)[0][None], flat[0], schedule, step[:, None]
         )
         position, z = log_ratio(end)[1]
@@ -202,5 +202,4 @@ class Bound:
             _, context, local = self._given(proposal, batch, *centre, z.dtype)
             of_z = jnp.swapaxes(shadow[cut:].reshape(size, slots, draws), 1, 2)
             surrogate += tightening.control(context, local, of_z, shares).sum()
-        diverged = jnp.where(stable, 0.0, 1.0)
-        return Outcome(value, surrogate, position[None], z[:, None], value[None, None], diverged)
+        return Outcome(value, surrogate, position[None], z[:, None], value[None, None], refused)

@@ -33,7 +33,7 @@ _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
 _OUTLYING = 20.0
 _HEAD_START = 16
-# Annealing's steps shrink at once when chains diverge, as Adam would be too slow to save them.
+# No gradient tells of annealing's refused steps, so their share shortens the steps directly.
 _RETREAT = 3.0
 # A draw of z is resampled from this many particles, or annealing runs. One run ends too wide.
 _RESAMPLED = 64
@@ -208,7 +208,7 @@ def _run(
             return bound.mirrored(moved, batch, noise, len(batches.group), warmth)
 
         unchanged = jax.tree.map(jnp.zeros_like, here)
-        gradient, (value, diverged) = jax.grad(objective, has_aux=True)(unchanged)
+        gradient, (value, refused) = jax.grad(objective, has_aux=True)(unchanged)
 
         def adam(gradient: PyTree, moments: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
             # A short memory forgets the huge gradients of a poor start.
@@ -224,7 +224,7 @@ def _run(
         own_change, own_moments = adam(gradient.own, own_moments, rate)
         shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
         if shared.schedule is not None:
-            retreat = _RETREAT * shared_rate * jnp.sqrt(diverged)
+            retreat = _RETREAT * shared_rate * refused
             shared = shared._replace(schedule=shared.schedule.shortened(retreat))
         own, own_moments = jax.tree.map(
             lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0),

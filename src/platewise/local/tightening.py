@@ -22,7 +22,7 @@ class Weighted(NamedTuple):
     points: Float[Array, "size particles slots"]
     log_weights: Float[Array, "particles slots"]
     surrogate: Float[Array, ""]
-    diverged: Float[Array, ""] | float = 0.0
+    refused: Float[Array, ""] | float = 0.0
 
     @property
     def log_mean(self) -> Float[Array, ""]:
@@ -72,16 +72,15 @@ def by_annealing(
     learned: bool,
 ) -> Weighted:
     """Anneal each group's first draw, in coordinates where its proposal is standard."""
-    end, log_weights, terms, stable, shadow, shares = anneal(
+    end, log_weights, terms, refused, shadow, shares = anneal(
         jnp.moveaxis(noise[:, 1:], 1, 0),
         lambda points: log_ratio(context, q, points[:, None])[0],
         noise[:, 0],
         schedule,
         step_size[:, None] * context.batch.filled[None],
     )
-    terms += control(context, q, shadow, shares) if learned else 0
-    surrogate, diverged = jnp.sum(terms), jnp.mean(~stable, dtype=terms.dtype)
-    return Weighted(q.place(end[:, None]), log_weights[None], surrogate, diverged)
+    surrogate = jnp.sum(terms + (control(context, q, shadow, shares) if learned else 0))
+    return Weighted(q.place(end[:, None]), log_weights[None], surrogate, refused)
 
 
 def control(

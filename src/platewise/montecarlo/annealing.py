@@ -1,9 +1,13 @@
 """Uncorrected Hamiltonian annealing, from a standard normal q to a target p.
 
 Each step refreshes some of the momentum, and takes one leapfrog step on q^(1 - beta) p^beta
-with no accept test, so the weight is differentiable. It is unbiased for the target's
+with no Metropolis test, so the weight is differentiable. It is unbiased for the target's
 normaliser whatever the schedule (Geffner and Domke, "MCMC Variational Inference via Uncorrected
 Hamiltonian Annealing").
+
+A step with a large error of energy, of either sign, is refused, and the momentum is reversed. The
+step back has the opposite error, so the map is still one to one and keeps volume, and the weight
+is still unbiased. Without that, a rare unstable run would cost more than annealing gains.
 """
 
 from collections.abc import Callable
@@ -13,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from platewise.montecarlo.hamiltonian import State, leapfrog
 
@@ -21,6 +25,7 @@ Points = Float[Array, "dimension chains"]
 
 # Any force leaves the weight unbiased. A bounded one keeps unstable steps from exploding.
 _FORCE = 10.0
+_MOST_ERROR = 3.0
 
 
 class Schedule(NamedTuple):
@@ -57,7 +62,7 @@ class Annealed(NamedTuple):
         end: The last points.
         log_weights: Their log weights.
         surrogate: What to differentiate for those.
-        stable: False for a chain that diverged. Its weight is still unbiased.
+        refused: The share of chains in which a step was refused.
         shadow: The path that the same noise takes under q's exact flow. Every point of it is
             standard normal, and it follows the real path as closely as q does p.
         shares: What each point of a path counts for in the log weight.
@@ -66,7 +71,7 @@ class Annealed(NamedTuple):
     end: Points
     log_weights: Float[Array, " chains"]
     surrogate: Float[Array, " chains"]
-    stable: Bool[Array, " chains"]
+    refused: Float[Array, ""]
     shadow: Float[Array, "dimension points chains"]
     shares: Float[Array, " points"]
 
@@ -105,7 +110,13 @@ def anneal(
         change = after**2 - momentum**2 + moved.position**2 - state.position**2
         added = 0.5 * jnp.sum(change, axis=0)
         error = added - beta * (moved.log_density - state.log_density)
-        return (moved, after, work + added), (error, moved.log_density)
+        taken = (jnp.abs(error) < _MOST_ERROR + len(start) / 20) | (stretch == 0)
+        carried = jax.tree.map(
+            lambda new, old: jnp.where(jnp.broadcast_to(taken, new.shape), new, old),
+            (moved, after, work + added),
+            (state, -momentum, work),
+        )
+        return carried, (taken, moved.log_density)
 
     def rotate(phase: Array, inputs: tuple) -> tuple[Array, Array]:
         fresh, _, kept, stretch = inputs
@@ -123,10 +134,10 @@ def anneal(
     inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
     zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
     first = State(start, totals, zeros), zeros, totals
-    (end, _, work), (errors, ratios) = lax.scan(advance, first, inputs)
-    log_weights, stable = end.log_density - work, errors.sum(axis=0) <= 10 + 0.02 * len(start)
-    # The gradient of a chain that diverged is chaotic, so that of its start stands in.
-    surrogate = jnp.where(stable, log_weights, ratios[0])
+    (end, _, work), (taken, ratios) = lax.scan(advance, first, inputs)
+    log_weights, refused = end.log_density - work, ~taken.all(axis=0)
+    # An unstable run has a chaotic gradient, so that of its start stands in.
+    surrogate = jnp.where(refused, ratios[0], log_weights)
     shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, zeros), inputs)[1], 0, 1)
     control = lax.stop_gradient((shadow, shares))
-    return Annealed(end.position, log_weights, surrogate, stable, *control)
+    return Annealed(end.position, log_weights, surrogate, refused.mean(dtype=start.dtype), *control)
