@@ -128,14 +128,44 @@ def test_both_drivers_reach_the_same_maximum(method):
     ],
     ids=lambda each: f"{each.name}-{each.proposal}",
 )
-def test_draws_of_z_follow_their_posterior_given_theta_in_old_and_new_groups(method):
+def test_a_bounds_own_draws_of_z_follow_their_posterior_in_old_and_new_groups(method, monkeypatch):
+    monkeypatch.setattr("platewise.fitting.job._MOST_LAPLACE_SIZE", 0)
     data, new = examples.linear_data([1, 2, 3] * 2), examples.linear_data([2, 1], seed=1)
     result = engine.run(LINEAR, data, method=method)
+    assert "too large to check" in result.problems[-1].cause
     for groups, argument in ((data, None), (new, new)):
         z = result.local_draws(0, 2000, argument)
         # Nothing corrects the end of a global annealing run, so it gets twice the tolerance.
         trusted = 500 if isinstance(method, pw.GlobalAIS) else 2000
         examples.assert_standard(examples.linear_residuals(groups, result.draws[:2000], z), trusted)
+
+
+def test_the_elbo_draws_a_correlated_z_from_its_true_posterior():
+    data = examples.linear_data([8] * 5)
+    data = pw.Groups(data.rows | {"x": data.rows["x"] @ [[1, 1], [0.1, -0.1]]}, data.group)
+    result = engine.run(LINEAR, data, method=pw.ELBO(steps=400))
+    z = result.local_draws(0, 2000)
+    examples.assert_standard(examples.linear_residuals(data, result.draws[:2000], z))
+
+
+def test_an_error_that_is_spread_over_many_parameters_turns_the_verdict():
+    rng, size, groups = np.random.default_rng(0), 60, 20
+    level, group = np.tile(np.arange(size), groups), np.repeat(np.arange(groups), size)
+    y = 2 * rng.normal(size=groups)[group] + rng.normal(size=len(group))
+    model = pw.Hierarchy(
+        global_start=np.zeros(size),
+        local_start=0.0,
+        global_prior=lambda theta: norm.logpdf(theta, 0, 10).sum(),
+        local_prior=lambda z, theta: norm.logpdf(z, 0, 2),
+        row_likelihood=lambda row, z, theta: norm.logpdf(row["y"], theta[row["level"]] + z),
+    )
+    data = pw.Groups({"y": y, "level": level}, group)
+    result = engine.run(model, data, method=pw.ELBO(steps=1000))
+    # The mean of the levels has a true sd of about 2 / sqrt(groups).
+    assert result.draws.mean(axis=1).std() < 0.2 * 2 / np.sqrt(groups)
+    assert [
+        each.severity for each in result.problems if "fitted sd" in each.cause
+    ] == ["unreliable"]
 
 
 @pytest.mark.parametrize("kind", [pw.LocalAIS, pw.GlobalAIS])

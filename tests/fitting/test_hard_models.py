@@ -12,6 +12,8 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.fitting import engine
+from platewise.fitting.peak import Effort
+from platewise.fitting.verdict import verdict
 
 Z = np.sinh(np.linspace(-5, 5, 4001)) * 3
 MEANS = np.linspace(-2.5, 2.5, 501)
@@ -114,3 +116,17 @@ def test_a_large_z_goes_to_joint_chains_and_matches_the_exact_posterior():
     for rows, new in ((y, None), (y[:2] + 1, pw.Groups(y[:2] + 1, np.arange(2)))):
         centred = result.local_draws(0, 1000, new) - (rows.T + result.draws[:1000, :, None]) / 2
         examples.assert_standard(np.sqrt(2) * centred.reshape(1000, -1), 500)
+
+
+def test_joint_chains_do_not_say_ok_of_one_mode_out_of_two():
+    y = np.random.default_rng(0).normal(4, 0.3, (3, 33))
+    model = pw.Hierarchy(
+        global_start=0.0,
+        local_start=np.full(33, 0.5),
+        global_prior=norm.logpdf,
+        local_prior=lambda z, theta: norm.logpdf(z, 0, 3 * jnp.exp(theta)).sum(),
+        row_likelihood=lambda y, z, theta: norm.logpdf(y, z.at[0].set(z[0] ** 2), 0.3).sum(),
+    )
+    result = engine.run(model, pw.Groups(y, np.arange(3)), effort=Effort(chain_iterations=256))
+    assert (result.tier, verdict(result.problems)) == ("joint", "unreliable")
+    assert np.ptp(np.sign(result.local_draws(0, 1000)[:, 0]), axis=0).all()

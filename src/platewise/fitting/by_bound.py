@@ -7,7 +7,7 @@ import math
 import jax
 import numpy as np
 
-from platewise.fitting import correction, minibatch, newton, peak, probes, scouting
+from platewise.fitting import correction, latents, minibatch, newton, peak, probes, scouting
 from platewise.fitting.job import Job
 from platewise.fitting.learner import Learner, Split
 from platewise.fitting.marginal import Marginal, Positions, Vector
@@ -60,23 +60,28 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     problems = [Problem("caution", cause, _LEAVE_OUT)] if failed else []
     if target is None:
         cause = "z is too large to check the bound's answer against the true posterior."
-        sweeps, problems = None, [*problems, Problem("caution", cause, _LEAVE_OUT)]
+        sweeps, of_theta, of_z = None, [], [Problem("caution", cause, _LEAVE_OUT)]
     else:
-        sweeps, shape, more = _judge(rng, job, target, centre, shape)
-        problems += more
+        sweeps, shape, of_theta, of_z = _judge(rng, job, target, centre, shape)
     draws = correction.gaussian_draws(rng, centre, shape) if draws is None else draws
+    # Nothing checks the bound's own particles, which may miss a mode or a correlation.
+    if sweeps is None or of_z:
+        draw_locals = functools.partial(local_draws, job, learner, draws, joint)
+    else:
+        count = sweeps.particles.number
+        draw_locals = functools.partial(latents.resampled, sweeps.target, draws, count)
     return Result(
         job.model,
         centre,
         shape,
         draws,
-        functools.partial(local_draws, job, learner, draws, joint),
+        draw_locals,
         "bound",
         bound,
         error,
         "maximum" if job.ml else "variational",
         {"particles": method.particles, "steps": training.steps},
-        problems,
+        problems + of_theta + of_z,
         sweeps,
     )
 
@@ -107,6 +112,10 @@ def _for_new_groups(rng: np.random.Generator, job: Job, old: Learner) -> Learner
     if not method.local:
         method = LocalIW(method.particles, proposal=method.proposal, covariance=method.covariance)
         shared = shared._replace(schedule=None)
+    if method.proposal == "amortised":
+        # The encoder may never have seen groups like these.
+        method = dataclasses.replace(method, proposal="diagonal")
+        shared = shared._replace(proposal=None)
     learner = _learner(rng, job, method)
     shared = jax.tree.map(np.array, shared)
     rest = jax.tree.map(lambda leaf: leaf.astype(job.data.dtype), shared._replace(q=None))
@@ -134,28 +143,36 @@ def _learner(rng: np.random.Generator, job: Job, method: Method) -> Learner:
 
 def _judge(
     rng: np.random.Generator, job: Job, target: Marginal, centre: Vector, shape: Curvature
-) -> tuple[Sweeps, Curvature, list[Problem]]:
-    """Compare the answer with the marginal density, which also gives a maximum its curvature."""
-    target, count, problems = target.during("Checking the answer"), peak.first_count(target), []
+) -> tuple[Sweeps, Curvature, list[Problem], list[Problem]]:
+    """Compare the answer with the marginal density, which also gives a maximum its curvature.
+
+    The problems are those of theta, and then those of the sweeps' own particles.
+    """
+    target, count, local = target.during("Checking the answer"), peak.first_count(target), []
     if not job.log_concave:
-        target, problems = scouting.adapt(rng, target, centre)
+        target, local = scouting.adapt(rng, target, centre)
     particles = peak.fresh(rng, 4 * count)
     here = target.sweep(centre, particles)
     if here.value == -np.inf:
         cause = "The density cannot be computed at the bound's optimum."
-        return Sweeps(target, particles), shape, [Problem("unreliable", cause, _LEAVE_OUT)]
+        return Sweeps(target, particles), shape, [], [Problem("unreliable", cause, _LEAVE_OUT)]
     target.settle(here)
     modest = dataclasses.replace(job.effort, particles=min(job.effort.particles, 16 * count))
-    height, local = peak.measure(rng, target, centre, count, modest, slack=4)
+    height, poor = peak.measure(rng, target, centre, count, modest, slack=4)
     if job.ml:
         shape = newton.curvature(target, centre, particles, shape)
         bias = shape.distance(here.gradient)
-        problems += probes.check_standard_errors(target, centre, height.value, shape, particles)
+        problems = probes.check_standard_errors(target, centre, height.value, shape, particles)
     else:
-        found = probes.probe(rng, target, centre, shape, peak.fresh(rng, count))
+        few = peak.fresh(rng, count)
+        found = probes.probe(rng, target, centre, shape, few)
         bias = float(np.abs(here.gradient @ shape.root + found.shift).max())
         cause = "The posterior of the global parameters is not the Gaussian that was fitted."
-        problems += graded(found.spread, 0.25, 1, cause, _LEAVE_OUT)
+        problems = graded(found.spread, 0.25, 1, cause, _LEAVE_OUT)
+        ratio = probes.width_ratio(target, centre, shape, few, found)
+        cause = f"In one direction, the fitted sd is {ratio:.2g} times the true one."
+        problems += graded(max(ratio, 1 / ratio), 1.2, 2, cause, _LEAVE_OUT)
     cause = f"The bound's optimum is at least {bias:.2g} sd from the true answer."
     step = "Use more particles, or leave out the method to get the corrected fit."
-    return Sweeps(target, particles), shape, problems + local + graded(bias, 0.25, 0.5, cause, step)
+    problems += graded(bias, 0.25, 0.5, cause, step)
+    return Sweeps(target, particles), shape, problems, local + poor

@@ -69,11 +69,9 @@ def _sample(
     rng: np.random.Generator, job: Job, learner: Learner, acceptance: float
 ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
     target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
-    cut, total = len(job.model.global_start), len(job.model.local_start) * len(job.data.sizes)
-    thinning, watched = (
-        min(math.ceil(total / _MOST_UNTHINNED), 8),
-        rng.permutation(total)[:_WATCHED],
-    )
+    total = len(job.model.local_start) * len(job.data.sizes)
+    thinning = min(math.ceil(total / _MOST_UNTHINNED), 8)
+    watched = rng.permutation(total)[:_WATCHED]
 
     def each_chain(program: Any, states: list, option: float) -> list:
         def run(task: tuple) -> Any:
@@ -84,7 +82,7 @@ def _sample(
             in_parallel(run, list(zip(rng.integers(2**63, size=_CHAINS), states, strict=True)))
         )
 
-    states = each_chain(_warm_up, list(rng.standard_normal((_CHAINS, cut + total))), acceptance)
+    states = each_chain(_warm_up, _starts(rng, target), acceptance)
     segments, most = [], 2 * job.effort.chain_iterations
     while True:
         if job.progress is not None:
@@ -93,13 +91,35 @@ def _sample(
         segments.append([np.stack(each, axis=1) for each in zip(*outputs, strict=True)])
         positions, z, divergent = map(np.concatenate, zip(*segments, strict=True))
         r_hat, size = hamiltonian.mixing(positions)
-        # A few coordinates of z among many can look worse by chance.
-        r_hat = max(
-            r_hat, hamiltonian.mixing(z.reshape(len(z), _CHAINS, -1)[..., watched])[0] - 0.02
-        )
+        r_hat = max(r_hat, _r_hat_of_z(z.reshape(len(z), _CHAINS, -1), watched))
         if (r_hat <= 1.02 and size >= _WANTED) or len(positions) >= most:
             run = {"r_hat": r_hat, "effective_draws": size, "divergent": float(divergent.mean())}
             return np.concatenate(positions), np.concatenate(z), run
+
+
+def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:
+    """Start at the proposal, but one chain at each z's reflection and one at another group's z.
+
+    Chains that all start in one mode agree with each other, whatever they have missed.
+    """
+    _, (q, _, proposal), _ = target
+    cut, (mean, root) = len(q.mean), map(np.asarray, proposal.at(np.zeros(len(q.mean))))
+    starts = rng.standard_normal((_CHAINS, cut + mean.size))
+    for start, z in zip(starts, (-mean, np.roll(mean, 1, axis=1)), strict=False):
+        if root.ndim == 2:
+            points = (z - mean) / root
+        else:
+            points = np.linalg.solve(root.T, (z - mean).T[:, :, None])[:, :, 0].T
+        moved = start + np.r_[np.zeros(cut), points.ravel()]
+        if np.isfinite(jit(_log_density)(target, moved)):
+            start[:] = moved
+    return list(starts)
+
+
+def _r_hat_of_z(z: np.ndarray, watched: np.ndarray) -> float:
+    """Allow for the few among many that look worse by chance, but not for chains far apart."""
+    apart = np.max(z.mean(axis=0).var(axis=0, ddof=1) / (z.var(axis=0).mean(axis=0) + 1e-30))
+    return max(hamiltonian.mixing(z[..., watched])[0] - 0.02, math.sqrt(1 + apart) * (apart > 1))
 
 
 def _placed(target: Target, flat: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -60,6 +60,20 @@ def probe(
     return Probes(log_weights[1:], (slopes - slopes[0] + points)[1:])
 
 
+def width_ratio(
+    target: Marginal, centre: Vector, shape: Curvature, particles: Particles, found: Probes
+) -> float:
+    """Return the Gaussian's sd over the true one, in the direction where they differ most.
+
+    An error in one direction can be spread too thinly over the coordinates for `spread` to show.
+    """
+    there, back = np.split(found.residuals, 2)
+    direction = np.linalg.svd(np.nan_to_num(there - back), full_matrices=False)[2][0]
+    step = shape.root @ direction
+    slopes = target.evaluate(centre + np.array([-step, step]), particles, gradient=True)[1]
+    return math.sqrt(max((slopes[0] - slopes[1]) @ step / 2, 1e-6))
+
+
 def check_standard_errors(
     target: Marginal,
     centre: Vector,

@@ -217,7 +217,7 @@ def _check_rows(leaves: dict[str, Any], index: str, rows: list[str]) -> None:
             "Number the groups with numpy.unique(labels, return_inverse=True)."
         )
     if not len(group):
-        raise DataError("The data have no rows.")
+        raise DataError("The data have no rows. At least one of the groups must have one.")
     for name in rows:
         if not _is_array(leaves[name]):
             raise DataError(f"{name!r} is named in rows, so it must be an array of numbers.")

@@ -91,9 +91,12 @@ class Learned(NamedTuple):
         return Learned(mean, np.full_like(mean, math.log(FIRST_SCALE)), below, slope)
 
     def given(self, context: Context) -> Gaussian:
+        return self.at(context.standard)
+
+    def at(self, standard: Array | np.ndarray) -> Gaussian:
         mean, root = self.mean, jnp.exp(self.log_scale)
         if self.slope is not None:
-            mean += jnp.sum(self.slope * context.standard[None, :, None], axis=1)
+            mean += jnp.sum(self.slope * standard[None, :, None], axis=1)
         if self.below is not None:
             lower = np.tri(len(mean), k=-1, dtype=bool)[:, :, None]
             root = jnp.where(lower, self.below, matrices.identity(self.below)) * root[None]
