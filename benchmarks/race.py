@@ -1,17 +1,19 @@
 """Race platewise against its peers, as whole processes, with accuracy beside every time.
 
-    uv run --group benchmarks python benchmarks/race.py [PANEL ...] [--no-peers]
+    uv run --group benchmarks python benchmarks/race.py [PANEL ...] [--no-peers] [--patience N]
 
 glmmTMB needs R with the packages glmmTMB, data.table and jsonlite, and is skipped without it.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -20,7 +22,7 @@ from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 REPEATS = 3
-NODES = {1: 21, 2: 13, 3: 9, 4: 9}
+NODES = {1: 21, 2: 13, 3: 9, 4: 7}
 PEERS = ("mixedlm", "glmmTMB")
 LIBRARY = """
 import json, sys, platewise
@@ -33,18 +35,24 @@ class Run(NamedTuple):
     seconds: float
     megabytes: float
     answer: dict[str, Any] | None
+    stopped: bool
 
 
-def timed(command: list[str]) -> Run:
-    """Run a command with an empty compilation cache."""
+def timed(command: list[str], limit: float = math.inf) -> Run:
+    """Run a command with an empty compilation cache, for at most `limit` seconds."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
         environment = os.environ | {"XDG_CACHE_HOME": cache}
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=output, env=environment)
+        timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), process.kill)
+        timer.daemon = True
+        timer.start()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
+        timer.cancel()
         output.seek(0)
-        return Run(seconds, usage.ru_maxrss / 1024, None if status else json.load(output))
+        answer = None if status else json.load(output)
+        return Run(seconds, usage.ru_maxrss / 1024, answer, seconds >= limit)
 
 
 def elsewhere(function: Any, *arguments: Any) -> Any:
@@ -90,7 +98,7 @@ def accuracy(answer: dict[str, Any], truth: tuple[list[float], list[float], floa
     return [*cells, f"{max(abs(ratio - 1) for ratio in ratios):.1%}", gap, answer["verdict"]]
 
 
-def race(name: str, path: str, *, with_peers: bool) -> None:
+def race(name: str, path: str, *, with_peers: bool, patience: float) -> None:
     formula, family, rows = elsewhere(write_panel, name, path)
     python, ours = sys.executable, ["-m", "platewise", "fit", path, "--json"]
     ours += ["--formula", formula, "--family", family]
@@ -109,8 +117,10 @@ def race(name: str, path: str, *, with_peers: bool) -> None:
     runs: dict[str, list[Run]] = {tool: [] for tool in mine}
     waiting = list(peers.items()) if with_peers else []
     for _ in range(REPEATS):
-        for tool, command in [*mine.items(), *waiting[:1]]:
-            runs.setdefault(tool, []).append(timed(command))
+        for tool, command in mine.items():
+            runs[tool].append(timed(command))
+        for tool, command in waiting[:1]:
+            runs[tool] = [timed(command, patience * runs["platewise `--ml`"][-1].seconds)]
         waiting = waiting[1:]
     middle = {
         tool: sorted(each, key=lambda run: run.seconds)[len(each) // 2]
@@ -120,16 +130,18 @@ def race(name: str, path: str, *, with_peers: bool) -> None:
     if first is None:
         raise SystemExit(f"platewise failed on {name}.")
     truth = elsewhere(by_quadrature, name, reported(first, "estimate"))
-    fastest = min(
-        (middle[t].seconds for t in PEERS if t in middle and middle[t].answer), default=None
-    )
+    rivals = [middle[tool] for tool in PEERS if tool in middle]
+    fastest = min((run for run in rivals if run.answer or run.stopped), default=None)
 
     print(f"\n### {name}\n\n{rows:,} rows, {family}, `{formula}`\n")
     print("| Tool | Seconds | Speed | MB | Error | sd error | log L error | Verdict |")
     print("|---" * 8 + "|")
     for tool, run in middle.items():
-        speed = f"{fastest / run.seconds:.1f}x" if fastest else ""
-        cells = accuracy(run.answer, truth) if run.answer else ["failed", "", "", ""]
+        speed = ""
+        if fastest and run.answer:
+            speed = f"{'over ' * fastest.stopped}{fastest.seconds / run.seconds:.1f}x"
+        absent = ["stopped" if run.stopped else "failed", "", "", ""]
+        cells = accuracy(run.answer, truth) if run.answer else absent
         cells = [tool, f"{run.seconds:.1f}", speed, f"{run.megabytes:.0f}", *cells]
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -140,9 +152,17 @@ if __name__ == "__main__":
     )
     parser.add_argument("panels", nargs="*", help="names from panels.py (default: all)")
     parser.add_argument("--no-peers", action="store_true", help="time platewise alone")
+    parser.add_argument(
+        "--patience", type=float, default=math.inf, help="stop a peer at this many times our time"
+    )
     options = parser.parse_args()
     from panels import PANELS
 
     with tempfile.TemporaryDirectory() as folder:
         for panel_name in options.panels or PANELS:
-            race(panel_name, f"{folder}/panel.csv", with_peers=not options.no_peers)
+            race(
+                panel_name,
+                f"{folder}/panel.csv",
+                with_peers=not options.no_peers,
+                patience=options.patience,
+            )

@@ -163,9 +163,9 @@ def test_an_error_that_is_spread_over_many_parameters_turns_the_verdict():
     result = engine.run(model, data, method=pw.ELBO(steps=1000))
     # The mean of the levels has a true sd of about 2 / sqrt(groups).
     assert result.draws.mean(axis=1).std() < 0.2 * 2 / np.sqrt(groups)
-    assert [
-        each.severity for each in result.problems if "fitted sd" in each.cause
-    ] == ["unreliable"]
+    assert [each.severity for each in result.problems if "fitted sd" in each.cause] == [
+        "unreliable"
+    ]
 
 
 @pytest.mark.parametrize("kind", [pw.LocalAIS, pw.GlobalAIS])
