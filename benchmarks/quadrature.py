@@ -29,23 +29,26 @@ class Maximum(NamedTuple):
     log_likelihood: float
 
 
-def maximise(problem: Problem, family: str, start: np.ndarray, nodes: int) -> Maximum:
-    """Take Newton steps from a nearby start. The Hessian makes do with at most 2,500 nodes."""
+def maximise(
+    problem: Problem, family: str, start: np.ndarray, nodes: int, hessian_nodes: int | None = None
+) -> Maximum:
+    """Take Newton steps from a nearby start. The Hessian may make do with fewer nodes an axis."""
     theta, size = np.asarray(start, float), problem.z.shape[1]
+    fine, coarse, moved = _rule(nodes, size), _rule(hessian_nodes or nodes, size), np.inf
     with jax.enable_x64():
         for _ in range(10):
             placement = _place(problem, family, theta)
-            fine, coarse = _rule(nodes, size), _rule(min(nodes, round(2500 ** (1 / size))), size)
             value, gradient = _integrate(theta, problem, placement, fine, family)
-            nearby = theta + np.vstack([0 * theta, 1e-6 * np.eye(len(theta))])
-            slopes = np.array(
-                [_integrate(t, problem, placement, coarse, family)[1] for t in nearby]
-            )
-            hessian = (slopes[1:] - slopes[0]) / 1e-6
-            covariance = np.linalg.inv(-(hessian + hessian.T) / 2)
+            if moved > 0.25:
+                nearby = theta + np.vstack([0 * theta, 1e-6 * np.eye(len(theta))])
+                slopes = np.array(
+                    [_integrate(t, problem, placement, coarse, family)[1] for t in nearby]
+                )
+                hessian = (slopes[1:] - slopes[0]) / 1e-6
+                covariance = np.linalg.inv(-(hessian + hessian.T) / 2)
             step, errors = covariance @ np.asarray(gradient), np.sqrt(np.diag(covariance))
-            theta = theta + step
-            if np.abs(step / errors).max() < 0.05:
+            theta, moved = theta + step, np.abs(step / errors).max()
+            if moved < 0.05:
                 constant = -gammaln(problem.y + 1).sum()
                 return Maximum(theta, errors, float(value + gradient @ step / 2 + constant))
     raise RuntimeError("Quadrature did not converge from this start.")

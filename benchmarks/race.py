@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 REPEATS = 3
-NODES = {1: 21, 2: 13, 3: 9, 4: 7}
+# By the number of effects: the nodes an axis, and those for the Hessian.
+NODES = {1: (21, 21), 2: (13, 13), 3: (9, 6), 4: (7, 5)}
 PEERS = ("mixedlm", "glmmTMB")
 LIBRARY = """
 import json, sys, platewise
@@ -78,7 +79,7 @@ def by_quadrature(name: str, start: list[float]) -> tuple[list[float], list[floa
     panel, table = PANELS[name], PANELS[name].simulate()
     x, size = np.column_stack([np.ones(len(table)), table[list(PREDICTORS)]]), len(panel.sd)
     problem = quadrature.Problem(table.y.to_numpy(), x, x[:, :size], pd.factorize(table.g)[0])
-    found = quadrature.maximise(problem, panel.family, np.array(start), NODES[size])
+    found = quadrature.maximise(problem, panel.family, np.array(start), *NODES[size])
     return found.estimates.tolist(), found.standard_errors.tolist(), found.log_likelihood
 
 

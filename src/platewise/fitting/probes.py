@@ -89,6 +89,7 @@ def check_standard_errors(
     axes, lengths, _ = np.linalg.svd(shape.root)
     steps = (axes * lengths).T[: None if target.is_cheap else 1]
     points = centre + np.vstack([steps, -steps])
+    target = target.during("Checking the standard errors")
     values = target.evaluate(points, particles, gradient=False)[0]
     flat = np.any(shape.sd > 1e4 * np.maximum(1, np.abs(centre)))
     fall = math.inf if flat or not np.isfinite(values).all() else top - values.min()
