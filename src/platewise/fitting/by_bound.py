@@ -41,7 +41,9 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     """Fit by the bound, with no correction. The verdict says whether it needed one."""
     target = Marginal.of(job.model, job.data, None, job.progress) if job.suits_sweeps else None
     if target is not None:
-        newton.first_sweep(target.during("Checking the start"), job.model.global_start, peak.fresh(rng, 1))
+        newton.first_sweep(
+            target.during("Checking the start"), job.model.global_start, peak.fresh(rng, 1)
+        )
     learner, training = trained(rng, job, method)
     bound, error = measure(rng, job, learner)
     centre, shape = learner.q.mean, Curvature(learner.q.matrix / learner.bound.spread)
