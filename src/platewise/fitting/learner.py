@@ -195,11 +195,13 @@ def _run(
 ) -> tuple[tuple[Split, Split], Array]:
     import optax
 
+    def own_at(state: tuple[Split, Split], step: Any) -> PyTree:
+        return _read(tuple(each.own for each in state), _read(plan.batch, step))
+
     def advance(step: Array, carried: tuple) -> tuple:
-        (parameters, moments), values = carried
+        (parameters, moments), (own, own_moments), values = carried
         index, theta_noise, seed, rate, haste = _read(plan, step)
-        own, own_moments, batch = _read((parameters.own, moments.own, batches), index)
-        here = Split(parameters.shared, own)
+        here, batch = Split(parameters.shared, own), _read(batches, index)
         noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
         warmth = (1 - haste).astype(noise.z.dtype)
 
@@ -231,9 +233,13 @@ def _run(
             (parameters.own, moments.own),
             (own, own_moments),
         )
-        return (Split(shared, own), Split(shared_moments, own_moments)), values.at[step].set(value)
+        state = Split(shared, own), Split(shared_moments, own_moments)
+        # Reading a stack only after it is written lets XLA write in place, and not copy it all.
+        return state, own_at(state, step + 1), values.at[step].set(value)
 
-    return lax.fori_loop(np.int32(0), count, advance, (state, jnp.zeros(SEGMENT)))
+    first = state, own_at(state, np.int32(0)), jnp.zeros(SEGMENT)
+    state, _, values = lax.fori_loop(np.int32(0), count, advance, first)
+    return state, values
 
 
 def _tame(gradient: Array, mean_square: Array) -> Array:
