@@ -7,7 +7,8 @@ import numpy as np
 import regression
 
 import platewise as pw
-from platewise.fitting.learner import SEGMENT, Learner, Plan
+from platewise.fitting.learner import Learner, Plan
+from platewise.fitting.stacks import SEGMENT
 from platewise.model.hierarchy import densities
 
 GROUPS = (1000, 10_000, 100_000, 1_000_000)

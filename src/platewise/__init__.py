@@ -4,11 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from platewise.api import fit, load
+from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError, FileError, FormulaError, ModelError, PlatewiseError
-from platewise.io.demo import demo_table
+from platewise.io.demo import demo_digits, demo_table
+from platewise.io.mnist import mnist
 
 if TYPE_CHECKING:
-    from platewise.fitting.methods import ELBO, GlobalAIS, GlobalIW, LocalAIS, LocalIW
+    from platewise.deep.result import DeepFit
+    from platewise.fitting.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
     from platewise.interop.numpyro_model import NumPyroModel, from_numpyro
     from platewise.interop.result import HierarchyFit
     from platewise.mixed.result import MixedFit
@@ -18,7 +21,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ELBO",
+    "MCMCEM",
     "DataError",
+    "DeepFit",
+    "DeepLatent",
     "FileError",
     "FormulaError",
     "GlobalAIS",
@@ -33,15 +39,19 @@ __all__ = [
     "NumPyroModel",
     "PlatewiseError",
     "Summary",
+    "demo_digits",
     "demo_table",
     "fit",
     "from_numpyro",
     "load",
+    "mnist",
 ]
 
 # These need JAX or pandas, which `platewise --help` should not wait for.
 _LAZY = {
     **dict.fromkeys(["ELBO", "GlobalAIS", "GlobalIW", "LocalAIS", "LocalIW"], "fitting.methods"),
+    "MCMCEM": "fitting.methods",
+    "DeepFit": "deep.result",
     "Groups": "model.groups",
     "Hierarchy": "model.hierarchy",
     "HierarchyFit": "interop.result",

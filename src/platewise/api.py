@@ -1,13 +1,16 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, overload
 
-from platewise.errors import ModelError
+from platewise.deep.spec import DeepLatent
+from platewise.errors import FileError, ModelError, PlatewiseError
+from platewise.fitting.budget import Budget
 
 if TYPE_CHECKING:
-    from platewise.fitting.methods import Method
+    from platewise.deep.result import DeepFit
+    from platewise.fitting.methods import AnyMethod
     from platewise.interop.numpyro_model import NumPyroModel
     from platewise.interop.result import HierarchyFit
     from platewise.io.files import PathLike
@@ -22,38 +25,73 @@ def fit(model: str, data: Any, **options: Any) -> "MixedFit": ...
 def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": ...
 @overload
 def fit(model: "NumPyroModel", data: Any, **options: Any) -> "HierarchyFit": ...
+@overload
+def fit(model: DeepLatent, data: Any, **options: Any) -> "DeepFit": ...
 def fit(  # pyright: ignore[reportInconsistentOverload]
-    model: "str | Hierarchy | NumPyroModel",
+    model: "str | Hierarchy | NumPyroModel | DeepLatent",
     data: Any,
     *,
     family: str | None = None,
     ml: bool = False,
-    method: "Method | str | None" = None,
+    method: "AnyMethod | str | None" = None,
     batch_size: int | None = None,
+    epochs: int | None = None,
+    minutes: float | None = None,
+    learning_rate: float | Callable[[int], Any] | None = None,
+    covariates: Any = None,
+    drop: Sequence[str] | None = None,
+    held_out: float | None = None,
+    start: "DeepFit | None" = None,
+    checkpoint: "PathLike | None" = None,
     seed: int = 0,
     progress: Callable[[str, int, int], None] | None = None,
-) -> "MixedFit | HierarchyFit":
+) -> "MixedFit | HierarchyFit | DeepFit":
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
     Args:
-        model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, or the result of
-            `from_numpyro`.
+        model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, the result of
+            `from_numpyro`, or a `DeepLatent`.
         data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
             path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`. For a NumPyro model,
-            a dictionary or a tuple of its arguments, or a data frame with them as columns.
+            a dictionary or a tuple of its arguments, or a data frame with them as columns. For
+            a `DeepLatent`, an array whose first axis is the example, a table, or a file of either.
         family: For a formula: `gaussian` (the default), `bernoulli`, `binomial` or `poisson`.
         ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
-        method: A bound such as `LocalIW(16)`, or its name. The fit maximises it and stops there,
-            with no correction.
-        batch_size: The number of groups in a minibatch, for the ELBO and the local bounds.
-            Without a `method`, minibatches only find the starting point of the default fit.
+        method: A bound such as `LocalIW(16)`, or `MCMCEM()`, or a name. The fit maximises it and
+            stops there, with no correction. A `DeepLatent` takes `mcmc-em` (the default), `vae`,
+            `iwae` or `ais`.
+        batch_size: The most groups or examples in a minibatch. Without a `method`, minibatches
+            only find the starting point of the default fit.
+        epochs: For `MCMCEM` or a `DeepLatent`: the number of passes over the data.
+        minutes: Or the time to train for.
+        learning_rate: For the same: the peak of Adam's cosine schedule, or a function from the
+            step's number to its rate, such as an Optax schedule.
+        covariates: For a `DeepLatent`: what the decoder is conditioned on, as an array, a table,
+            or a list of the data's columns.
+        drop: For the same: columns of the table to leave out.
+        held_out: For the same: the share of the examples that checks for overfitting. By default,
+            a tenth, up to 256.
+        start: For the same: a fit whose decoder to start from.
+        checkpoint: For the same: a file that keeps the run. If it exists, the run carries on.
         seed: Seeds every draw. The same seed gives the same fit.
         progress: Called with a stage's name, the work done in its current pass, and the total.
 
     Raises:
         PlatewiseError: If the model, the data or an option cannot be used.
     """
-    options = {"method": method, "batch_size": batch_size, "progress": progress}
+    budget = Budget(epochs, minutes, learning_rate)
+    options = {"method": method, "batch_size": batch_size, "budget": budget, "progress": progress}
+    deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
+    deep |= {"start": start, "checkpoint": checkpoint}
+    deep = {name: value for name, value in deep.items() if value is not None}
+    if family is not None and not isinstance(model, str):
+        raise ModelError("Only a formula takes a family. Other models have their own likelihood.")
+    if isinstance(model, DeepLatent):
+        from platewise.deep import training
+
+        return training.fit(model, data, training.Options(**deep), seed=seed, **options)
+    if deep:
+        raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
     if isinstance(model, str):
         from platewise.io.table import Table
 
@@ -68,8 +106,6 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 
     from platewise.interop import hierarchy
 
-    if family is not None:
-        raise ModelError("Only a formula takes a family. Other models have their own likelihood.")
     if isinstance(model, hierarchy.Hierarchy):
         return hierarchy.fit(model, data, ml=bool(ml), seed=seed, **options)
 
@@ -77,14 +113,31 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 
     if not isinstance(model, numpyro_model.NumPyroModel):
         raise ModelError(
-            "The model must be a formula, a Hierarchy or the result of from_numpyro, not "
-            f"{type(model).__name__}."
+            "The model must be a formula, a Hierarchy, a DeepLatent or the result of "
+            f"from_numpyro, not {type(model).__name__}."
         )
     return numpyro_model.fit(model, data, ml=bool(ml), seed=seed, **options)
 
 
-def load(path: "PathLike") -> "MixedFit":
-    """Read a fit that `save` wrote. Nothing in the file is run as code."""
-    from platewise.mixed import result
+def load(path: "PathLike", *, decoder: Any = None) -> "MixedFit | DeepFit":
+    """Read a fit that `save` wrote. Nothing in the file is run as code.
 
-    return result.load(path)
+    A deep fit whose decoder was an Equinox module needs a `decoder` with the same layers.
+    """
+    from platewise.io import archive
+
+    try:
+        document, arrays = archive.read(path)
+        if document["kind"] == "checkpoint":
+            raise FileError(f"{str(path)!r} is a checkpoint. Repeat its run to finish the fit.")
+        if document["kind"] == "deep":
+            from platewise.deep import result, storage
+
+            return result.DeepFit(storage.read(document, arrays, decoder))
+        from platewise.mixed.result import restored
+
+        return restored(document, arrays)
+    except PlatewiseError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise FileError(f"{str(path)!r} does not hold a whole fit.") from error

@@ -35,6 +35,19 @@ def require_whole_number(name: str, value: Any, *, least: int, most: float = mat
         raise ModelError(f"{name} must be a whole number {span}, not {value!r}.")
 
 
+def require_positive(name: str, value: Any) -> None:
+    """Refuse an option that is not a finite number above zero."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 < float(value) < math.inf):
+        raise ModelError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def require_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    """Refuse an option that is not one of its choices."""
+    if value not in list(choices):
+        raise ModelError(f"There is no {name} called {value!r}. {nearest(str(value), choices)}")
+
+
 def nearest(name: str, choices: Iterable[str]) -> str:
     """Suggest the choice that a misspelt name was meant to be, or list the choices."""
     choices = list(choices)

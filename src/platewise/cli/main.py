@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,25 +9,18 @@ from typing import Annotated, Any
 import typer
 
 from platewise import api
-from platewise.cli import cache
+from platewise.cli import cache, deep, options
+from platewise.cli.options import Json, Out, Saved, Seed, given
 from platewise.cli.progress import progress_bar
-from platewise.errors import ModelError, PlatewiseError
+from platewise.errors import FileError, ModelError, PlatewiseError
 from platewise.fitting import methods
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = options.new_app()
+app.add_typer(deep.app, name="deep")
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or Parquet file.")]
-Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
-Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
 
 DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour) | date)"
 
@@ -47,7 +39,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fit mixed models: MCMC's answer, faster than the biased methods."""
+    """Fit mixed and deep latent models: MCMC's answer, faster than the biased methods."""
 
 
 @app.command()
@@ -72,7 +64,7 @@ def fit(
     ml: Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")] = False,
     method: Annotated[
         str | None,
-        typer.Option(help="Maximise a bound: elbo, local-iw, local-ais, global-iw or global-ais."),
+        typer.Option(help="elbo, local-iw, local-ais, global-iw, global-ais or mcmc-em."),
     ] = None,
     particles: Annotated[
         int | None, typer.Option(help="The method's draws or annealing steps (default: 16).")
@@ -86,41 +78,35 @@ def fit(
         typer.Option(help="Of the method's global Gaussian: full (default) or diagonal."),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The method's gradient steps.")] = None,
+    leapfrog_steps: options.LeapfrogSteps = None,
+    step_size: options.StepSize = None,
+    epochs: options.Epochs = None,
+    learning_rate: options.LearningRate = None,
     batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
     seed: Seed = 0,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Fit a mixed model to a table, and print its summary."""
-    options = {
-        "particles": particles,
-        "proposal": proposal,
-        "covariance": covariance,
-        "steps": steps,
-    }
-    bound = _method(method, {name: value for name, value in options.items() if value is not None})
-    options = {"method": methods.checked(bound, batch_size, ml=ml), "batch_size": batch_size}
+    tuning = given(particles=particles, proposal=proposal, covariance=covariance, steps=steps)
+    tuning |= given(leapfrog_steps=leapfrog_steps, step_size=step_size)
+    chosen = given(batch_size=batch_size, epochs=epochs, learning_rate=learning_rate)
+    chosen["method"] = methods.checked(_method(method, tuning), batch_size, ml=ml)
     files.existing(data)
     if out is not None:
         files.check_output(out, data)
     cache.enable()
     with progress_bar() as progress:
         result = api.fit(
-            formula, data, family=family, ml=ml, seed=seed, progress=progress, **options
+            formula, data, family=family, ml=ml, seed=seed, progress=progress, **chosen
         )
-        try:
-            if out is not None:
-                result.save(out)
-        except PlatewiseError:
-            _show(result.summary(), as_json)
-            raise
-    _show(result.summary(), as_json)
+    options.save_and_show(result, out, as_json)
 
 
 @app.command()
 def summary(saved: Saved, as_json: Json = False) -> None:
     """Print the summary of a saved fit."""
-    _show(api.load(saved).summary(), as_json)
+    options.show(api.load(saved).summary(), as_json)
 
 
 @app.command()
@@ -143,25 +129,23 @@ def predict(
         sources.check_table_name(out)
         files.check_output(out, saved, data)
     result = api.load(saved)
+    from platewise.mixed.result import MixedFit
+
+    if not isinstance(result, MixedFit):
+        raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
     with progress_bar() as progress:
         predictions = result.predict(data, groups=groups, seed=seed, progress=progress)  # type: ignore[arg-type]
     if unseen := predictions.attrs["rows_in_unseen_groups"]:
         print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
-    if result.verdict != "ok":
-        print(f"This fit's verdict is {result.verdict}. See 'platewise summary'.", file=sys.stderr)
+    options.warn_of_verdict(result)
     sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
 
 
-def _method(name: str | None, options: dict[str, Any]) -> methods.Method | None:
-    if name is None and options:
-        raise ModelError(
-            f"--{next(iter(options))} needs a --method. The default fit chooses its own effort."
-        )
-    return None if name is None else methods.named(name)(**options)
-
-
-def _show(summary: Any, as_json: bool) -> None:
-    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary, flush=True)
+def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | None:
+    if name is None and tuning:
+        option = next(iter(tuning)).replace("_", "-")
+        raise ModelError(f"--{option} needs a --method. The default fit chooses its own effort.")
+    return None if name is None else methods.with_options(methods.named(name)(), tuning)
 
 
 def main() -> None:

@@ -37,6 +37,10 @@ class Parameters(NamedTuple):
     schedule: Schedule | None
     proposal: Any
 
+    @property
+    def learns_proposal(self) -> bool:
+        return not isinstance(self.proposal, AtMode)
+
 
 class Noise(NamedTuple):
     """Standard normal draws. A local bound takes one of theta, and a global one as many as of z."""
@@ -128,14 +132,9 @@ class Bound:
         (q, schedule, proposal), [standard] = parameters, noise.theta
         position = q.place(standard)
         log_prior, context, local = self._given(proposal, batch, position, standard, noise.z.dtype)
-        learned = not isinstance(proposal, AtMode)
-        if schedule is None and not learned:
-            groups = tightening.by_plain_importance(context, local, noise.z)
-        elif schedule is None:
-            groups = tightening.by_importance(context, local, noise.z)
-        else:
-            step_size = warmth * jnp.exp(schedule.log_step)
-            groups = tightening.by_annealing(context, local, noise.z, schedule, step_size, learned)
+        groups = tightening.tighten(
+            context.target, local, noise.z, schedule, warmth, learned=parameters.learns_proposal
+        )
         value = log_prior + weight * groups.log_mean
         if self.spread == 1:
             value += q.log_volume - log_standard_normal(standard)
@@ -152,7 +151,8 @@ class Bound:
         q, _, proposal = parameters
         position = q.place(standard)
         log_prior, context, local = self._given(proposal, batch, position, standard, points.dtype)
-        groups = jnp.sum(tightening.log_ratio(context, local, points[:, None]), dtype=jnp.float64)
+        ratios = tightening.log_ratio(context.target, local, points[:, None])
+        groups = jnp.sum(ratios, dtype=jnp.float64)
         value = log_prior + q.log_volume - log_standard_normal(standard) + groups
         return value, (position, local.place(points[:, None])[:, 0])
 
@@ -164,7 +164,7 @@ class Bound:
             value, (position, z) = self.log_ratio(parameters, batch, standard, points)
             seen = frozen.q.standardise(position)
             along_path = value - parameters.q.log_volume - log_standard_normal(seen)
-            if not isinstance(parameters.proposal, AtMode):
+            if parameters.learns_proposal:
                 given = (parameters.proposal, standard), (frozen.proposal, seen)
                 moving, held = (self._given(p, batch, position, s, z.dtype)[2] for p, s in given)
                 e = points[:, None]
@@ -197,9 +197,9 @@ class Bound:
             flat[1:], lambda x: log_ratio(x)[0][None], flat[0], schedule, step[:, None]
         )
         position, z = log_ratio(end)[1]
-        if not isinstance(proposal, AtMode):
+        if parameters.learns_proposal:
             centre = lax.stop_gradient(q.mean), jnp.zeros(cut)
             _, context, local = self._given(proposal, batch, *centre, z.dtype)
             of_z = jnp.swapaxes(shadow[cut:].reshape(size, slots, draws), 1, 2)
-            surrogate += tightening.control(context, local, of_z, shares).sum()
+            surrogate += tightening.control(context.target, local, of_z, shares).sum()
         return Outcome(value, surrogate, position[None], z[:, None], value[None, None], refused)

@@ -7,22 +7,27 @@ import math
 import jax
 import numpy as np
 
-from platewise.fitting import correction, latents, minibatch, newton, peak, probes, scouting
+from platewise.fitting import (
+    correction,
+    judgement,
+    latents,
+    minibatch,
+)
 from platewise.fitting.job import Job
+from platewise.fitting.judgement import LEAVE_OUT
 from platewise.fitting.learner import Learner, Split
-from platewise.fitting.marginal import Marginal, Positions, Vector
+from platewise.fitting.marginal import Positions
 from platewise.fitting.methods import LocalIW, Method
 from platewise.fitting.minibatch import Training
 from platewise.fitting.newton import Curvature
-from platewise.fitting.result import Result, Sweeps
-from platewise.fitting.verdict import Problem, graded
+from platewise.fitting.result import Result
+from platewise.fitting.verdict import Problem
 from platewise.model.groups import Groups
 
 # Work is counted in numbers of data times particles.
 _WORK_OF_A_STEP = 2**19
 _WORK_OF_MEASURING = 2e8
 _FEWEST_IN_A_BATCH = 128
-_LEAVE_OUT = "Leave out the method to get the corrected fit."
 
 
 def trained(rng: np.random.Generator, job: Job, method: Method) -> tuple[Learner, Training]:
@@ -39,11 +44,7 @@ def measure(rng: np.random.Generator, job: Job, learner: Learner) -> tuple[float
 
 def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     """Fit by the bound, with no correction. The verdict says whether it needed one."""
-    target = Marginal.of(job.model, job.data, None, job.progress) if job.suits_sweeps else None
-    if target is not None:
-        newton.first_sweep(
-            target.during("Checking the start"), job.model.global_start, peak.fresh(rng, 1)
-        )
+    target = judgement.marginal(rng, job) if job.suits_sweeps else None
     learner, training = trained(rng, job, method)
     bound, error = measure(rng, job, learner)
     centre, shape = learner.q.mean, Curvature(learner.q.matrix / learner.bound.spread)
@@ -59,12 +60,13 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
 
     cause = "Training did not settle." if math.isfinite(bound) else "The bound is not finite."
     failed = not (training.converged and math.isfinite(bound))
-    problems = [Problem("caution", cause, _LEAVE_OUT)] if failed else []
+    problems = [Problem("caution", cause, LEAVE_OUT)] if failed else []
     if target is None:
         cause = "z is too large to check the bound's answer against the true posterior."
-        sweeps, of_theta, of_z = None, [], [Problem("caution", cause, _LEAVE_OUT)]
+        sweeps, of_theta, of_z = None, [], [Problem("caution", cause, LEAVE_OUT)]
     else:
-        sweeps, shape, of_theta, of_z = _judge(rng, job, target, centre, shape)
+        more = "Use more particles"
+        sweeps, shape, _, of_theta, of_z = judgement.judge(rng, job, target, centre, shape, more)
     draws = correction.gaussian_draws(rng, centre, shape) if draws is None else draws
     # Nothing checks the bound's own particles, which may miss a mode or a correlation.
     if sweeps is None or of_z:
@@ -141,40 +143,3 @@ def _learner(rng: np.random.Generator, job: Job, method: Method) -> Learner:
     if job.progress is not None:
         job.progress("Compiling", 0, 1)
     return Learner.of(rng, job.model, job.data, method, batch_size)
-
-
-def _judge(
-    rng: np.random.Generator, job: Job, target: Marginal, centre: Vector, shape: Curvature
-) -> tuple[Sweeps, Curvature, list[Problem], list[Problem]]:
-    """Compare the answer with the marginal density, which also gives a maximum its curvature.
-
-    The problems are those of theta, and then those of the sweeps' own particles.
-    """
-    target, count, local = target.during("Checking the answer"), peak.first_count(target), []
-    if not job.log_concave:
-        target, local = scouting.adapt(rng, target, centre)
-    particles = peak.fresh(rng, 4 * count)
-    here = target.sweep(centre, particles)
-    if here.value == -np.inf:
-        cause = "The density cannot be computed at the bound's optimum."
-        return Sweeps(target, particles), shape, [], [Problem("unreliable", cause, _LEAVE_OUT)]
-    target.settle(here)
-    modest = dataclasses.replace(job.effort, particles=min(job.effort.particles, 16 * count))
-    height, poor = peak.measure(rng, target, centre, count, modest, slack=4)
-    if job.ml:
-        shape = newton.curvature(target, centre, particles, shape)
-        bias = shape.distance(here.gradient)
-        problems = probes.check_standard_errors(target, centre, height.value, shape, particles)
-    else:
-        few = peak.fresh(rng, count)
-        found = probes.probe(rng, target, centre, shape, few)
-        bias = float(np.abs(here.gradient @ shape.root + found.shift).max())
-        cause = "The posterior of the global parameters is not the Gaussian that was fitted."
-        problems = graded(found.spread, 0.25, 1, cause, _LEAVE_OUT)
-        ratio = probes.width_ratio(target, centre, shape, few, found)
-        cause = f"In one direction, the fitted sd is {ratio:.2g} times the true one."
-        problems += graded(max(ratio, 1 / ratio), 1.2, 2, cause, _LEAVE_OUT)
-    cause = f"The bound's optimum is at least {bias:.2g} sd from the true answer."
-    step = "Use more particles, or leave out the method to get the corrected fit."
-    problems += graded(bias, 0.25, 0.5, cause, step)
-    return Sweeps(target, particles), shape, problems, local + poor

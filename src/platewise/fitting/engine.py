@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from platewise.errors import require_whole_number
-from platewise.fitting import by_bound, by_chains, by_sweeps, methods
+from platewise.errors import ModelError, require_whole_number
+from platewise.fitting import by_bound, by_chains, by_em, by_sweeps, methods
+from platewise.fitting.budget import Budget
 from platewise.fitting.job import Job
 from platewise.fitting.marginal import Progress, Vector
 from platewise.fitting.peak import Effort
@@ -20,8 +21,9 @@ def run(
     data: Groups,
     *,
     ml: bool = False,
-    method: methods.Method | str | None = None,
+    method: methods.AnyMethod | str | None = None,
     batch_size: int | None = None,
+    budget: Budget | None = None,
     seed: int = 0,
     progress: Progress | None = None,
     effort: Effort | None = None,
@@ -35,9 +37,14 @@ def run(
     """
     require_whole_number("seed", seed, least=0)
     chosen, rng = methods.checked(method, batch_size, ml=ml), np.random.default_rng(seed)
+    budget = budget or Budget()
+    if budget.is_given and not isinstance(chosen, methods.MCMCEM):
+        raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
     with jax.enable_x64():
-        options = batch_size, progress, effort or Effort(), log_concave
+        options = batch_size, progress, effort or Effort(), log_concave, budget
         job = Job(densities(model, ml=ml), data, *options)
+        if isinstance(chosen, methods.MCMCEM):
+            return by_em.fit(rng, job, chosen)
         if chosen is not None:
             return by_bound.fit(rng, job, chosen)
         result = by_sweeps.fit(rng, job, other_starts) if job.suits_sweeps else None

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from platewise.fitting.budget import Budget
 from platewise.fitting.marginal import Progress
 from platewise.fitting.peak import Effort
 from platewise.model.groups import Groups
@@ -20,6 +21,7 @@ class Job(NamedTuple):
     progress: Progress | None
     effort: Effort
     log_concave: bool
+    budget: Budget = Budget()
 
     @property
     def ml(self) -> bool:

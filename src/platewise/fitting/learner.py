@@ -16,6 +16,7 @@ from jaxtyping import Array
 from platewise.fitting.bounds import Bound, Noise, Parameters
 from platewise.fitting.methods import Method
 from platewise.fitting.programs import jit
+from platewise.fitting.stacks import SEGMENT, padded, read, write
 from platewise.fitting.variational import Variational
 from platewise.local.encoder import Encoder
 from platewise.local.proposals import AtMode, Learned
@@ -25,9 +26,6 @@ from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.space import PyTree
 from platewise.montecarlo.annealing import Schedule
-
-SEGMENT = 128
-"""The steps that run between two returns to Python."""
 
 _FIRST_STEP = 0.3
 _LARGEST_GRADIENT = 1e15
@@ -121,7 +119,7 @@ class Learner:
         state = jax.device_put((self.parameters, self.moments))
         options = np.int32(count), np.bool_(self.held)
         (self.parameters, self.moments), values = jit(_run, donate_argnums=0)(
-            state, self.bound, self.batches, _padded(plan), *options
+            state, self.bound, self.batches, padded(plan), *options
         )
         return np.asarray(values)[:count]
 
@@ -133,16 +131,12 @@ class Learner:
         order, positions, points = np.argsort(np.asarray(self.batches.group)[filled]), [], []
         for first in range(0, len(seeds), SEGMENT):
             some = noise[first : first + SEGMENT], seeds[first : first + SEGMENT]
-            inputs = self.bound, self.parameters, self.batches, *_padded(some)
+            inputs = self.bound, self.parameters, self.batches, *padded(some)
             outputs = program(with_z, *inputs, np.int32(len(some[1])))
             position, z = (np.asarray(each)[: len(some[1])] for each in outputs)
             positions.append(position)
             points.append(z.transpose(0, 2, 1, 3)[:, :, filled][:, :, order])
         return np.concatenate(positions), np.concatenate(points)
-
-
-def _padded(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.resize(leaf, (SEGMENT, *leaf.shape[1:])), tree)
 
 
 def _no_moments(parameters: Split, num_batches: int) -> Split:
@@ -157,15 +151,8 @@ def _no_moments(parameters: Split, num_batches: int) -> Split:
 
 def at_batch(parameters: Split, batches: Batch, index: Any) -> tuple[Parameters, Batch]:
     """Return one batch, and the parameters as it sees them."""
-    own, batch = _read((parameters.own, batches), index)
+    own, batch = read((parameters.own, batches), index)
     return _joined(Split(parameters.shared, own)), batch
-
-
-def _read(stacked: PyTree, index: Any) -> PyTree:
-    def current(leaf: Array) -> Array:
-        return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
-
-    return jax.tree.map(current, stacked)
 
 
 def _joined(parameters: Split) -> Parameters:
@@ -196,12 +183,12 @@ def _run(
     import optax
 
     def own_at(state: tuple[Split, Split], step: Any) -> PyTree:
-        return _read(tuple(each.own for each in state), _read(plan.batch, step))
+        return read(tuple(each.own for each in state), read(plan.batch, step))
 
     def advance(step: Array, carried: tuple) -> tuple:
         (parameters, moments), (own, own_moments), values = carried
-        index, theta_noise, seed, rate, haste = _read(plan, step)
-        here, batch = Split(parameters.shared, own), _read(batches, index)
+        index, theta_noise, seed, rate, haste = read(plan, step)
+        here, batch = Split(parameters.shared, own), read(batches, index)
         noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
         warmth = (1 - haste).astype(noise.z.dtype)
 
@@ -228,13 +215,8 @@ def _run(
         if shared.schedule is not None:
             retreat = _RETREAT * shared_rate * refused
             shared = shared._replace(schedule=shared.schedule.shortened(retreat))
-        own, own_moments = jax.tree.map(
-            lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0),
-            (parameters.own, moments.own),
-            (own, own_moments),
-        )
+        own, own_moments = write((parameters.own, moments.own), (own, own_moments), index)
         state = Split(shared, own), Split(shared_moments, own_moments)
-        # Reading a stack only after it is written lets XLA write in place, and not copy it all.
         return state, own_at(state, step + 1), values.at[step].set(value)
 
     first = state, own_at(state, np.int32(0)), jnp.zeros(SEGMENT)

@@ -1,9 +1,9 @@
-"""The bounds that a user can ask for, and their options."""
+"""The methods that a user can ask for, and their options."""
 
 import dataclasses
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
-from platewise.errors import ModelError, nearest, require_whole_number
+from platewise.errors import ModelError, require_choice, require_positive, require_whole_number
 
 ProposalName = Literal["diagonal", "full", "affine", "amortised", "laplace"]
 Covariance = Literal["full", "diagonal"]
@@ -35,9 +35,7 @@ class Method:
         if self.steps is not None:
             require_whole_number("steps", self.steps, least=1)
         for option, kind in (("proposal", ProposalName), ("covariance", Covariance)):
-            if (value := getattr(self, option)) not in get_args(kind):
-                hint = nearest(str(value), get_args(kind))
-                raise ModelError(f"There is no {option} called {value!r}. {hint}")
+            require_choice(option, getattr(self, option), get_args(kind))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,22 +75,53 @@ class GlobalAIS(Method):
     name, annealed, local = "global-ais", True, False
 
 
-def named(name: str) -> type[Method]:
+@dataclasses.dataclass(frozen=True)
+class MCMCEM:
+    """Stochastic EM for a point estimate of theta, with a persistent HMC chain for each group.
+
+    Attributes:
+        leapfrog_steps: L, the length of the one HMC update that a chain gets at each visit.
+        step_size: A fixed step, with unit mass. By default, steps and a dense mass adapt.
+    """
+
+    name: ClassVar[str] = "mcmc-em"
+    local: ClassVar[bool] = True
+
+    leapfrog_steps: int = 10
+    _: dataclasses.KW_ONLY
+    step_size: float | None = None
+
+    def __post_init__(self) -> None:
+        require_whole_number("leapfrog_steps", self.leapfrog_steps, least=1, most=4096)
+        if self.step_size is not None:
+            require_positive("step_size", self.step_size)
+
+
+AnyMethod = Method | MCMCEM
+
+
+def named(name: str) -> type[AnyMethod]:
     """Return the method that the command line calls `name`."""
-    methods = {kind.name: kind for kind in (ELBO, LocalIW, LocalAIS, GlobalIW, GlobalAIS)}
-    if name not in methods:
-        raise ModelError(f"There is no method called {name!r}. {nearest(name, methods)}")
+    methods = {kind.name: kind for kind in (ELBO, LocalIW, LocalAIS, GlobalIW, GlobalAIS, MCMCEM)}
+    require_choice("method", name, methods)
     return methods[name]
 
 
-def checked(method: object, batch_size: int | None, *, ml: bool) -> Method | None:
+def with_options(method: AnyMethod, options: dict[str, Any]) -> AnyMethod:
+    """Set options from the command line, and refuse those of another method."""
+    for name in options.keys() - {field.name for field in dataclasses.fields(method)}:
+        raise ModelError(f"This method has no option --{name.replace('_', '-')}.")
+    return dataclasses.replace(method, **options)
+
+
+def checked(method: object, batch_size: int | None, *, ml: bool) -> AnyMethod | None:
     """Refuse a method that is none, or that does not go with the other options."""
     if batch_size is not None:
         require_whole_number("batch_size", batch_size, least=1)
     method = named(method)() if isinstance(method, str) else method
     if method is None:
         return None
-    if not isinstance(method, Method) or type(method) is Method:
+    if not isinstance(method, AnyMethod) or type(method) is Method:
         raise ModelError(f"method must be None or a method such as LocalIW(16), not {method!r}.")
     if batch_size is not None and not method.local:
         raise ModelError(

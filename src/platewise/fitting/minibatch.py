@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.fitting import newton
-from platewise.fitting.learner import SEGMENT, Learner, Plan
+from platewise.fitting.learner import Learner, Plan
 from platewise.fitting.marginal import Progress
+from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.variational import Variational
 
 _RATE = 0.1

@@ -15,10 +15,10 @@ from platewise.model.hierarchy import Densities, GlobalDensity
 from platewise.model.layout import Chunk
 from platewise.model.space import Packing, PyTree
 
-_CPU_OPTIONS = {
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+_SMALL_ARRAYS = {
     # Library calls for small sums cost more than they save, and stop fusion around them.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_cpu_prefer_vector_width": 512,
     # Each core has a chunk of its own, so splitting one operation only adds waiting.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
@@ -62,25 +62,29 @@ def _for_theta(density: GlobalDensity, position: Array) -> Array:
     return jnp.concatenate([values[:, None], jacobian], axis=1)
 
 
-def jit(function: Callable[..., Any], *, optimise: bool = True, **options: Any) -> Any:
-    """Wrap `jax.jit` with the compiler's options that suit small arrays and long loops."""
-    return _jit(function, optimise, tuple(options.items()))
+def jit(
+    function: Callable[..., Any], *, optimise: bool = True, large: bool = False, **options: Any
+) -> Any:
+    """Wrap `jax.jit` with the compiler's options that suit small arrays, or `large` products."""
+    return _jit(function, optimise, large, tuple(options.items()))
 
 
 @functools.cache
-def _jit(function: Callable[..., Any], optimise: bool, options: tuple) -> Any:
+def _jit(function: Callable[..., Any], optimise: bool, large: bool, options: tuple) -> Any:
     @functools.wraps(function)
     def precise(*arguments: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return function(*arguments)
 
     level = {} if optimise else {"xla_backend_optimization_level": 0}
-    return jax.jit(precise, compiler_options=_accepted_options() | level, **dict(options))
+    return jax.jit(precise, compiler_options=_accepted_options(large) | level, **dict(options))
 
 
 @functools.cache
-def _accepted_options() -> dict[str, Any]:
-    options = _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
+def _accepted_options(large: bool) -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    options = _WIDE_VECTORS | ({} if large else _SMALL_ARRAYS)
     try:
         jax.jit(lambda: None, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:

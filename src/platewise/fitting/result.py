@@ -34,7 +34,7 @@ class Result(NamedTuple):
         measure: `log_likelihood`, `log_evidence` or `bound`.
         value: The value of that measure.
         error: Its Monte Carlo error.
-        tier: `maximum`, `variational`, `joint`, or the tier of the correction.
+        tier: `maximum`, `variational`, `mode`, `joint`, or the tier of the correction.
         diagnostics: The numbers behind the verdict.
         problems: The checks that failed.
         sweeps: A log-concave model always has these.

@@ -1,12 +1,18 @@
-"""The small real table that comes with the package: a slice of nycflights13, which is CC0."""
+"""The small real data that come with the package.
+
+The flights are a slice of nycflights13, which is CC0. The digits are the test set of "Optical
+Recognition of Handwritten Digits" (Alpaydin and Kaynak, UCI repository), which is CC BY 4.0.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
 
 PATH = Path(__file__).with_name("flights.csv")
+DIGITS = Path(__file__).with_name("digits.npz")
 
 
 def demo_table() -> "pd.DataFrame":
@@ -14,3 +20,10 @@ def demo_table() -> "pd.DataFrame":
     import pandas as pd
 
     return pd.read_csv(PATH)
+
+
+def demo_digits() -> "np.ndarray":
+    """Return 1,797 handwritten digits, as 8 x 8 images with grey levels from 0 to 16."""
+    from platewise.io import arrays
+
+    return arrays.read(DIGITS)  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
 import glob
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -46,8 +47,16 @@ class Source(NamedTuple):
     continental: bool = False
 
 
-def load(table: Any, wanted: Wanted) -> Source:
-    """Read a path, a pandas, Polars or Arrow table, or a mapping of names to columns."""
+def _every(_: str) -> bool:
+    return True
+
+
+def load(table: Any, wanted: Wanted | None) -> Source:
+    """Read a path, a pandas, Polars or Arrow table, or a mapping of names to columns.
+
+    With None, every column is wanted, and a file of numbers needs no header.
+    """
+    wanted = wanted or _every
     if isinstance(table, str) or hasattr(table, "__fspath__"):
         path = existing(table)
         if path.suffix.lower() in _SPREADSHEETS:
@@ -69,10 +78,15 @@ def _csv(path: Path, wanted: Wanted) -> Source:
 
     if path.stat().st_size == 0:
         raise DataError(f"{str(path)!r} is empty.")
+    with path.open("rb") as file:
+        opening = file.read(2048)
+    # Where every cell has a decimal comma, commas would also cut each row into equal parts.
+    decimals = re.search(rb"\d,\d+([;\t])-?\d+,\d", opening) if wanted is _every else None
+    options: Any = _CSV_OPTIONS | ({"sep": decimals[1].decode()} if decimals else {})
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
             connection.execute("set enable_progress_bar = false")
-            relation = connection.read_csv(glob.escape(str(path.absolute())), **_CSV_OPTIONS)
+            relation = connection.read_csv(glob.escape(str(path.absolute())), **options)
             cells = _wanted_cells(relation.to_arrow_reader(), wanted)
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
@@ -82,8 +96,7 @@ def _csv(path: Path, wanted: Wanted) -> Source:
         ) from error
     if len(cells.names) == 1 and not cells.columns:
         _explain_single_column(path, cells.names[0])
-    with path.open("rb") as file:
-        return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", file.read(2048))))
+    return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", opening)))
 
 
 def _explain_single_column(path: Path, header: str) -> None:
@@ -105,8 +118,13 @@ def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
     for batch in batches:
         while batch.num_rows and not any(names):
             names = [(column[0].as_py() or "").strip() for column in batch.columns]
+            if wanted is _every and _is_data(names):
+                names = list(map(str, range(len(names))))
+                break
             filled, batch = list(filter(None, names)), batch.slice(1)
-            if len(filled) == 1 < len(names) and not wanted(filled[0]):
+            if len(filled) == 1 < len(names) and (
+                names[0] if wanted is _every else not wanted(filled[0])
+            ):
                 names = []
         if any(names):
             kept.append(batch.select([index for index, name in enumerate(names) if wanted(name)]))
@@ -114,6 +132,24 @@ def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
     columns = pa.Table.from_batches(kept).columns if kept else []
     chosen = dict(zip(filter(wanted, names), columns, strict=True))
     return Source(names, {name: _whole(each) for name, each in chosen.items()}, num_rows, True)
+
+
+def _is_data(cells: list[str]) -> bool:
+    """Tell a first row of numbers from a header, which may be the columns' positions."""
+    try:
+        numbers = [float(cell.replace(",", ".")) for cell in cells if cell]
+    except ValueError:
+        return False
+    positions = list(map(str, range(len(numbers))))
+    if not numbers or (len(numbers) > 2 and positions in (cells, cells[1:])):
+        return False
+    rising = all(before < after for before, after in itertools.pairwise(numbers))
+    if rising and (len(numbers) > 5 or all(cell.isdigit() for cell in cells if cell)):
+        raise DataError(
+            f"The first row ({', '.join(cells[:3])}, ...) could be a header or data. Give the "
+            "columns names that are not numbers."
+        )
+    return True
 
 
 def _parquet(path: Path, wanted: Wanted) -> Source:
@@ -180,6 +216,13 @@ def check_table_name(path: Path) -> None:
         raise FileError(f"Cannot write {str(path)!r}. Choose a name that ends in .csv or .parquet.")
 
 
+def _header_cell(name: str) -> str:
+    """Quote a name, and keep a spreadsheet from running it and a terminal from obeying it."""
+    name = "".join(c if c.isprintable() else " " for c in name)
+    name = "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
+    return '"' + name.replace('"', '""') + '"' if re.search('[",;|]', name) else name
+
+
 def write_table(columns: Mapping[str, Any], destination: Path | BinaryIO) -> None:
     """Write numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
     from pyarrow import csv, parquet
@@ -187,7 +230,7 @@ def write_table(columns: Mapping[str, Any], destination: Path | BinaryIO) -> Non
     table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
 
     def write_csv(stream: BinaryIO) -> None:
-        stream.write((",".join(columns) + "\n").encode())
+        stream.write((",".join(map(_header_cell, columns)) + "\n").encode())
         csv.write_csv(table, stream, csv.WriteOptions(include_header=False))
 
     if not isinstance(destination, Path):

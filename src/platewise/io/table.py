@@ -45,6 +45,7 @@ class Table:
 
     source: Source
     rows: np.ndarray
+    advice: str = "Correct it, or write C({name}) if the column is a factor."
     _cells: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
     _parsed: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
 
@@ -201,7 +202,7 @@ class Table:
     def _local_numbers(self, name: str) -> np.ndarray:
         """Read text with decimal commas, or say which cell is not a number."""
         column = self._column(name)
-        advice = f"Correct it, or write C({quoted(name)}) if the column is a factor."
+        advice = self.advice.format(name=quoted(name))
         if pa.types.is_temporal(column.type):
             raise DataError(f"Column {name!r} holds dates or times. Turn them into numbers first.")
         column = column.cast(pa.large_string())

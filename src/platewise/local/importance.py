@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float
 
 from platewise.local import laplace, matrices
 from platewise.model.hierarchy import LocalDensity
-from platewise.model.layout import Chunk, lane_sum, pool
+from platewise.model.layout import Chunk, copies, lane_sum, pool
 from platewise.model.space import PyTree
 from platewise.montecarlo import lattice, logistic
 
@@ -147,8 +147,8 @@ def estimate(
     count, seed, calibrated, gradient, keep, first_block, end_block = settings[:7]
     dtype, (size, lanes) = guess.dtype, guess.shape
     # A copy of theta in each lane makes reverse mode give each group's own score.
-    theta = density.theta_packing.unravel(matrices.to_lanes(flat_theta.astype(dtype), lanes))
-    proposal = laplace.find(density, chunk, theta, guess, matrices.to_lanes(settings.start, lanes))
+    theta = density.theta_packing.unravel(copies(flat_theta.astype(dtype), lanes))
+    proposal = laplace.find(density, chunk, theta, guess, copies(settings.start, lanes))
     log_volume = jnp.sum(jnp.log(matrices.diagonal(proposal.root)), axis=0)
     identity = chunk.group.astype(np.uint32)
     shifts = logistic.random_shifts(seed, identity, size)

@@ -37,10 +37,6 @@ def diagonal(matrix: Matrices) -> Vectors:
     return jnp.sum(matrix * identity(matrix), axis=0)
 
 
-def to_lanes(shared: Array, lanes: int) -> Array:
-    return jnp.broadcast_to(shared[..., None], (*shared.shape, lanes))
-
-
 def solve_lower(matrix: Matrices, right: Columns) -> Columns:
     """Solve a lower-triangular system by forward substitution."""
     row = np.arange(len(matrix))[:, None, None]

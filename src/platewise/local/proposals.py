@@ -4,24 +4,24 @@ A proposal is a pytree of what it learns. `given` turns it into a Gaussian for e
 and `moved` applies a change whose entries are of order one, whatever the units of z.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.local import laplace, matrices
-from platewise.model.batches import Batch
+from platewise.local.target import Points, Target
+from platewise.model.batches import Batch, log_joint
 from platewise.model.hierarchy import LocalDensity
+from platewise.model.layout import copies
 from platewise.model.space import PyTree
 
 FIRST_SCALE = 0.1
 _SHARED_GAIN = 4.0
-
-Points = Float[Array, "size particles slots"]
 
 
 class Gaussian(NamedTuple):
@@ -61,6 +61,11 @@ class Context(NamedTuple):
     batch: Batch
     theta: PyTree
     standard: Array
+
+    @property
+    def target(self) -> Target:
+        density = functools.partial(log_joint, self.density, self.batch)
+        return Target(density, self.theta, self.batch.filled)
 
 
 def stride(mean: Array, scale: Array, haste: Array) -> Array:
@@ -122,8 +127,7 @@ class AtMode(NamedTuple):
 
     def given(self, context: Context) -> Gaussian:
         density, batch, theta, _ = context
-        lanes = len(batch.length)
-        theta, start = jax.tree.map(lambda x: matrices.to_lanes(x, lanes), (theta, self.start))
+        theta, start = copies((theta, self.start), len(batch.length))
         found = laplace.differentiable(density, batch.as_chunk(), theta, start)
         return Gaussian(*(jnp.take(each, batch.first_lane, -1, mode="clip") for each in found))
 

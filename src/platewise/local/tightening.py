@@ -1,16 +1,15 @@
 """Each group's term in a local bound: the logarithm of an unbiased estimate of p(y | theta)."""
 
-import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from platewise.local.proposals import Context, Gaussian, Points
-from platewise.model.batches import log_joint
+from platewise.local.proposals import Gaussian
+from platewise.local.target import Points, Target
 from platewise.model.space import PyTree
 from platewise.montecarlo.annealing import Schedule, anneal
 from platewise.montecarlo.logistic import log_standard_normal
@@ -31,40 +30,56 @@ class Weighted(NamedTuple):
         return jnp.sum(terms, dtype=jnp.float64)
 
 
-def log_ratio(context: Context, q: Gaussian, points: Points) -> Float[Array, "particles slots"]:
+def log_ratio(target: Target, q: Gaussian, points: Points) -> Float[Array, "particles slots"]:
     """Return log p(z, y | theta) - log q(z) at standardised points, and 0 in empty slots."""
-    log_p = log_joint(context.density, context.batch, context.theta, q.place(points))
-    return _relative(context, q, points, log_p)
+    log_p = target.log_joint(target.theta, q.place(points))
+    return _relative(target, q, points, log_p)
 
 
-def _relative(context: Context, q: Gaussian, points: Array, log_p: Array) -> Array:
+def _relative(target: Target, q: Gaussian, points: Array, log_p: Array) -> Array:
     ratio = log_p + q.log_volume[None] - log_standard_normal(points)
-    return jnp.where(context.batch.filled[None], ratio, 0)
+    return jnp.where(target.filled[None], ratio, 0)
 
 
-def by_plain_importance(context: Context, q: Gaussian, points: Points) -> Weighted:
+def tighten(
+    target: Target,
+    q: Gaussian,
+    noise: Points,
+    schedule: Schedule | None,
+    warmth: Any,
+    *,
+    learned: bool = True,
+) -> Weighted:
+    """Anneal if there is a schedule, with its steps scaled by `warmth`, and otherwise weight."""
+    if schedule is not None:
+        step_size = warmth * jnp.exp(schedule.log_step)
+        return _by_annealing(target, q, noise, schedule, step_size, learned)
+    return (_by_importance if learned else _by_plain_importance)(target, q, noise)
+
+
+def _by_plain_importance(target: Target, q: Gaussian, points: Points) -> Weighted:
     """Weight K draws, with the plain gradient. It has no noise where q follows theta exactly."""
-    log_weights = log_ratio(context, q, points)
+    log_weights = log_ratio(target, q, points)
     return Weighted(q.place(points), log_weights, jnp.sum(jax.nn.logsumexp(log_weights, axis=0)))
 
 
-def by_importance(context: Context, q: Gaussian, points: Points) -> Weighted:
+def _by_importance(target: Target, q: Gaussian, points: Points) -> Weighted:
     """Weight K draws, with the doubly reparameterised gradient (Tucker et al., 2019).
 
     With normalised weights v, the density's direct dependence on theta counts v times, and
     every path through the proposal v^2 times.
     """
-    z, density = q.place(points), functools.partial(log_joint, context.density, context.batch)
-    log_p, pull_back = jax.vjp(density, *lax.stop_gradient((context.theta, z)))
-    log_weights = lax.stop_gradient(_relative(context, q, points, log_p))
-    weights = jax.nn.softmax(log_weights, axis=0) * context.batch.filled[None]
+    z = q.place(points)
+    log_p, pull_back = jax.vjp(target.log_joint, *lax.stop_gradient((target.theta, z)))
+    log_weights = lax.stop_gradient(_relative(target, q, points, log_p))
+    weights = jax.nn.softmax(log_weights, axis=0) * target.filled[None]
     by_theta, by_z = pull_back(weights)
     by_z = weights[None] * (by_z + weights[None] * q.steepness(points))
-    return Weighted(z, log_weights, _inner((by_theta, by_z), (context.theta, z)))
+    return Weighted(z, log_weights, _inner((by_theta, by_z), (target.theta, z)))
 
 
-def by_annealing(
-    context: Context,
+def _by_annealing(
+    target: Target,
     q: Gaussian,
     noise: Float[Array, "size draws slots"],
     schedule: Schedule,
@@ -74,20 +89,20 @@ def by_annealing(
     """Anneal each group's first draw, in coordinates where its proposal is standard."""
     end, log_weights, terms, refused, shadow, shares = anneal(
         jnp.moveaxis(noise[:, 1:], 1, 0),
-        lambda points: log_ratio(context, q, points[:, None])[0],
+        lambda points: log_ratio(target, q, points[:, None])[0],
         noise[:, 0],
         schedule,
-        step_size[:, None] * context.batch.filled[None],
+        step_size[:, None] * target.filled[None],
     )
-    surrogate = jnp.sum(terms + (control(context, q, shadow, shares) if learned else 0))
+    surrogate = jnp.sum(terms + (control(target, q, shadow, shares) if learned else 0))
     return Weighted(q.place(end[:, None]), log_weights[None], surrogate, refused)
 
 
 def control(
-    context: Context, q: Gaussian, shadow: Array, shares: Float[Array, " points"]
+    target: Target, q: Gaussian, shadow: Array, shares: Float[Array, " points"]
 ) -> Float[Array, " slots"]:
     """Return terms whose gradient has mean zero, and cancels the noise of annealing from q."""
-    return shares @ q.score(shadow) * context.batch.filled
+    return shares @ q.score(shadow) * target.filled
 
 
 def _inner(left: PyTree, right: PyTree) -> Array:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from platewise.errors import FileError, PlatewiseError, require_whole_number
+from platewise.errors import require_whole_number
 from platewise.io import archive
 from platewise.io.files import PathLike
 from platewise.io.table import Table
@@ -150,26 +150,20 @@ class MixedFit(Fit):
         archive.write(path, document, arrays | {"draws": self._draws})
 
 
-def load(path: PathLike) -> MixedFit:
-    """Read what `MixedFit.save` wrote. Its formula is checked like any other."""
-    try:
-        document, arrays = archive.read(path)
-        summary = Summary.from_dict(document["summary"])
-        formula = parse(summary.model["formula"])
-        levels = json.loads(arrays["grouping.levels"].tobytes())
-        numeric, codes = document["grouping_numeric"], arrays["grouping.codes"]
-        predictor = Predictor(
-            formula=formula,
-            family=families.named(summary.model["family"]),
-            state=document["state"],
-            grouping=Grouping(formula.grouping, levels, numeric, codes),
-            effect_names=document["effect_names"],
-            **{name: arrays[name] for name in _PREDICTOR_ARRAYS},
-        )
-        form = _FORMS[document["effect_form"]]
-        effects = form(*(arrays[f"effects.{field.name}"] for field in dataclasses.fields(form)))
-        return MixedFit(summary, arrays["draws"], predictor, lambda: effects)
-    except PlatewiseError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise FileError(f"{str(path)!r} does not hold a whole mixed-model fit.") from error
+def restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MixedFit:
+    """Rebuild what `MixedFit.save` wrote. Its formula is checked like any other."""
+    summary = Summary.from_dict(document["summary"])
+    formula = parse(summary.model["formula"])
+    levels = json.loads(arrays["grouping.levels"].tobytes())
+    numeric, codes = document["grouping_numeric"], arrays["grouping.codes"]
+    predictor = Predictor(
+        formula=formula,
+        family=families.named(summary.model["family"]),
+        state=document["state"],
+        grouping=Grouping(formula.grouping, levels, numeric, codes),
+        effect_names=document["effect_names"],
+        **{name: arrays[name] for name in _PREDICTOR_ARRAYS},
+    )
+    form = _FORMS[document["effect_form"]]
+    effects = form(*(arrays[f"effects.{field.name}"] for field in dataclasses.fields(form)))
+    return MixedFit(summary, arrays["draws"], predictor, lambda: effects)

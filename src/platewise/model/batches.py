@@ -114,14 +114,10 @@ def log_joint(
     prior = jax.vmap(density.log_prior, -1)
     likelihood = jax.vmap(jax.vmap(density.log_likelihood, -1), (0, None, None))
 
-    def copies(count: int) -> PyTree:
-        # With a copy of theta for each lane, `vmap` keeps the lanes last, where they vectorise.
-        return jax.tree.map(lambda x: jnp.broadcast_to(x[..., None], (*x.shape, count)), theta)
-
     def one_particle(by_slot: PyTree, by_lane: PyTree) -> Array:
-        terms = likelihood(batch.rows, copies(len(batch.length)), by_lane)
+        terms = likelihood(batch.rows, layout.copies(theta, len(batch.length)), by_lane)
         totals = batch.to_slots(jnp.where(batch.present, terms, 0).sum(axis=0))
-        return prior(batch.covariates, copies(len(batch.group)), by_slot) + totals
+        return prior(batch.covariates, layout.copies(theta, len(batch.group)), by_slot) + totals
 
     # The first slot is always filled. A branch makes XLA store z and its gradient, which it would
     # otherwise work out again for every row, even across an optimisation barrier.

@@ -111,6 +111,11 @@ def pack(
     return [[next(remaining) for _ in batch] for batch in plans]
 
 
+def copies(shared: PyTree, lanes: int) -> PyTree:
+    """Give each lane a copy, so that `vmap` keeps the lanes last, where they vectorise."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x[..., None], (*x.shape, lanes)), shared)
+
+
 def lanes_last(tree: PyTree, index: np.ndarray, dtype: type) -> PyTree:
     """Gather along each leaf's first axis, and put the last axis of `index` last."""
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-_DIVERGENT_ENERGY = 100.0
+DIVERGENT_ENERGY = 100.0
 
 
 class State(NamedTuple):
@@ -25,8 +25,8 @@ class State(NamedTuple):
 class Info(NamedTuple):
     """How a transition went for each chain."""
 
-    acceptance: Float[np.ndarray, " chains"]
-    divergent: Bool[np.ndarray, " chains"]
+    acceptance: Any
+    divergent: Any
 
 
 Evaluate = Callable[[Any], State]
@@ -66,7 +66,7 @@ def transition(
     acceptance = np.exp(-np.maximum(rise, 0))
     accept = rng.random(chains) < acceptance
     merged = (np.where(accept, new.T, old.T).T for new, old in zip(proposed, state, strict=True))
-    return State(*merged), Info(acceptance, rise > _DIVERGENT_ENERGY)
+    return State(*merged), Info(acceptance, rise > DIVERGENT_ENERGY)
 
 
 def mixing(draws: Float[np.ndarray, "iterations chains dimension"]) -> tuple[float, float]:

@@ -18,6 +18,7 @@ INTERVAL = (0.025, 0.975)
 _TIERS = {
     "maximum": "maximum likelihood",
     "variational": "posterior from the bound, uncorrected",
+    "mode": "posterior: the Gaussian at its mode, uncorrected",
     "gaussian": "posterior: Gaussian, confirmed by probes",
     "surrogate": "posterior: corrected by a surrogate, confirmed on new draws",
     "importance": "posterior: corrected by importance sampling",
@@ -76,7 +77,7 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints. A number that is not finite becomes None."""
-        return _json_ready(
+        return json_ready(
             {
                 **self.model,
                 "rows": self.rows,
@@ -171,13 +172,14 @@ def _number(value: float | None) -> float:
     return math.nan if value is None else float(value)
 
 
-def _json_ready(value: Any) -> Any:
+def json_ready(value: Any) -> Any:
+    """Turn records into dictionaries, and a number that is not finite into None."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return {key: _json_ready(each) for key, each in value.items()}
+        return {key: json_ready(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [_json_ready(each) for each in value]
+        return [json_ready(each) for each in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return value

@@ -1,0 +1,82 @@
+"""The check against overfitting: examples kept out of training, and the decoder that suits them."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import numpy as np
+
+from platewise.deep.decoder import Decoder
+from platewise.deep.evaluation import Inference, standard_error
+from platewise.deep.scaling import Data
+from platewise.errors import ModelError
+
+FEWEST_EXAMPLES = 50
+
+_SHARE = 0.1
+_MOST = 256
+_TEMPERATURES = 32
+# A check costs as much as some 60 training visits to each of its examples.
+_VISITS_BETWEEN = 200
+_GROWTH = 1.5
+
+
+def count(share: float | None, examples: int) -> int:
+    """Return how many examples to hold out."""
+    if share is None:
+        return min(round(_SHARE * examples), _MOST) if examples >= FEWEST_EXAMPLES else 0
+    if not (isinstance(share, numbers.Real) and 0 <= share <= 0.5):
+        raise ModelError(f"held_out must be a share from 0 to 0.5, not {share!r}.")
+    if share and round(share * examples) < 2:
+        raise ModelError(f"held_out={share} is fewer than two of the {examples} examples.")
+    return round(share * examples)
+
+
+def is_clearly_below(values: np.ndarray, others: np.ndarray) -> bool:
+    """Compare two scores of the same examples. A few huge losses count, however uncertain."""
+    loss = others - values
+    limited = np.clip(loss, *np.quantile(loss, [0.05, 0.95]))
+    return bool(limited.mean() > 2 * standard_error(limited) and loss.mean() > 0) or (
+        loss.mean() > 2 * standard_error(loss) or loss.mean() > 1 + 3 * np.abs(limited).max()
+    )
+
+
+@dataclasses.dataclass
+class HeldOut:
+    """The checks so far.
+
+    Attributes:
+        data: The examples.
+        seed: Seeds every check alike, so that much of their noise cancels.
+        history: Each check's step, and its mean log-likelihood in the model's units.
+        best: The best check's theta and its value for each example, or None.
+        last: The last check's values.
+        falls: How many checks in a row were clearly below the best.
+    """
+
+    data: Data
+    seed: int
+    history: list[tuple[int, float]] = dataclasses.field(default_factory=list)
+    best: Any = None
+    last: Any = None
+    falls: int = 0
+
+    def due(self, batch_size: int, first: int) -> int:
+        """Return the step of the next check. They thin out as training goes on."""
+        age = self.history[-1][0] - first if self.history else 0
+        gap = -(-_VISITS_BETWEEN * len(self.data.x) // batch_size)
+        return first + max(age + gap, round(_GROWTH * age))
+
+    def check(self, step: int, decoder: Decoder) -> None:
+        rng = np.random.default_rng(self.seed)
+        typical = decoder.typical_curvature(rng, self.data.covariates)
+        inference = Inference(decoder, typical, 2 if decoder.is_large else 4, _TEMPERATURES)
+        self.last = inference.evaluate(rng, self.data).values
+        self.history.append((step, float(self.last.mean())))
+        if self.best is None or self.last.mean() > self.best[1].mean():
+            self.best = decoder.theta, self.last
+        self.falls = self.falls + 1 if is_clearly_below(self.last, self.best[1]) else 0
+
+    @property
+    def best_step(self) -> int:
+        return max(self.history, key=lambda check: check[1])[0]

@@ -1,0 +1,166 @@
+"""A deep model as the core's local steps see it: the joint density of a batch of examples."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from platewise.deep import networks
+from platewise.deep.likelihoods import LIKELIHOODS, Likelihood
+from platewise.deep.networks import MLP, Module, Network
+from platewise.deep.scaling import Data, Moments, Scaling
+from platewise.deep.spec import DeepLatent
+from platewise.local.proposals import Gaussian
+from platewise.local.target import Points, Target
+from platewise.montecarlo.logistic import log_standard_normal
+
+# A dispersion must travel much further than a weight, at the same learning rate.
+_DISPERSION_GAIN = 5.0
+# A product is a third slower if its columns do not fill whole vectors.
+_VECTOR = 16
+
+ByCell = Float[Array, "cells particles slots"]
+
+
+class Batch(NamedTuple):
+    """Examples on the last axis, or batches of them stacked. An empty slot repeats an example."""
+
+    x: Any
+    covariates: Any
+    filled: Any
+
+    @staticmethod
+    def of(data: Data, rows: np.ndarray, slots: int) -> "Batch":
+        chosen = data.take(np.resize(rows, slots))
+        return Batch(chosen.x.T, chosen.covariates.T, np.arange(slots) < len(rows))
+
+
+def deal(data: Data, rows: np.ndarray, batch_size: int) -> Batch:
+    """Cut the rows into batches of even sizes, none above `batch_size`, and stack them."""
+    parts = np.array_split(rows, -(-len(rows) // batch_size))
+    slots = len(parts[0])
+    slots += -slots % _VECTOR if slots > _VECTOR else 0
+    batches = (Batch.of(data, part, slots) for part in parts)
+    return jax.device_put(Batch(*map(np.stack, zip(*batches, strict=True))))
+
+
+class Theta(NamedTuple):
+    """The decoder, and the change in each log dispersion from that of the column alone."""
+
+    network: Network
+    dispersion: Any
+
+
+class Marginals(NamedTuple):
+    """Constants for each column, from the training data.
+
+    Attributes:
+        eta: With `log_dispersion`, the fit of the column alone. The decoder's output adds to it.
+        log_dispersion: The log sd of a Gaussian, or the log shape of a negative binomial.
+        gain: Multiplies the output. It is 0 for a constant Gaussian column, and otherwise 1.
+        centre: What an encoder subtracts.
+        unit: What it divides by.
+    """
+
+    eta: Any
+    log_dispersion: Any
+    gain: Any
+    centre: Any
+    unit: Any
+
+    @staticmethod
+    def of(scaling: Scaling, data: Data) -> "Marginals":
+        likelihood, moments = LIKELIHOODS[scaling.likelihood], Moments.of(data.x)
+        compressed = likelihood.compress(np, data.x)
+        seen = moments if compressed is data.x else Moments.of(compressed)
+        unit = np.full_like(seen.mean, np.sqrt(seen.variance.mean()) or 1)
+        gain = (moments.variance > 0) | (scaling.likelihood != "gaussian")
+        if scaling.shared_noise:
+            pooled = np.average(moments.variance, weights=moments.number)
+            moments = moments._replace(variance=np.full_like(moments.mean, pooled))
+        parts = *likelihood.marginal(*moments), gain, seen.mean, unit
+        return Marginals(*(part.astype(np.float32) for part in parts))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """All but theta. `force_type` is the type of the products in HMC's force."""
+
+    marginals: Marginals
+    likelihood_name: str = dataclasses.field(metadata={"static": True})
+    force_type: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return LIKELIHOODS[self.likelihood_name]
+
+    def eta(self, theta: Theta, covariates: Array, z: Points) -> ByCell:
+        size, particles, slots = z.shape
+        output = theta.network(z.reshape(size, -1), jnp.tile(covariates, (1, particles)))
+        eta = self.marginals.eta[:, None] + self.marginals.gain[:, None] * output
+        return eta.reshape(-1, particles, slots)
+
+    def log_dispersion(self, theta: Theta) -> Any:
+        return self.marginals.log_dispersion + _DISPERSION_GAIN * theta.dispersion
+
+    def log_likelihood(self, theta: Theta, batch: Batch, eta: ByCell) -> Array:
+        """Sum over the observed cells. The others are made harmless first, for the gradient."""
+        observed = ~jnp.isnan(batch.x[:, None])
+        x, eta = jnp.where(observed, batch.x[:, None], 0), jnp.where(observed, eta, 0)
+        terms = self.likelihood.log_density(x, eta, self.log_dispersion(theta)[:, None, None])
+        return jnp.where(observed, terms, 0).sum(axis=0)
+
+    def log_joint(self, batch: Batch, theta: Theta, z: Points) -> Float[Array, "particles slots"]:
+        eta = self.eta(theta, batch.covariates, z)
+        return log_standard_normal(z) + self.log_likelihood(theta, batch, eta)
+
+    def target(self, theta: Theta, batch: Batch) -> Target:
+        def form(dtype: str) -> Theta:
+            return theta._replace(network=theta.network.two_way(dtype))
+
+        rough = None if self.force_type == "float32" else form(self.force_type)
+        return Target(
+            functools.partial(self.log_joint, batch), form("float32"), batch.filled, rough
+        )
+
+    def log_prior(self, theta: Theta) -> float:
+        return 0.0
+
+    def proposal(self, encoder: Network, batch: Batch) -> Gaussian:
+        """Encode a batch. A missing cell counts as its column's mean, and an MLP may see a flag."""
+        missing, marginals = jnp.isnan(batch.x), self.marginals
+        inputs = self.likelihood.compress(jnp, batch.x) - marginals.centre[:, None]
+        inputs = jnp.where(missing, 0, inputs / marginals.unit[:, None])
+        width = len(inputs) + len(batch.covariates)
+        if isinstance(encoder, MLP) and encoder.layers[0].weights.shape[1] > width:
+            inputs = jnp.concatenate([inputs, missing.astype(inputs.dtype)])
+        mean, log_sd = jnp.split(encoder(inputs, batch.covariates), 2)
+        return Gaussian(mean, jnp.exp(log_sd))
+
+
+def model_of(scaling: Scaling, marginals: Marginals, theta: Theta) -> Model:
+    return Model(marginals, scaling.likelihood, networks.force_type(theta.network))
+
+
+def first_theta(rng: np.random.Generator, spec: DeepLatent, scaling: Scaling) -> Theta:
+    (_, cells), (_, covariates) = scaling.units.shape, scaling.covariate_units.shape
+    if spec.decoder is None:
+        network = MLP.first(rng, [spec.latent + covariates, *spec.hidden, cells])
+    else:
+        network = Module.of(spec.decoder, "decoder", (spec.latent,), covariates, scaling.form.shape)
+    return Theta(network, np.zeros(1 if scaling.shared_noise else cells, np.float32))
+
+
+def first_encoder(
+    rng: np.random.Generator, spec: DeepLatent, scaling: Scaling, data: Data
+) -> Network:
+    covariates = data.covariates.shape[1]
+    if spec.encoder is not None:
+        return Module.of(spec.encoder, "encoder", scaling.form.shape, covariates, (2, spec.latent))
+    inputs = data.x.shape[1] * (2 if np.isnan(data.x).any() else 1) + covariates
+    return MLP.first(rng, [inputs, *spec.hidden[::-1], 2 * spec.latent], last_gain=0.1)

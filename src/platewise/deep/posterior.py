@@ -1,0 +1,179 @@
+"""Each example's posterior under any decoder, by annealing from a Gaussian fitted to it.
+
+Scouts anneal from the prior. The Gaussian has their mean and the curvature where they end, and is
+widened to cover them all. It depends on the example alone, so the annealing that starts from it is
+unbiased, and no method's encoder is favoured.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import logsumexp, softmax
+
+from platewise.deep.decoder import Decoder
+from platewise.deep.model import Batch, Model, Theta
+from platewise.local import matrices
+from platewise.montecarlo.logistic import log_standard_normal
+from platewise.montecarlo.tempering import KEPT, Path, Tempered, temper
+
+_SCOUTING = 40
+_ADAPTATION = 0.5
+_RESAMPLING = 32
+_ELEMENTWISE = 16
+
+Chains = Float[np.ndarray, "latent chains slots"]
+
+
+class Frame(NamedTuple):
+    """z = mean + root e. Along the axes of e, the posterior has about this diagonal curvature."""
+
+    mean: Any
+    root: Any
+    curvature: Any
+    log_volume: Any
+
+    @staticmethod
+    def of(mean: np.ndarray, root: np.ndarray, curvature: np.ndarray) -> "Frame":
+        """Take a mean and a curvature as (coordinate, slot), and a root for each slot."""
+        parts = mean, root, curvature, np.linalg.slogdet(root)[1]
+        return Frame(*(part.astype(np.float32) for part in parts))
+
+    def place(self, points: Chains) -> Chains:
+        return self.mean[:, None] + (self.root @ points.transpose(2, 0, 1)).transpose(1, 2, 0)
+
+    def standardise(self, z: Chains) -> Chains:
+        centred = (z - self.mean[:, None]).transpose(2, 0, 1)
+        return np.linalg.solve(self.root, centred).transpose(1, 2, 0)
+
+
+@dataclasses.dataclass
+class Posterior:
+    """The fitted Gaussians of one batch, with each chain's step size."""
+
+    rng: np.random.Generator
+    decoder: Decoder
+    batch: Batch
+    frame: Frame
+    log_step: Float[np.ndarray, "chains slots"]
+
+    @staticmethod
+    def fit(
+        rng: np.random.Generator, decoder: Decoder, typical: np.ndarray, batch: Batch, chains: int
+    ) -> "Posterior":
+        """Scout, with the decoder's `typical` curvature as the mass."""
+        size, slots = decoder.latent, len(batch.filled)
+        values, axes = np.linalg.eigh(typical)
+        seen = 1 - np.isnan(batch.x).mean(axis=0)
+        curvature = 1 + np.outer(np.maximum(values - 1, 0), seen)
+        prior = Frame.of(np.zeros((size, slots)), np.tile(axes, (slots, 1, 1)), curvature)
+        log_step = np.full((chains, slots), math.log(0.8 * size**-0.25))
+        self = Posterior(rng, decoder, batch, prior, log_step)
+        scouts = self._run(self._fresh(), Path(0, 1, _SCOUTING, _ADAPTATION))
+        heights = scouts.log_densities[(_SCOUTING - 1) % KEPT]
+        z = prior.place(np.take_along_axis(scouts.end, _survivors(heights, 3, size)[None], axis=1))
+
+        factor = np.linalg.cholesky(decoder.curvature(batch, z))
+        root = np.linalg.inv(factor).transpose(0, 2, 1)
+        self.frame = Frame.of(z.mean(axis=1), root, np.ones((size, slots)))
+        pilot = self._run(self.frame.standardise(z), Path(1, 1, KEPT + 4, _ADAPTATION))
+        kept = _survivors(pilot.log_densities.mean(axis=0), 1, size)
+        self.frame = _covering(self.frame, np.take_along_axis(pilot.draws, kept[None, None], 2))
+        steps = np.take_along_axis(pilot.log_step, kept, axis=0)
+        self.log_step = np.broadcast_to(steps.mean(axis=0), steps.shape)
+        return self
+
+    def forward(self, temperatures: int) -> Float[np.ndarray, "chains slots"]:
+        """Return log weights whose exponentials are unbiased for p(x)."""
+        return _comparable(self._run(self._fresh(), Path(0, 1, temperatures)).log_weights)
+
+    def reverse(self, temperatures: int, z: np.ndarray) -> Float[np.ndarray, "chains slots"]:
+        """The same for 1 / p(x), given an exact posterior draw as (coordinate, slot)."""
+        start = np.repeat(self.frame.standardise(z[:, None]), len(self.log_step), axis=1)
+        return _comparable(self._run(start, Path(1, 0, temperatures)).log_weights)
+
+    def draws(self, rounds: int) -> Float[np.ndarray, "draws latent chains slots"]:
+        """Anneal, resample the chains by their weights, and keep `rounds` times `KEPT` states."""
+        annealed, kept = self._run(self._fresh(), Path(0, 1, _RESAMPLING)), []
+        chains, slots = self.log_step.shape
+        ends = np.cumsum(softmax(_comparable(annealed.log_weights), axis=0), axis=0)
+        marks = (np.arange(chains)[:, None] + self.rng.random(slots)) / chains
+        chosen = np.sum(ends[None, :-1] < marks[:, None], axis=1)
+        start = np.take_along_axis(annealed.end, chosen[None], axis=1)
+        for _ in range(rounds):
+            run = self._run(start, Path(1, 1, KEPT))
+            start, kept = run.end, kept + list(map(self.frame.place, run.draws))
+        return np.stack(kept)
+
+    def _fresh(self) -> Chains:
+        return self.rng.standard_normal((self.decoder.latent, *self.log_step.shape))
+
+    def _run(self, start: Chains, path: Path) -> Any:
+        """Return a `Tempered` of NumPy arrays."""
+        kinds = np.float32, np.float32, np.int32, np.float32
+        path = Path(*(kind(each) for kind, each in zip(kinds, path, strict=True)))
+        state = (np.asarray(each, np.float32) for each in (start, self.log_step))
+        seed = self.rng.integers(2**32, dtype=np.uint32)
+        return self.decoder.run(_temper, self.batch, self.frame, *state, path, seed)
+
+
+def log_mean(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the logarithm of the mean weight over the first axis, and its jackknife error."""
+    count = len(log_weights)
+    others = np.stack([logsumexp(np.delete(log_weights, each, 0), axis=0) for each in range(count)])
+    total = np.asarray(logsumexp(log_weights, axis=0))
+    return total - math.log(count), math.sqrt(count - 1) * others.std(axis=0)
+
+
+def _comparable(log_values: np.ndarray) -> np.ndarray:
+    """Give a chain whose density overflowed no weight."""
+    return np.nan_to_num(log_values.astype(float), nan=-1e30, posinf=-1e30, neginf=-1e30)
+
+
+def _survivors(heights: np.ndarray, spreads: float, size: int) -> np.ndarray:
+    """Return each chain's number, or the best one's if it is stuck far below that."""
+    heights = _comparable(heights)
+    near = heights > heights.max(axis=0) - 6 - spreads * math.sqrt(size)
+    return np.where(near, np.arange(len(heights))[:, None], heights.argmax(axis=0))
+
+
+def _covering(frame: Frame, draws: np.ndarray) -> Frame:
+    """Rescale a frame to the spread within chains, and widen it by the spread between them."""
+    means, (_, size, chains, slots) = draws.mean(axis=0), draws.shape
+    centre = means.mean(axis=1, keepdims=True)
+    scale = np.sqrt(np.clip(draws.var(axis=0, ddof=1).mean(axis=(0, 1)), 0.5, 4))
+    axes, lengths, _ = np.linalg.svd(((means - centre) / scale).transpose(2, 0, 1))
+    # Chains in one mode differ by the error of their means, which needs no covering.
+    chance = (1 + math.sqrt(size / chains)) ** 2 * 2 / KEPT
+    curvature = np.ones((slots, size))
+    curvature[:, : lengths.shape[1]] += np.maximum(lengths**2 / chains - chance, 0)
+    root = frame.root @ axes * (scale[:, None] * np.sqrt(curvature))[:, None]
+    return Frame.of(frame.place(centre)[:, 0], root, curvature.T)
+
+
+def _temper(
+    model: Model,
+    theta: Theta,
+    batch: Batch,
+    frame: Frame,
+    start: Array,
+    log_step: Array,
+    path: Path,
+    seed: Array,
+) -> Tempered:
+    target, lanes = model.target(theta, batch), jnp.moveaxis(frame.root, 0, -1)
+
+    def log_ratio(theta: Theta, points: Array) -> Array:
+        if len(points) <= _ELEMENTWISE:
+            shift = matrices.product(lanes, points)
+        else:
+            shift = jnp.einsum("sij,jcs->ics", frame.root, points)
+        log_p = target.log_joint(theta, frame.mean[:, None] + shift)
+        return log_p + frame.log_volume[None] - log_standard_normal(points)
+
+    density = target.density(log_ratio)
+    return temper(jax.random.key(seed), density, start, log_step, frame.curvature, path)

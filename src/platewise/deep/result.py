@@ -1,0 +1,240 @@
+"""A fitted deep model, and the questions that it answers."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from platewise.deep import evaluation, examples, storage
+from platewise.deep.evaluation import Bracket, Evaluation, Inference, Progress
+from platewise.deep.model import Batch
+from platewise.deep.scaling import Data
+from platewise.deep.spectrum import Spectrum
+from platewise.deep.storage import Fitted
+from platewise.deep.summary import DeepSummary
+from platewise.errors import require_whole_number
+from platewise.fitting.verdict import Verdict
+from platewise.io.files import PathLike
+from platewise.montecarlo.tempering import KEPT
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ROUNDS = 2
+
+
+class DeepFit:
+    """What `platewise.fit` returns for a `DeepLatent`.
+
+    A method's `x` is any data that `fit` takes, seen before or not. Its `covariates` are needed if
+    the fit had some, unless they are columns of `x`. Its `seed` seeds every draw, and its
+    `progress` is called as in `fit`. Each example's posterior comes from annealing and HMC,
+    whichever method trained the decoder.
+    """
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted = fitted
+        theta = jax.device_put(fitted.decoder.theta)
+        self._decoder = dataclasses.replace(fitted.decoder, theta=theta)
+
+    def summary(self) -> DeepSummary:
+        """Return how training went, and the verdict."""
+        return self.fitted.summary
+
+    @property
+    def verdict(self) -> Verdict:
+        """`ok`, `caution` or `unreliable`. The summary gives the cause and a next step."""
+        return self.fitted.summary.verdict
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The names of the modelled columns, in the order of every result, or None for arrays."""
+        return copy.copy(self.fitted.scaling.form.names)
+
+    def __repr__(self) -> str:
+        return repr(self.fitted.summary)
+
+    def spectrum(self) -> Spectrum:
+        """Return how much the decoder uses each latent direction."""
+        return copy.deepcopy(self.fitted.spectrum)
+
+    @jax.enable_x64(False)
+    def evaluate(
+        self,
+        x: Any,
+        *,
+        covariates: Any = None,
+        chains: int | None = None,
+        temperatures: int = evaluation.TEMPERATURES,
+        seed: int = 0,
+        progress: Progress | None = None,
+    ) -> Evaluation:
+        """Estimate each example's log p(x) by annealed importance sampling, with its error."""
+        inference, data = self._inference(chains, temperatures, progress), self._data(x, covariates)
+        found = inference.evaluate(_generator(seed), data)
+        return found._replace(values=found.values - self.fitted.scaling.log_volume(data))
+
+    def log_likelihood(self, x: Any, **options: Any) -> np.ndarray:
+        """Return the `values` of `evaluate`: each example's log p(x) in its observed cells."""
+        return self.evaluate(x, **options).values
+
+    @jax.enable_x64(False)
+    def bracket(
+        self,
+        num_examples: int = 128,
+        *,
+        covariates: Any = None,
+        chains: int | None = None,
+        temperatures: int = evaluation.TEMPERATURES,
+        seed: int = 0,
+        progress: Progress | None = None,
+    ) -> Bracket:
+        """Measure how far below the truth `evaluate` may be, on examples drawn from the model."""
+        inference, rng = self._inference(chains, temperatures, progress), _generator(seed)
+        z, means = self._simulate(rng, num_examples, covariates)
+        data = means._replace(x=self._decoder.draw(rng, means.x, exact_constants=False))
+        forward, reverse = inference.both_ways(rng, data, z) - self.fitted.scaling.log_volume(data)
+        gap, error = float(np.mean(reverse - forward)), evaluation.standard_error(reverse - forward)
+        return Bracket(float(forward.mean()), float(reverse.mean()), gap, error)
+
+    @jax.enable_x64(False)
+    def embed(
+        self, x: Any, *, covariates: Any = None, seed: int = 0, progress: Progress | None = None
+    ) -> np.ndarray:
+        """Return each example's posterior mean of z, along the spectrum's axes in their order."""
+        data = self._data(x, covariates)
+        means = [z.mean(axis=(0, 2)) for *_, z in self._draws(_generator(seed), data, progress)]
+        return (self.fitted.spectrum.axes @ np.hstack(means)[:, : len(data.x)]).T
+
+    @jax.enable_x64(False)
+    def reconstruct(
+        self,
+        x: Any,
+        components: int | Sequence[int] | None = None,
+        *,
+        covariates: Any = None,
+        seed: int = 0,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """Average E[x | z] over the posterior of z's first components, and the prior of the rest.
+
+        By default all are kept. Several numbers give a stack of reconstructions.
+        """
+        size, rng, axes = self._decoder.latent, _generator(seed), self.fitted.spectrum.axes
+        several = isinstance(components, Sequence | np.ndarray) and len(components) > 0
+        counts: Any = components if several else [size if components is None else components]
+        for count in counts:
+            require_whole_number("components", count, least=0, most=size)
+        data = self._data(x, covariates)
+        means = np.empty((len(counts), *data.x.shape), np.float32)
+        for rows, batch, z in self._draws(rng, data, progress):
+            half = rng.standard_normal((len(z) // 2, *z.shape[1:]), np.float32)
+            prior = np.concatenate([half, -half])
+            change = (z - prior).reshape(len(z), size, -1)
+            for index, count in enumerate(counts):
+                mixed = prior + (axes[:count].T @ axes[:count] @ change).reshape(z.shape)
+                means[index, rows] = self._decoder.mean(batch, mixed)[batch.filled]
+        return self.fitted.scaling.restore(means if several else means[0])
+
+    @jax.enable_x64(False)
+    def impute(
+        self,
+        x: Any,
+        draws: int | None = None,
+        *,
+        covariates: Any = None,
+        seed: int = 0,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """Fill the NaN cells with their posterior means, or return a stack of `draws` fillings.
+
+        Observed cells come back as they were given, or as 0 and 1 if the model binarises.
+        """
+        if draws is not None:
+            require_whole_number("draws", draws, least=1)
+        cells, data = self.fitted.prepared(x, covariates)
+        rng, decoder = _generator(seed), self._decoder
+        gaps = np.flatnonzero(np.isnan(data.x).any(axis=1))
+        fills = np.empty((draws or 1, len(gaps), decoder.cells), np.float32)
+        for rows, batch, z in self._draws(rng, data.take(gaps), progress, draws or 0):
+            if draws is None:
+                fills[0, rows] = decoder.mean(batch, z)[batch.filled]
+                continue
+            # Neighbours in this order are in different chains, or as far apart as they can be.
+            chains = z.shape[2]
+            times = np.linspace(len(z) - 1, 0, -(-draws // chains)).astype(int)
+            orders = rng.permuted(np.indices(z.shape[2:])[0], axis=0)
+            z = np.take_along_axis(z, orders[None, None], axis=2)
+            for index in range(draws):
+                point = z[times[index // chains], :, index % chains][None, :, None]
+                fills[index, rows] = decoder.draw(rng, decoder.mean(batch, point)[batch.filled])
+        scaling = self.fitted.scaling
+        given = data.x if scaling.grey_range else cells.values
+        filled = np.repeat(given[None].astype(np.result_type(given, np.float32)), len(fills), 0)
+        restored = scaling.restore(fills).reshape(fills.shape)
+        filled[:, gaps] = np.where(np.isnan(given[gaps])[None], restored, given[gaps][None])
+        filled = filled.reshape(len(fills), -1, *scaling.form.shape)
+        return filled[0] if draws is None else filled
+
+    @jax.enable_x64(False)
+    def sample(
+        self, num_examples: int, *, means: bool = False, covariates: Any = None, seed: int = 0
+    ) -> np.ndarray:
+        """Draw new examples or, with `means`, E[x | z] at new draws of z."""
+        rng = _generator(seed)
+        expected = self._simulate(rng, num_examples, covariates)[1].x
+        return self.fitted.scaling.restore(expected if means else self._decoder.draw(rng, expected))
+
+    def plot(self, kind: str = "spectrum", x: Any = None, **options: Any) -> "Figure":
+        """Draw `spectrum`, `training` or `sample`, or `embed`, `reconstruct` or `impute` of x.
+
+        The options are those of the method with that name.
+        """
+        from platewise.deep import plots
+
+        return plots.draw(self, kind, x, options)
+
+    def save(self, path: PathLike) -> None:
+        """Write the fit to one file, atomically."""
+        storage.write(path, self.fitted)
+
+    def _data(self, x: Any, covariates: Any) -> Data:
+        return self.fitted.prepared(x, covariates)[1]
+
+    def _inference(
+        self, chains: int | None, temperatures: int, progress: Progress | None
+    ) -> Inference:
+        chains = (4 if self._decoder.is_large else 16) if chains is None else chains
+        require_whole_number("chains", chains, least=2, most=1024)
+        require_whole_number("temperatures", temperatures, least=1, most=10**6)
+        typical = self.fitted.typical_curvature
+        return Inference(self._decoder, typical, chains, temperatures, progress)
+
+    def _draws(
+        self, rng: np.random.Generator, data: Data, progress: Progress | None, fewest: int = 0
+    ) -> Iterator[tuple[slice, Batch, np.ndarray]]:
+        """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
+        inference = self._inference(2 if self._decoder.is_large else None, 1, progress)
+        rounds = max(_ROUNDS, -(-2 * fewest // (KEPT * inference.chains)))
+        for rows, posterior in inference.posteriors(rng, data):
+            yield rows, posterior.batch, posterior.draws(rounds)
+
+    def _simulate(
+        self, rng: np.random.Generator, count: int, covariates: Any
+    ) -> tuple[np.ndarray, Data]:
+        """Return draws of z, and E[x | z] with the covariates."""
+        require_whole_number("The number of examples", count, least=1)
+        scaling = self.fitted.scaling
+        given = scaling.covariates(
+            examples.matched_covariates(covariates, scaling.covariate_form, count)
+        )
+        z = rng.standard_normal((count, self._decoder.latent), np.float32)
+        return z, Data(self._decoder.means_at(z, given), given)
+
+
+def _generator(seed: int) -> np.random.Generator:
+    require_whole_number("seed", seed, least=0)
+    return np.random.default_rng(seed)

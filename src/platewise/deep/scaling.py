@@ -1,0 +1,155 @@
+"""Between the user's units and the model's, in which every cell is of order one."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.deep.examples import Cells, Form
+from platewise.deep.spec import DeepLatent
+from platewise.errors import DataError
+
+# Beyond this, the square of a standardised number overflows in single precision.
+_LARGEST = 1e12
+
+
+class Data(NamedTuple):
+    """Examples and covariates in the model's units, a row for each. NaN is unobserved."""
+
+    x: np.ndarray
+    covariates: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Data":
+        return Data(self.x[rows], self.covariates[rows])
+
+
+class Moments(NamedTuple):
+    """Each column's mean, variance and number of observed cells."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    number: np.ndarray
+
+    @staticmethod
+    def of(values: np.ndarray) -> "Moments":
+        """Sum in double precision, a block at a time, about a value that each column holds."""
+        origin = np.fmax.reduce(values, axis=0).astype(float)
+        sums = np.zeros((3, values.shape[1]))
+        for block in np.array_split(values, 1 + values.size // 2**18):
+            shifted = block - origin
+            missing = np.isnan(shifted)
+            shifted[missing] = 0
+            squares = np.einsum("ij,ij->j", shifted, shifted)
+            sums += shifted.sum(axis=0), squares, len(block) - missing.sum(axis=0)
+        shift, square = sums[:2] / np.maximum(sums[2], 1)
+        return Moments(origin + shift, np.maximum(square - shift**2, 0), sums[2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """What a fit remembers of its data.
+
+    Attributes:
+        likelihood: The likelihood's name.
+        form: The examples' shape and names.
+        covariate_form: The covariates'.
+        units: Each column's centre, and then its unit.
+        covariate_units: The same for the covariates.
+        grey_range: The range of the training data, if they were binarised at its middle.
+        shared_noise: Whether all columns have one dispersion.
+    """
+
+    likelihood: str
+    form: Form
+    covariate_form: Form
+    units: np.ndarray
+    covariate_units: np.ndarray
+    grey_range: tuple[float, float] | None
+    shared_noise: bool
+
+    @staticmethod
+    def of(spec: DeepLatent, cells: Cells, covariates: Cells) -> "Scaling":
+        values, gaussian = cells.values, spec.likelihood == "gaussian"
+        if (empty := np.isnan(np.fmax.reduce(values, axis=0))).any():
+            raise DataError(
+                f"Nothing can be learned of {cells.column(np.argmax(empty))}, which is missing in "
+                "every example. Leave it out."
+            )
+        noise = spec.noise or ("shared" if len(cells.shape) > 1 else "columns")
+        shared = gaussian and noise == "shared"
+        units = _units(values, shared) if gaussian else np.outer([0, 1], np.ones(values.shape[1]))
+        grey = _range(values) if spec.binarise else None
+        if grey is not None and grey[0] == grey[1]:
+            raise DataError(f"Every cell is {grey[0]:g}, so there is nothing to binarise.")
+        forms = Form(cells.shape, cells.names), Form(covariates.shape, covariates.names)
+        return Scaling(spec.likelihood, *forms, units, _units(covariates.values), grey, shared)
+
+    def apply(self, cells: Cells, covariates: Cells) -> Data:
+        """Refuse cells that the likelihood cannot have, and standardise the rest."""
+        values = cells.values
+        if self.likelihood == "gaussian":
+            values = _standardised(cells, self.units)
+        elif self.likelihood == "bernoulli":
+            values = self._binary(cells)
+        elif (wrong := (values < 0) | (values % 1 > 0) | (values > np.float64(_LARGEST))).any():
+            raise DataError(
+                f"The {self.likelihood} likelihood needs counts, but {cells.first(wrong)}. For "
+                "other numbers, use the gaussian likelihood."
+            )
+        return Data(values.astype(np.float32, copy=False), self.covariates(covariates))
+
+    def covariates(self, cells: Cells) -> np.ndarray:
+        return _standardised(cells, self.covariate_units)
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        """Return cells, on the last axis, in the user's units and shape."""
+        if self.likelihood == "gaussian":
+            values = self.units[0] + self.units[1] * values
+        return values.reshape(*values.shape[:-1], *self.form.shape)
+
+    def log_volume(self, data: Data) -> np.ndarray:
+        """Return what each example's log density loses in the user's units."""
+        return np.einsum("ij,j->i", ~np.isnan(data.x), np.log(self.units[1]))
+
+    def _binary(self, cells: Cells) -> np.ndarray:
+        values = cells.values
+        wrong = (values != 0) & (values != 1) & ~np.isnan(values)
+        if not wrong.any():
+            return values
+        low, high = _range(values)
+        if self.grey_range is None:
+            raise DataError(
+                f"The bernoulli likelihood needs 0 or 1, but the data run from {low:g} to "
+                f"{high:g}, and {cells.first(wrong)}. To cut them at the middle of that range, fit "
+                "with binarise=True, or --binarise."
+            )
+        bottom, top = self.grey_range
+        span = top - bottom
+        if low < bottom - span / 2 or high > top + span / 2 or 0 <= low < high <= 1 < span / 2:
+            raise DataError(
+                f"The fit binarised data that ran from {bottom:g} to {top:g}, but these run from "
+                f"{low:g} to {high:g}. Put them on the same scale."
+            )
+        binary = (values > (bottom + top) / 2).astype(np.float32)
+        binary[np.isnan(values)] = np.nan
+        return binary
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    return float(np.nanmin(values)), float(np.nanmax(values))
+
+
+def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:
+    mean, variance, number = Moments.of(values)
+    if shared:
+        variance = np.full_like(variance, np.average(variance, weights=number))
+    fallback = np.where((mean == 0) | shared, 1, np.abs(mean))
+    return np.stack([mean, np.where(variance > 0, np.sqrt(variance), fallback)])
+
+
+def _standardised(cells: Cells, units: np.ndarray) -> np.ndarray:
+    values = cells.values - units[0]
+    values /= units[1]
+    if (far := np.abs(values) > _LARGEST).any():
+        raise DataError(f"In the data, {cells.first(far)}, which is far outside the fitted range.")
+    return values.astype(np.float32)

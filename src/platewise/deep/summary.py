@@ -1,0 +1,151 @@
+"""The summary of a deep fit, and the checks behind its verdict."""
+
+import dataclasses
+import math
+import textwrap
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from platewise.deep import held_out
+from platewise.deep.decoder import Decoder
+from platewise.deep.evaluation import standard_error
+from platewise.deep.scaling import Scaling
+from platewise.deep.spec import DeepLatent
+from platewise.deep.spectrum import Spectrum
+from platewise.fitting.verdict import Problem, Verdict, graded, verdict
+from platewise.report.summary import json_ready, printable
+
+if TYPE_CHECKING:
+    from platewise.deep.checkpoint import Run
+
+_SMALLER_STEPS = "Lower the learning rate, or let the step size adapt."
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class DeepSummary:
+    """What was fitted, how training went, and the verdict. `to_dict` is what `--json` prints.
+
+    Attributes:
+        model: The settings of the `DeepLatent`.
+        method: The method's name.
+        examples: The number of examples given.
+        shape: That of one.
+        epochs: The passes made over the training examples.
+        seconds: The time taken.
+        used: The latent directions in use.
+        held_out: The number of examples held out, their mean log-likelihood and its error, the
+            same for independent columns, the epoch kept, and each check's epoch and value.
+        diagnostics: The share of moves accepted late in training, and counts of failures.
+        problems: The checks that failed.
+    """
+
+    model: dict[str, Any]
+    method: str
+    examples: int
+    shape: list[int]
+    epochs: float
+    seconds: float
+    used: int
+    held_out: dict[str, Any] | None
+    diagnostics: dict[str, float]
+    problems: list[Problem]
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.problems)
+
+    def to_dict(self) -> dict[str, Any]:
+        return json_ready({**vars(self), "verdict": self.verdict})
+
+    @staticmethod
+    def from_dict(content: dict[str, Any]) -> "DeepSummary":
+        fields = {field.name: content[field.name] for field in dataclasses.fields(DeepSummary)}
+        fields["problems"] = [Problem(**each) for each in content["problems"]]
+        return DeepSummary(**fields)
+
+    def __repr__(self) -> str:
+        model, checks = self.model, self.held_out
+        hidden = "a module" if model["hidden"] is None else f"hidden layers {model['hidden']}"
+        lines = [
+            f"Model:    {model['latent']} latents, {hidden}, {model['likelihood']}",
+            f"Data:     {self.examples:,} examples of shape {tuple(self.shape)}",
+            f"Fit:      {self.method}, {self.epochs:.4g} epochs in {self.seconds:.0f} s",
+            f"Spectrum: {self.used} of {model['latent']} directions used",
+        ]
+        if checks is not None:
+            lines.append(
+                f"Held out: {checks['examples']} examples, log-likelihood "
+                f"{checks['log_likelihood']:.2f} ± {checks['standard_error']:.2f}, against "
+                f"{checks['independent']:.2f} for independent columns"
+            )
+            if checks["epoch"] < self.epochs:
+                lines.append(f"Note: It then overfitted, so this is epoch {checks['epoch']:.4g}.")
+        if count := self.diagnostics["divergent"]:
+            lines.append(f"Note: {count:,.0f} moves diverged, and were rejected.")
+        if count := self.diagnostics["skipped"]:
+            lines.append(f"Note: {count:,.0f} visits had no finite gradient, and were left out.")
+        lines.append(f"Verdict: {self.verdict}")
+        lines += [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
+        return printable("\n".join(textwrap.fill(x, 100, subsequent_indent="  ") for x in lines))
+
+
+def of(
+    spec: DeepLatent,
+    method: str,
+    run: "Run",
+    decoder: Decoder,
+    scaling: Scaling,
+    spectrum: Spectrum,
+    examples: int,
+    trained_on: int,
+) -> DeepSummary:
+    """Sum up a finished run, whose chosen decoder this is."""
+    total = run.total
+    late = run.late if run.late.visits else total
+    acceptance, skipped = late.accepted / late.visits, late.skipped / late.visits
+    cause = f"Only {acceptance:.0%} of the chains' moves were accepted."
+    problems = graded(1 - acceptance, 0.7, 0.95, cause, _SMALLER_STEPS)
+    cause = f"In {skipped:.0%} of the later steps, the gradient was not finite."
+    problems += graded(skipped, 0.01, 0.2, cause, _SMALLER_STEPS)
+    checks, unfit = _held_out(run, decoder, scaling, trained_on)
+    return DeepSummary(
+        spec.settings() | ({} if spec.decoder is None else {"hidden": None}),
+        method,
+        examples,
+        list(scaling.form.shape),
+        run.ascent.epochs_by(run.ascent.step),
+        time.monotonic() - run.started,
+        spectrum.used,
+        checks,
+        {"acceptance": acceptance, "divergent": total.divergent, "skipped": total.skipped},
+        problems + unfit,
+    )
+
+
+def _held_out(
+    run: "Run", decoder: Decoder, scaling: Scaling, trained_on: int
+) -> tuple[dict[str, Any] | None, list[Problem]]:
+    checks, epochs_by = run.held_out, run.ascent.epochs_by
+    if checks is None:
+        few = trained_on < held_out.FEWEST_EXAMPLES
+        step = f"The check needs {held_out.FEWEST_EXAMPLES} examples." if few else "Evaluate it."
+        cause = "No examples were held out, so the fit may have overfitted."
+        return None, [Problem("caution", cause, step)]
+    values = checks.best[1] if checks.falls else checks.last
+    independent, volume = decoder.independent(checks.data), scaling.log_volume(checks.data)
+    gain, problems = float(np.mean(values - independent)), []
+    if not (gain > 0 and held_out.is_clearly_below(independent, values)):
+        worse = held_out.is_clearly_below(values, independent) or not math.isfinite(gain)
+        cause = "On held-out examples, the model does no better than independent columns."
+        step = "Train for longer or, if it overfitted, use a smaller model."
+        problems.append(Problem("unreliable" if worse else "caution", cause, step))
+    return {
+        "examples": len(values),
+        "log_likelihood": float(np.mean(values - volume)),
+        "standard_error": standard_error(values - volume),
+        "independent": float(np.mean(independent - volume)),
+        "epoch": epochs_by(checks.best_step if checks.falls else run.ascent.step),
+        "history": [[epochs_by(step), x - float(volume.mean())] for step, x in checks.history],
+    }, problems

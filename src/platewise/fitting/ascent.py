@@ -1,0 +1,241 @@
+"""The global step for a point estimate of any size: Adam, on minibatches, within a budget.
+
+A *rule* is the local step. It updates what one batch's groups keep, and returns the gradient.
+Every draw depends only on the seed and the number of the step, so a run can be stopped and resumed.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from platewise.errors import ModelError
+from platewise.fitting import stacks
+from platewise.fitting.programs import jit
+from platewise.model.space import PyTree
+
+_WARM_UP = 40
+_OUTLYING = 5.0
+_SEGMENT_SECONDS = 0.5
+
+
+class Tally(NamedTuple):
+    """Counts over some steps: of groups visited, and of what happened to them.
+
+    Attributes:
+        visits: The groups visited.
+        accepted: The expected number whose move was accepted.
+        divergent: Those whose move diverged, and was rejected.
+        skipped: Those whose batch had a gradient that was not finite, and was left out.
+    """
+
+    visits: Any = 0.0
+    accepted: Any = 0.0
+    divergent: Any = 0.0
+    skipped: Any = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Carried(NamedTuple):
+    """What a rule works on.
+
+    Attributes:
+        theta: The model's parameters.
+        learned: Any of the rule's own that also follow the gradient.
+        shared: What the rule adapts for all groups.
+        own: What it keeps for each batch.
+    """
+
+    theta: PyTree
+    learned: PyTree = None
+    shared: PyTree = None
+    own: PyTree = None
+
+
+class State(NamedTuple):
+    """All that a run needs to carry on, with the running size of its gradients."""
+
+    carried: Carried
+    moments: PyTree
+    usual_norm: Any
+
+    @staticmethod
+    def first(carried: Carried, dtype: type) -> "State":
+        import optax
+
+        mean, square = (jax.tree.map(np.zeros_like, carried[:2]) for _ in "12")
+        moments = optax.ScaleByAdamState(np.zeros((), np.int32), mean, square)  # type: ignore[arg-type]
+        return State(carried, moments, np.zeros((), dtype))
+
+
+class Step(NamedTuple):
+    """What a rule returns: the gradient for `theta` and `learned`, and the rest, updated."""
+
+    gradient: tuple[PyTree, PyTree]
+    shared: PyTree
+    own: PyTree
+    tally: Tally
+
+
+Rule = Callable[[Array, Carried, Any, Array], Step]
+"""A pytree that takes a key, what one batch carries, that batch, and a rate of adaptation."""
+
+
+class _Plan(NamedTuple):
+    batch: np.ndarray
+    step: np.ndarray
+    rate: np.ndarray
+    adaptation: np.ndarray
+    held: np.ndarray
+
+
+@dataclasses.dataclass
+class Ascent:
+    """A run that ends after a number of steps, or at a time.
+
+    Attributes:
+        rule: The local step.
+        batches: The batches, stacked. Each has `filled`.
+        state: Where the run is.
+        seed: Seeds every draw.
+        learning_rate: The peak of a cosine schedule, or a function of the step's number.
+        steps: The length of the run, or None.
+        deadline: Otherwise, when it ends, by `time.monotonic`.
+        head_start: The first steps, for which theta is held while the rule catches up. Under a
+            deadline they take at most half the time.
+        adaptation: The rate of the rule's adaptation at first. It falls to zero.
+        step: The number of steps taken.
+        done: The share of the run that they are.
+    """
+
+    rule: Rule
+    batches: Any
+    state: State
+    seed: int
+    learning_rate: float | Callable[[int], Any]
+    steps: int | None
+    deadline: float = math.inf
+    head_start: int = 0
+    adaptation: float = 1.0
+    step: int = 0
+    done: float = 0.0
+    _pace: float | None = None
+    _compiled: bool = False
+
+    @property
+    def epoch(self) -> int:
+        """Return the number of steps in an epoch."""
+        return len(self.batches.filled)
+
+    def epochs_by(self, step: int) -> float:
+        """Return the passes that theta had made over the data at that step."""
+        return max(step - self.head_start, 0) / self.epoch
+
+    @property
+    def theta(self) -> PyTree:
+        return jax.tree.map(np.array, self.state.carried.theta)
+
+    def advance(self, most: int = stacks.SEGMENT) -> Tally:
+        """Take at most `most` steps, and fewer if they are slow."""
+        started = time.monotonic()
+        count = 1 if self._pace is None else math.ceil(_SEGMENT_SECONDS / self._pace)
+        shares = self._shares(min(count, most, stacks.SEGMENT), started)
+        plan = self._plan(self.step + np.arange(len(shares) - 1), shares[:-1])
+        key = np.random.SeedSequence(self.seed).generate_state(2)
+        self.state, tally = jit(_run, large=self._is_large, donate_argnums=0)(
+            jax.device_put(self.state), self.rule, self.batches, key, *plan
+        )
+        tally = Tally(*map(float, tally))
+        if self._compiled:
+            self._pace = (time.monotonic() - started + 1e-6) / (len(shares) - 1)
+        self.step, self.done, self._compiled = self.step + len(shares) - 1, float(shares[-1]), True
+        return tally
+
+    @property
+    def _is_large(self) -> bool:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.state.carried.theta)) > 256
+
+    def _shares(self, count: int, now: float) -> np.ndarray:
+        """Return the share of the run that is done before each coming step, and after the last."""
+        if self.steps is not None:
+            return np.arange(self.step, min(self.step + count, self.steps) + 1) / self.steps
+        if self._pace is None:
+            return np.full(2, self.done)
+        left = max(int((self.deadline - now) / self._pace), 1)
+        return 1 - (1 - self.done) * (1 - np.arange(min(count, left) + 1) / left)
+
+    def _plan(self, steps: np.ndarray, shares: np.ndarray) -> tuple[_Plan, np.int32]:
+        epochs, places = np.divmod(steps, self.epoch)
+        orders = {
+            epoch: np.random.default_rng([self.seed, epoch]).permutation(self.epoch)
+            for epoch in set(epochs)
+        }
+        batch = np.array([orders[epoch][at] for epoch, at in zip(epochs, places, strict=True)])
+        if self.steps is None and shares[0] > 0.5:
+            self.head_start = min(self.head_start, self.step)
+        held, cosine = steps < self.head_start, (1 + np.cos(np.pi * shares)) / 2
+        ages = np.where(held, steps, steps - self.head_start)
+        if callable(self.learning_rate):
+            rate = np.array([float(self.learning_rate(int(age))) for age in ages])
+            if not np.all(np.isfinite(rate) & (rate >= 0)):
+                raise ModelError(f"learning_rate must give finite rates of at least 0, not {rate}.")
+        else:
+            # Adam's first steps are all of full length, whatever the gradient.
+            rate = self.learning_rate * np.minimum((ages + 1) / _WARM_UP, 1) * cosine
+        rates = rate.astype(np.float32), (self.adaptation * np.sqrt(cosine)).astype(np.float32)
+        plan = _Plan(batch.astype(np.int32), steps.astype(np.uint32), *rates, held)
+        return stacks.padded(plan), np.int32(len(steps))
+
+
+def _square(tree: PyTree) -> Array | int:
+    return sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(tree))
+
+
+def _scaled(tree: PyTree, kept: Array, factor: Array) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(kept, leaf * factor, 0), tree)
+
+
+def _run(
+    state: State, rule: Rule, batches: Any, key: Array, plan: _Plan, count: Array
+) -> tuple[State, Tally]:
+    import optax
+
+    def own_at(state: State, step: Any) -> PyTree:
+        return stacks.read(state.carried.own, stacks.read(plan.batch, step))
+
+    def advance(step: Array, loop: tuple[State, PyTree, Tally]) -> tuple[State, PyTree, Tally]:
+        (carried, moments, usual), own, total = loop
+        index, number, rate, adaptation, held = stacks.read(plan, step)
+        step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
+        (of_theta, of_learned), shared, own, tally = rule(
+            step_key, carried._replace(own=own), stacks.read(batches, index), adaptation
+        )
+        squares = jnp.where(held, 0, _square(of_theta)) + _square(of_learned)
+        norm = jnp.sqrt(squares).astype(usual.dtype)
+        finite = jnp.isfinite(norm)
+        # The square of one outlier would stall Adam for a thousand steps.
+        limit = jnp.where(usual > 0, _OUTLYING * usual, jnp.inf)
+        shrink = jnp.where(norm > limit, limit / norm, 1)
+        gradient = _scaled(of_theta, finite & ~held, shrink), _scaled(of_learned, finite, shrink)
+        norm = jnp.where(finite, norm * shrink, usual)
+        usual = jnp.where(usual > 0, 0.9 * usual + 0.1 * norm, norm)
+        direction, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
+        theta, learned = jax.tree.map(lambda x, step: x + rate * step, carried[:2], direction)
+        own = stacks.write(carried.own, own, index)
+        state = State(Carried(theta, learned, shared, own), moments, usual)
+        tally = tally._replace(skipped=tally.visits * ~finite)
+        tally = Tally(*(jnp.asarray(each, np.float32) for each in tally))
+        return state, own_at(state, step + 1), total.plus(tally)
+
+    first = state, own_at(state, np.int32(0)), Tally(*jnp.zeros(4, np.float32))
+    state, _, tally = lax.fori_loop(np.int32(0), count, advance, first)
+    return state, tally

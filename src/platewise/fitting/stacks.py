@@ -1,0 +1,32 @@
+"""What the compiled loops over minibatches share: inputs stacked by step, and state by batch."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from platewise.model.space import PyTree
+
+SEGMENT = 128
+"""The most steps that run between two returns to Python."""
+
+
+def padded(steps: PyTree) -> PyTree:
+    """Fill a whole segment, so that every number of steps shares one program."""
+    return jax.tree.map(lambda leaf: np.resize(leaf, (SEGMENT, *leaf.shape[1:])), steps)
+
+
+def read(stacked: PyTree, index: Any) -> PyTree:
+    def current(leaf: Array) -> Array:
+        return lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(current, stacked)
+
+
+def write(stacked: PyTree, entry: PyTree, index: Any) -> PyTree:
+    """Replace one entry. XLA does it in place only if the loop reads the stack after this."""
+    return jax.tree.map(
+        lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, index, 0), stacked, entry
+    )

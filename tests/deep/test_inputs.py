@@ -1,0 +1,174 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import importlib
+import io
+import struct
+import threading
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import platewise as pw
+from platewise.deep import examples, model, training
+from platewise.deep.model import Marginals
+from platewise.deep.scaling import Scaling
+from platewise.fitting.budget import Budget
+from platewise.io import arrays, sources
+
+X = np.array([[3, 1, 4], [1, 5, 9], [2, 6, 5], [3, 5, 8]], float)
+BERNOULLI, POISSON = (pw.DeepLatent(2, likelihood=name) for name in ("bernoulli", "poisson"))
+GAUSSIAN = pw.DeepLatent(2)
+
+
+def read(data):
+    return examples.for_training(data, None, ())[0].values
+
+
+def idx(x):
+    return struct.pack(f">HBB{x.ndim}I", 0, 8, x.ndim, *x.shape) + x.astype("u1").tobytes()
+
+
+def test_every_format_gives_the_same_numbers(tmp_path):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    np.save(tmp_path / "x.npy", X)
+    np.savez(tmp_path / "x.npz", X)
+    (tmp_path / "x-idx2-ubyte").write_bytes(idx(X))
+    (tmp_path / "x.idx.gz").write_bytes(gzip.compress(idx(X)))
+    frame.set_axis([9, 7, 5, 6]).to_parquet(tmp_path / "indexed.parquet")
+    frame.to_csv(tmp_path / "indexed.csv")
+    frame.to_csv(tmp_path / "continental.csv", index=False, sep=";", decimal=",")
+    pd.DataFrame(X).to_csv(tmp_path / "numbered.csv")
+    np.savetxt(tmp_path / "no-header.csv", X, delimiter=",")
+    (tmp_path / "title.csv").write_text("Results,,\n" + frame.to_csv(index=False))
+    for data in [*tmp_path.iterdir(), frame, pl.from_pandas(frame), X.tolist()]:
+        np.testing.assert_array_equal(read(data), X, str(data))
+
+
+def test_blank_and_masked_cells_are_unobserved(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n1,\nNA,2\n,\n")
+    wanted = np.array([[1, np.nan], [np.nan, 2], [np.nan, np.nan]])
+    np.testing.assert_array_equal(read(tmp_path / "x.csv"), wanted)
+    np.testing.assert_array_equal(
+        read(np.ma.array([[1, 0], [0, 2], [0, 0]], mask=np.isnan(wanted))), wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("x.csv", b"400,410,420\n1,2,3\n", "could be a header or data"),
+        ("x.csv", b"a,b\n1,2\n3,four\n", "'b' has 'four' in row 2.*--drop"),
+        ("x.csv", b"a,b\n", "no rows"),
+        ("x.csv", b"a,,b\n1,2,3\n", "Column 2 of the data has no name"),
+        ("x.npy", b"not an array", "not a whole array"),
+        ("x.npz", b"PK\x03\x04 cut short", "not a whole array"),
+        ("x.idx", idx(X)[:-1], "not a whole array"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(pw.PlatewiseError, match=message):
+        read(tmp_path / name)
+
+
+def test_pickles_are_refused_and_several_arrays_need_a_key(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    np.savez(tmp_path / "two.npz", train=X, test=X[:1])
+    with pytest.raises(pw.FileError, match="not a whole array of numbers"):
+        read(tmp_path / "objects.npy")
+    with pytest.raises(pw.FileError, match=r"'train', 'test'\. Choose one with --key"):
+        read(tmp_path / "two.npz")
+    assert arrays.read(tmp_path / "two.npz", "test").shape == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "x", "options", "message"),
+    [
+        (BERNOULLI, np.array([[0, 255], [7, 0]], "u1"), {}, "from 0 to 255.*binarise=True"),
+        (BERNOULLI, X / 10, {}, r"from 0.1 to 0.9.*--binarise"),
+        (POISSON, X / 2, {}, r"needs counts, but cell \[0\] is 1.5 in example 0"),
+        (POISSON, pd.DataFrame({"a": [1, -1]}), {}, "column 'a' is -1 in row 2"),
+        (GAUSSIAN, X * [1, np.inf, 1], {}, r"cell \[1\] is inf"),
+        (GAUSSIAN, X * [1, np.nan, 1], {}, r"cell \[1\], which is missing in every"),
+        (GAUSSIAN, X[0], {}, "first axis must count the examples"),
+        (GAUSSIAN, X[:0], {}, "empty"),
+        (GAUSSIAN, X, {"covariates": X[:2]}, "4 examples, but covariates for 2"),
+        (GAUSSIAN, X, {"covariates": X * np.nan}, "Covariates cannot be missing"),
+        (GAUSSIAN, {"age": X[0]}, {"drop": ["agee"]}, "Did you mean 'age'"),
+        (GAUSSIAN, X, {"method": "iwea"}, "Did you mean 'iwae'"),
+        (GAUSSIAN, X, {"method": pw.GlobalIW()}, "has no method"),
+        (GAUSSIAN, X, {"epochs": 1, "minutes": 1}, "not both"),
+        (GAUSSIAN, X, {"learning_rate": -1}, "above 0"),
+        (GAUSSIAN, X, {"held_out": 0.9}, "from 0 to 0.5"),
+        (GAUSSIAN, X, {"start": "fit.pw"}, "another fit"),
+        ("y ~ (1 | g)", X, {"held_out": 0.1}, "Only a DeepLatent"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_compiles(spec, x, options, message, compilations):
+    with pytest.raises(pw.PlatewiseError, match=message):
+        pw.fit(spec, x, **options)
+    assert not compilations
+
+
+def one_epoch(count, batch_size, padding=None):
+    """Return the chains before and after an epoch, the batches, and theta."""
+    rng, spec = np.random.default_rng(0), pw.DeepLatent(2, (), "bernoulli")
+    cells = examples.for_training(rng.random((count, 5)) < 0.5, None, ())
+    scaling = Scaling.of(spec, *cells)
+    data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
+    joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
+    options = pw.MCMCEM(step_size=0.01), batch_size, Budget(epochs=1)
+    ascent = training.prepare(rng, spec, scaling, joint, theta, data, np.arange(count), *options)
+    before, filled = ascent.state.carried.own.position.copy(), np.asarray(ascent.batches.filled)
+    if padding is not None:
+        x = np.where(filled[:, None], ascent.batches.x, np.float32(padding))
+        ascent.batches = ascent.batches._replace(x=x)
+    while ascent.done < 1:
+        ascent.advance()
+    moved = (np.asarray(ascent.state.carried.own.position) != before).all(axis=1)
+    return moved, filled, ascent.theta.network.layers[0].weights
+
+
+@pytest.mark.parametrize("count", [1, 39, 40, 41])
+def test_every_chain_moves_and_padding_counts_for_nothing(count):
+    moved, filled, weights = one_epoch(count, 40)
+    assert filled.sum() == count
+    assert filled.sum(axis=1).max() <= 40
+    assert (moved == filled).all()
+    assert (one_epoch(count, 40, padding=1)[2] == weights).all()
+
+
+def test_one_example_fits_but_is_not_ok():
+    fit = pw.fit(pw.DeepLatent(2, (4,)), X[:1], epochs=2)
+    assert fit.verdict == "caution"
+    assert (fit.sample(2) == X[0]).all()
+
+
+def test_a_columns_name_cannot_run_in_a_spreadsheet():
+    sources.write_table({"=1+1": [1], 'a,"b': [2], "\x1b[2J": [3]}, stream := io.BytesIO())
+    assert stream.getvalue() == b'\'=1+1,"a,""b", [2J\n1,2,3\n'
+
+
+def test_mnist_is_downloaded_once_and_only_kept_if_its_checksum_is_right(tmp_path, monkeypatch):
+    module, content = importlib.import_module("platewise.io.mnist"), gzip.compress(idx(X))
+    name = module.FILES["train"][0]
+    (tmp_path / name).write_bytes(content)
+    monkeypatch.setenv("no_proxy", "*")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fetch = functools.partial(
+            pw.mnist, tmp_path / "kept", mirror=f"http://127.0.0.1:{server.server_port}"
+        )
+        with pytest.raises(pw.FileError, match="checksum does not match"):
+            fetch()
+        assert not (tmp_path / "kept").exists()
+        monkeypatch.setitem(module.FILES, "train", (name, hashlib.sha256(content).hexdigest()))
+        assert (fetch() == X).all()
+        (tmp_path / name).unlink()
+        assert (fetch() == X).all()
+        server.shutdown()
