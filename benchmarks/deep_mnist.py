@@ -17,8 +17,8 @@ import platewise as pw
 from platewise.deep import plots
 from platewise.deep.evaluation import standard_error
 
-EPOCHS, TEST_IMAGES, SIMULATED = 30, 512, 128
-PLAIN = {"method": pw.MCMCEM(10, step_size=0.05), "learning_rate": 1e-3, "batch_size": 250}
+EPOCHS, TEST_IMAGES, SIMULATED = 30, 256, 128
+PLAIN = {"method": pw.MCMCEM(10, step_size=0.1), "learning_rate": 1e-3, "batch_size": 250}
 
 
 def trained(path: Path, x: np.ndarray, **options: Any) -> pw.DeepFit:

@@ -134,7 +134,7 @@ def evaluate(
     saved: Saved,
     data: Data,
     chains: Annotated[int | None, typer.Option(help="Annealing runs for each example.")] = None,
-    temperatures: Annotated[int | None, typer.Option(help="Rungs in a run (default: 100).")] = None,
+    temperatures: Annotated[int | None, typer.Option(help="Rungs in a run (default: 128).")] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Also measure the bias, by reverse annealing.")
     ] = False,

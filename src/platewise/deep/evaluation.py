@@ -12,7 +12,7 @@ from platewise.deep.scaling import Data
 
 Progress = Callable[[str, int, int], None]
 
-TEMPERATURES = 100
+TEMPERATURES = 128
 
 
 def standard_error(values: np.ndarray) -> float:

@@ -25,6 +25,8 @@ _SCOUTING = 40
 _ADAPTATION = 0.5
 _RESAMPLING = 32
 _ELEMENTWISE = 16
+# A posterior has heavier tails than its Gaussian, and annealing narrows more easily than it widens.
+_MARGIN = 1.2
 
 Chains = Float[np.ndarray, "latent chains slots"]
 
@@ -149,7 +151,7 @@ def _covering(frame: Frame, draws: np.ndarray) -> Frame:
     axes, lengths, _ = np.linalg.svd(((means - centre) / scale).transpose(2, 0, 1))
     # Chains in one mode differ by the error of their means, which needs no covering.
     chance = (1 + math.sqrt(size / chains)) ** 2 * 2 / KEPT
-    curvature = np.ones((slots, size))
+    curvature = np.full((slots, size), _MARGIN)
     curvature[:, : lengths.shape[1]] += np.maximum(lengths**2 / chains - chance, 0)
     root = frame.root @ axes * (scale[:, None] * np.sqrt(curvature))[:, None]
     return Frame.of(frame.place(centre)[:, 0], root, curvature.T)

@@ -68,11 +68,11 @@ def temper(
         curvature: Roughly that of -log p along each axis. It sets the ladder and the mass.
         path: The temperatures to pass.
     """
-    stiffness = curvature.max(axis=0, keepdims=True) + 2
+    stiffness = jnp.sqrt(jnp.mean((curvature - 1) ** 2, axis=0, keepdims=True)) + 0.01
 
     def beta_after(count: Array) -> Array:
         place = path.first + (path.last - path.first) * (count / path.length).astype(start.dtype)
-        # On this ladder, the narrowest direction shrinks by the same factor at every rung.
+        # A typical direction shrinks by the same factor at every rung. Near q, rungs are even.
         return jnp.expm1(place * jnp.log1p(stiffness)) / stiffness
 
     def tempered(state: State, beta: Any) -> State:
