@@ -16,8 +16,12 @@ def binarized(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     The standard binarization (Salakhutdinov and Murray) is used if the folder has it. Otherwise
     each pixel of the original is drawn once, with its grey level as the chance of a 1.
     """
-    if (path := folder / "binarized_mnist.npz").exists():
+    rng, path = np.random.default_rng(0), folder / "binarized_mnist.npz"
+    if path.exists():
         with np.load(path) as file:
-            return file["train"].reshape(-1, 28, 28), file["test"].reshape(-1, 28, 28)
-    rng, train, test = np.random.default_rng(0), pw.mnist(folder)[:50_000], pw.mnist(folder, "test")
-    return rng.integers(255, size=train.shape) < train, rng.integers(255, size=test.shape) < test
+            train, test = (file[split].reshape(-1, 28, 28) for split in ("train", "test"))
+    else:
+        grey = pw.mnist(folder)[:50_000], pw.mnist(folder, "test")
+        train, test = (rng.integers(255, size=each.shape) < each for each in grey)
+    # The standard test images are sorted by digit.
+    return train, rng.permutation(test)

@@ -12,7 +12,7 @@ import pytest
 from scipy import special, stats
 
 import platewise as pw
-from platewise.deep import checkpoint, held_out, networks
+from platewise.deep import checkpoint, networks
 
 DIGITS = pw.demo_digits()[:400]
 MODEL = pw.DeepLatent(2, (32,), "bernoulli", binarise=True)
@@ -145,12 +145,6 @@ def test_overfitting_is_caught_and_the_earlier_decoder_kept():
 def test_a_model_that_has_learned_nothing_is_not_ok():
     noise = np.random.default_rng(0).random(DIGITS.shape) < 0.5
     assert "no better than independent" in repr(pw.fit(MODEL, noise, epochs=60))
-
-
-def test_one_huge_loss_counts_as_a_fall_and_noise_does_not():
-    values, noise = np.random.default_rng(0).normal(size=(2, 100))
-    assert not held_out.is_clearly_below(values + noise - noise.mean() - 0.05, values)
-    assert held_out.is_clearly_below(values - 1e4 * (np.arange(100) == 0), values)
 
 
 def test_steps_that_diverge_are_rejected_and_counted():

@@ -17,7 +17,9 @@ _SHARE = 0.1
 _MOST = 256
 _TEMPERATURES = 32
 # A check costs as much as some 60 training visits to each of its examples.
-_VISITS_BETWEEN = 200
+_VISITS_BETWEEN = {"large": 200, "small": 50}
+# An overfitted decoder's losses have tails too heavy for a test, so this many nats need none.
+_PLAIN_LOSS = 0.5
 _GROWTH = 1.5
 
 
@@ -33,12 +35,9 @@ def count(share: float | None, examples: int) -> int:
 
 
 def is_clearly_below(values: np.ndarray, others: np.ndarray) -> bool:
-    """Compare two scores of the same examples. A few huge losses count, however uncertain."""
+    """Compare two scores of the same examples."""
     loss = others - values
-    limited = np.clip(loss, *np.quantile(loss, [0.05, 0.95]))
-    return bool(limited.mean() > 2 * standard_error(limited) and loss.mean() > 0) or (
-        loss.mean() > 2 * standard_error(loss) or loss.mean() > 1 + 3 * np.abs(limited).max()
-    )
+    return bool(loss.mean() > 2 * standard_error(loss))
 
 
 @dataclasses.dataclass
@@ -61,10 +60,11 @@ class HeldOut:
     last: Any = None
     falls: int = 0
 
-    def due(self, batch_size: int, first: int) -> int:
-        """Return the step of the next check. They thin out as training goes on."""
+    def due(self, decoder: Decoder, batch_size: int, first: int) -> int:
+        """Return the step of the next check. They thin out as training goes on from `first`."""
         age = self.history[-1][0] - first if self.history else 0
-        gap = -(-_VISITS_BETWEEN * len(self.data.x) // batch_size)
+        visits = _VISITS_BETWEEN["large" if decoder.is_large else "small"]
+        gap = -(-visits * len(self.data.x) // batch_size)
         return first + max(age + gap, round(_GROWTH * age))
 
     def check(self, step: int, decoder: Decoder) -> None:
@@ -75,7 +75,13 @@ class HeldOut:
         self.history.append((step, float(self.last.mean())))
         if self.best is None or self.last.mean() > self.best[1].mean():
             self.best = decoder.theta, self.last
-        self.falls = self.falls + 1 if is_clearly_below(self.last, self.best[1]) else 0
+        fell = np.mean(self.best[1] - self.last) > _PLAIN_LOSS
+        self.falls = self.falls + 1 if fell or is_clearly_below(self.last, self.best[1]) else 0
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Tell whether the best check is long past, and the latest ones are clearly below it."""
+        return self.falls >= 2 and self.history[-1][0] >= 3 * self.best_step
 
     @property
     def best_step(self) -> int:

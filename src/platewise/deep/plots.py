@@ -70,7 +70,7 @@ def spectra(named: Mapping[str, Spectrum]) -> Figure:
             axes.set_yscale("log", nonpositive="mask")
             axes.axhline(USED * values[0], color="grey", linestyle=":")
         title = f"{spectrum.used} of {len(values)} directions used"
-        axes.set(xlabel="direction", title=f"{name}: {title}" if name else title)
+        axes.set(xlabel="direction", title=f"{name}\n{title}" if name else title)
         axes.xaxis.get_major_locator().set_params(integer=True)
     grid[0].set_ylabel("singular value")
     return figure

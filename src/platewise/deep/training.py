@@ -34,7 +34,6 @@ _USUAL_STEPS = 3000
 _USUAL_EPOCHS = 30, 1000
 # New chains, or a new encoder, would spoil a trained decoder before they had caught up with it.
 _HEAD_START_EPOCHS, _HEAD_START_STEPS = 4, 600
-_FALLS_TO_STOP = 2
 _FIRST_CHECK_BY = 0.3
 
 
@@ -168,10 +167,10 @@ def _train(
 ) -> None:
     ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline
     may_stop = budget.epochs is None and budget.minutes is None
-    while ascent.done < 1 and not (may_stop and checks and checks.falls >= _FALLS_TO_STOP):
+    while ascent.done < 1 and not (may_stop and checks and checks.is_hopeless):
         if progress is not None:
             progress("Training", round(1000 * ascent.done), 1000)
-        due = checks.due(batch_size, ascent.head_start) if checks else math.inf
+        due = checks.due(decoder, batch_size, ascent.head_start) if checks else math.inf
         late = ascent.done >= 0.5
         tally = ascent.advance(int(min(due - ascent.step, 128)) if due > ascent.step else 128)
         run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late

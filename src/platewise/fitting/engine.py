@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from platewise.errors import ModelError, require_whole_number
 from platewise.fitting import by_bound, by_chains, by_em, by_sweeps, methods
@@ -40,7 +41,8 @@ def run(
     budget = budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
-    with jax.enable_x64():
+    # After each small product on the host, BLAS's threads would spin on the sweeps' cores.
+    with jax.enable_x64(), threadpool_limits(1, "blas"):
         options = batch_size, progress, effort or Effort(), log_concave, budget
         job = Job(densities(model, ml=ml), data, *options)
         if isinstance(chosen, methods.MCMCEM):
