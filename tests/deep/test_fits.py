@@ -147,6 +147,17 @@ def test_a_model_that_has_learned_nothing_is_not_ok():
     assert "no better than independent" in repr(pw.fit(MODEL, noise, epochs=60))
 
 
+def test_a_start_cannot_pass_off_its_training_examples_as_held_out(fit):
+    again = pw.fit(MODEL, DIGITS, start=fit, epochs=20, seed=1)
+    assert (again.verdict, again.fitted.split) == ("ok", fit.fitted.split)
+    assert "may have seen the held-out" in repr(pw.fit(MODEL, DIGITS[::-1], start=fit, epochs=20))
+
+
+def test_a_poisson_model_gets_no_credit_for_overdispersion():
+    x = np.random.default_rng(0).negative_binomial(0.5, 0.02, (400, 6))
+    assert pw.fit(pw.DeepLatent(2, (8,), "poisson"), x, epochs=30).verdict == "unreliable"
+
+
 def test_steps_that_diverge_are_rejected_and_counted():
     fit = pw.fit(MODEL, DIGITS, method=pw.MCMCEM(step_size=1e4), epochs=3)
     assert fit.summary().diagnostics["divergent"] == 3 * 360
@@ -187,6 +198,8 @@ def test_a_mixed_table_with_gaps_and_a_covariate_is_fitted_in_its_own_units():
     assert drawn[:, 2].mean() == pytest.approx(2, abs=0.15)
     assert (drawn[:, 3] == 7).all()
     assert fit.plot("impute", table).axes[0].images
+    with pytest.raises(pw.DataError, match="as constant, but column 'k' is 8"):
+        pw.fit(pw.DeepLatent(2, (16,)), table.assign(k=8), start=fit)
     with pytest.raises(pw.DataError, match="needs each example's 1 covariates"):
         fit.sample(3)
 

@@ -63,6 +63,7 @@ def test_blank_and_masked_cells_are_unobserved(tmp_path):
         ("x.csv", b"400,410,420\n1,2,3\n", "could be a header or data"),
         ("x.csv", b"a,b\n1,2\n3,four\n", "'b' has 'four' in row 2.*--drop"),
         ("x.csv", b"a,b\n", "no rows"),
+        ("x.csv", b"1,?,3\n4,5,6\n", "has '.' in row 1"),
         ("x.csv", b"a,,b\n1,2,3\n", "Column 2 of the data has no name"),
         ("x.npy", b"not an array", "not a whole array"),
         ("x.npz", b"PK\x03\x04 cut short", "not a whole array"),
@@ -112,6 +113,36 @@ def test_bad_input_is_refused_before_anything_compiles(spec, x, options, message
     with pytest.raises(pw.PlatewiseError, match=message):
         pw.fit(spec, x, **options)
     assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: x, None),
+        (np.exp, None),
+        (lambda x: np.where(np.arange(600) == 6, 999, x), "cell [1] is 999 in example 6"),
+        (np.sign, "only two values in cell [1]"),
+    ],
+)
+def test_a_column_that_no_gaussian_describes_is_named(change, cause):
+    x = np.random.default_rng(0).normal(size=(600, 3))
+    x[:, 1] = change(x[:, 1])
+    cells = examples.for_training(x, None, ())
+    scaling = Scaling.of(GAUSSIAN, *cells)
+    found = scaling.problems(cells[0], scaling.apply(*cells))
+    assert [cause in problem.cause for problem in found] == [True] * bool(cause)
+
+
+def test_a_row_is_binarised_alike_alone_and_among_others():
+    cells = examples.for_training(np.array([[1, 1], [2, 2]]), None, ())
+    scaling = Scaling.of(pw.DeepLatent(1, (), "bernoulli", binarise=True), *cells)
+    assert (scaling.apply(*examples.for_training(np.ones((1, 2)), None, ())).x == 0).all()
+
+
+def test_numbered_columns_are_matched_by_number_after_a_drop():
+    cells, none = examples.for_training(pd.DataFrame(X), None, [0])
+    forms = (examples.Form(each.shape, each.names) for each in (cells, none))
+    assert (examples.matched(pd.DataFrame(X), None, *forms)[0].values == X[:, 1:]).all()
 
 
 def one_epoch(count, batch_size, padding=None):

@@ -134,7 +134,7 @@ def evaluate(
     saved: Saved,
     data: Data,
     chains: Annotated[int | None, typer.Option(help="Annealing runs for each example.")] = None,
-    temperatures: Annotated[int | None, typer.Option(help="Rungs in a run (default: 128).")] = None,
+    temperatures: Annotated[int | None, typer.Option(help="Rungs (default: as needed).")] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Also measure the bias, by reverse annealing.")
     ] = False,
@@ -149,6 +149,7 @@ def evaluate(
     """Estimate the mean log-likelihood of some examples, by annealed importance sampling."""
     outputs.check(out, outputs.NUMBERS, saved, data, covariates)
     result, x = _load(saved), _source(data, key)
+    options.warn_of_verdict(result)
     from platewise.report.summary import json_ready
 
     with progress_bar() as progress:

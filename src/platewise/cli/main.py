@@ -156,7 +156,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     try:
         app(prog_name="platewise")
-    except (PlatewiseError, OSError) as error:
+    except (PlatewiseError, OSError, MemoryError) as error:
         from platewise.report.summary import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)

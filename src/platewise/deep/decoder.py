@@ -99,9 +99,20 @@ class Decoder:
         return np.mean([self.run(_mean_jacobian, *each) for each in blocks], axis=0, dtype=float)
 
     def independent(self, data: Data) -> np.ndarray:
-        """Return each example's log density if the columns were independent."""
-        values = [self.run(_independent, batch)[batch.filled] for _, batch in self.blocks(data)]
-        return np.concatenate(values)
+        """Return each example's log density if the columns were independent.
+
+        Counts may be overdispersed, or a Poisson model would be credited for that alone.
+        """
+        name, found = self.model.likelihood_name, []
+        for each in [name, "negative_binomial"] if name == "poisson" else [name]:
+            alone = dataclasses.replace(
+                self, model=dataclasses.replace(self.model, likelihood_name=each)
+            )
+            values = [
+                alone.run(_independent, batch)[batch.filled] for _, batch in self.blocks(data)
+            ]
+            found.append(np.concatenate(values))
+        return max(found, key=np.mean)
 
     def _prior(
         self, rng: np.random.Generator, covariates: np.ndarray, count: int

@@ -12,8 +12,6 @@ from platewise.deep.scaling import Data
 
 Progress = Callable[[str, int, int], None]
 
-TEMPERATURES = 128
-
 
 def standard_error(values: np.ndarray) -> float:
     return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
@@ -61,12 +59,15 @@ class Bracket(NamedTuple):
 
 
 class Inference(NamedTuple):
-    """A decoder with its typical curvature, and the effort to spend on each example."""
+    """A decoder with its typical curvature, and the effort to spend on each example.
+
+    Without `temperatures`, each batch has as many as its posteriors need.
+    """
 
     decoder: Decoder
     typical: np.ndarray
     chains: int
-    temperatures: int = TEMPERATURES
+    temperatures: int | None = None
     progress: Progress | None = None
 
     def posteriors(self, rng: np.random.Generator, data: Data) -> Iterator[tuple[slice, Posterior]]:
@@ -77,7 +78,7 @@ class Inference(NamedTuple):
 
     def evaluate(self, rng: np.random.Generator, data: Data) -> Evaluation:
         """Evaluate in the model's units."""
-        log_weights = [each.forward(self.temperatures) for _, each in self.posteriors(rng, data)]
+        log_weights = [each.forward(self._rungs(each)) for _, each in self.posteriors(rng, data)]
         values, errors = log_mean(np.hstack(log_weights)[:, : len(data.x)])
         observed = np.asarray(~np.isnan(data.x).all(axis=1))
         return Evaluation(np.where(observed, values, 0), np.where(observed, errors, 0), observed)
@@ -87,6 +88,9 @@ class Inference(NamedTuple):
         found = []
         for rows, posterior in self.posteriors(rng, data):
             exact = np.resize(z[rows], (len(posterior.batch.filled), z.shape[1])).T
-            forward = log_mean(posterior.forward(self.temperatures))[0]
-            found.append([forward, -log_mean(posterior.reverse(self.temperatures, exact))[0]])
+            forward = log_mean(posterior.forward(self._rungs(posterior)))[0]
+            found.append([forward, -log_mean(posterior.reverse(self._rungs(posterior), exact))[0]])
         return np.hstack(found)[:, : len(z)]
+
+    def _rungs(self, posterior: Posterior) -> int:
+        return self.temperatures or posterior.enough_temperatures

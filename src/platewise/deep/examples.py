@@ -109,7 +109,12 @@ def _whole(source: np.ndarray | Columns) -> Cells:
 
 
 def _matching(source: np.ndarray | Columns, form: Form, what: str) -> Cells:
-    if isinstance(source, Columns) and form.names is not None and source.has_header:
+    # Columns that are only numbered are taken in order, unless the fit used those numbers.
+    if (
+        isinstance(source, Columns)
+        and form.names is not None
+        and (source.has_header or set(form.names) <= set(source.names))
+    ):
         for name in form.names:
             if name not in source.names:
                 hint = nearest(name, source.names)

@@ -2,14 +2,15 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from platewise.deep.decoder import Decoder
 from platewise.deep.evaluation import Inference, standard_error
 from platewise.deep.scaling import Data
-from platewise.errors import ModelError
+from platewise.errors import DataError, ModelError
+from platewise.fitting.verdict import Problem
 
 FEWEST_EXAMPLES = 50
 
@@ -23,7 +24,30 @@ _PLAIN_LOSS = 0.5
 _GROWTH = 1.5
 
 
-def count(share: float | None, examples: int) -> int:
+class Split(NamedTuple):
+    """The digest of some data, and those of their examples that a decoder has never trained on."""
+
+    digest: str
+    unseen: list[int]
+
+
+def split(
+    rng: np.random.Generator, data: Data, share: float | None, digest: str, earlier: Split | None
+) -> tuple[np.ndarray, np.ndarray, list[Problem]]:
+    """Return the examples to hold out and those to train on, given any fit started from."""
+    usable = rng.permutation(np.flatnonzero(~np.isnan(data.x).all(axis=1)))
+    if not len(usable):
+        raise DataError("Every cell of the data is missing.")
+    kept_out, rows = np.split(usable, [_count(share, len(usable))])
+    if earlier is None or not len(kept_out):
+        return kept_out, rows, []
+    if earlier.digest == digest:
+        return np.array(earlier.unseen, int), usable[~np.isin(usable, earlier.unseen)], []
+    cause = "The fit that this started from had other data, and may have seen the held-out ones."
+    return kept_out, rows, [Problem("caution", cause, "Evaluate it on examples that are new.")]
+
+
+def _count(share: float | None, examples: int) -> int:
     """Return how many examples to hold out."""
     if share is None:
         return min(round(_SHARE * examples), _MOST) if examples >= FEWEST_EXAMPLES else 0
@@ -34,9 +58,14 @@ def count(share: float | None, examples: int) -> int:
     return round(share * examples)
 
 
+def _limited(values: np.ndarray) -> np.ndarray:
+    """Raise the worst 2% of scores to the next, so that an outlier or two decide nothing."""
+    return np.maximum(values, np.sort(values)[-(-len(values) // 50) * (len(values) >= 10)])
+
+
 def is_clearly_below(values: np.ndarray, others: np.ndarray) -> bool:
     """Compare two scores of the same examples."""
-    loss = others - values
+    loss = _limited(others) - _limited(values)
     return bool(loss.mean() > 2 * standard_error(loss))
 
 
@@ -47,7 +76,7 @@ class HeldOut:
     Attributes:
         data: The examples.
         seed: Seeds every check alike, so that much of their noise cancels.
-        history: Each check's step, and its mean log-likelihood in the model's units.
+        history: Each check's step, and its mean limited log-likelihood in the model's units.
         best: The best check's theta and its value for each example, or None.
         last: The last check's values.
         falls: How many checks in a row were clearly below the best.
@@ -72,10 +101,11 @@ class HeldOut:
         typical = decoder.typical_curvature(rng, self.data.covariates)
         inference = Inference(decoder, typical, 2 if decoder.is_large else 4, _TEMPERATURES)
         self.last = inference.evaluate(rng, self.data).values
-        self.history.append((step, float(self.last.mean())))
-        if self.best is None or self.last.mean() > self.best[1].mean():
+        score = float(_limited(self.last).mean())
+        if self.best is None or score > _limited(self.best[1]).mean():
             self.best = decoder.theta, self.last
-        fell = np.mean(self.best[1] - self.last) > _PLAIN_LOSS
+        self.history.append((step, score))
+        fell = _limited(self.best[1]).mean() - score > _PLAIN_LOSS
         self.falls = self.falls + 1 if fell or is_clearly_below(self.last, self.best[1]) else 0
 
     @property

@@ -1,7 +1,7 @@
 """Each example's posterior under any decoder, by annealing from a Gaussian fitted to it.
 
 Scouts anneal from the prior. The Gaussian has their mean and the curvature where they end, and is
-widened to cover them all. It depends on the example alone, so the annealing that starts from it is
+widened as they disagree. It depends on the example alone, so the annealing that starts from it is
 unbiased, and no method's encoder is favoured.
 """
 
@@ -24,6 +24,7 @@ from platewise.montecarlo.tempering import KEPT, Path, Tempered, temper
 _SCOUTING = 40
 _ADAPTATION = 0.5
 _RESAMPLING = 32
+_TEMPERATURES = 128, 1024
 _ELEMENTWISE = 16
 # A posterior has heavier tails than its Gaussian, and annealing narrows more easily than it widens.
 _MARGIN = 1.2
@@ -79,15 +80,22 @@ class Posterior:
         heights = scouts.log_densities[(_SCOUTING - 1) % KEPT]
         z = prior.place(np.take_along_axis(scouts.end, _survivors(heights, 3, size)[None], axis=1))
 
-        factor = np.linalg.cholesky(decoder.curvature(batch, z))
-        root = np.linalg.inv(factor).transpose(0, 2, 1)
-        self.frame = Frame.of(z.mean(axis=1), root, np.ones((size, slots)))
+        values, axes = np.linalg.eigh(decoder.curvature(batch, z))
+        values = np.maximum(values.T, 1)
+        self.frame = Frame.of(z.mean(axis=1), axes / np.sqrt(values.T)[:, None], values**0)
         pilot = self._run(self.frame.standardise(z), Path(1, 1, KEPT + 4, _ADAPTATION))
         kept = _survivors(pilot.log_densities.mean(axis=0), 1, size)
-        self.frame = _covering(self.frame, np.take_along_axis(pilot.draws, kept[None, None], 2))
+        draws = np.take_along_axis(pilot.draws, kept[None, None], axis=2)
+        self.frame = _covering(self.frame, values, draws)
         steps = np.take_along_axis(pilot.log_step, kept, axis=0)
         self.log_step = np.broadcast_to(steps.mean(axis=0), steps.shape)
         return self
+
+    @property
+    def enough_temperatures(self) -> int:
+        """Return a number that grows, as annealing's bias does, with the path's squared length."""
+        squares = np.sum(np.log(self.frame.curvature) ** 2, axis=0)[np.asarray(self.batch.filled)]
+        return int(np.clip(5 * squares.mean(), *_TEMPERATURES))
 
     def forward(self, temperatures: int) -> Float[np.ndarray, "chains slots"]:
         """Return log weights whose exponentials are unbiased for p(x)."""
@@ -143,18 +151,18 @@ def _survivors(heights: np.ndarray, spreads: float, size: int) -> np.ndarray:
     return np.where(near, np.arange(len(heights))[:, None], heights.argmax(axis=0))
 
 
-def _covering(frame: Frame, draws: np.ndarray) -> Frame:
-    """Rescale a frame to the spread within chains, and widen it by the spread between them."""
-    means, (_, size, chains, slots) = draws.mean(axis=0), draws.shape
-    centre = means.mean(axis=1, keepdims=True)
-    scale = np.sqrt(np.clip(draws.var(axis=0, ddof=1).mean(axis=(0, 1)), 0.5, 4))
-    axes, lengths, _ = np.linalg.svd(((means - centre) / scale).transpose(2, 0, 1))
-    # Chains in one mode differ by the error of their means, which needs no covering.
-    chance = (1 + math.sqrt(size / chains)) ** 2 * 2 / KEPT
-    curvature = np.full((slots, size), _MARGIN)
-    curvature[:, : lengths.shape[1]] += np.maximum(lengths**2 / chains - chance, 0)
-    root = frame.root @ axes * (scale[:, None] * np.sqrt(curvature))[:, None]
-    return Frame.of(frame.place(centre)[:, 0], root, curvature.T)
+def _covering(frame: Frame, values: np.ndarray, draws: np.ndarray) -> Frame:
+    """Widen a frame towards the prior, the more so the more widely its chains are spread.
+
+    A curved or divided posterior is wider than its curvature `values` say. A few chains show that
+    only in a few directions, so it is assumed of all that the example informs.
+    """
+    means, informed = draws.mean(axis=0), 1 - 1 / values + 1e-6
+    variances = draws.var(axis=0).mean(axis=1) + means.var(axis=1, ddof=1)
+    spread = np.maximum(np.average(variances, axis=0, weights=informed), 1)
+    curvature = values / (1 + (values - 1) / (_MARGIN * spread**2))
+    root = frame.root * np.sqrt(curvature.T)[:, None]
+    return Frame.of(frame.place(means.mean(axis=1, keepdims=True))[:, 0], root, curvature)
 
 
 def _temper(

@@ -68,7 +68,7 @@ class DeepFit:
         *,
         covariates: Any = None,
         chains: int | None = None,
-        temperatures: int = evaluation.TEMPERATURES,
+        temperatures: int | None = None,
         seed: int = 0,
         progress: Progress | None = None,
     ) -> Evaluation:
@@ -88,7 +88,7 @@ class DeepFit:
         *,
         covariates: Any = None,
         chains: int | None = None,
-        temperatures: int = evaluation.TEMPERATURES,
+        temperatures: int | None = None,
         seed: int = 0,
         progress: Progress | None = None,
     ) -> Bracket:
@@ -205,11 +205,12 @@ class DeepFit:
         return self.fitted.prepared(x, covariates)[1]
 
     def _inference(
-        self, chains: int | None, temperatures: int, progress: Progress | None
+        self, chains: int | None, temperatures: int | None, progress: Progress | None
     ) -> Inference:
         chains = (4 if self._decoder.is_large else 16) if chains is None else chains
         require_whole_number("chains", chains, least=2, most=1024)
-        require_whole_number("temperatures", temperatures, least=1, most=10**6)
+        if temperatures is not None:
+            require_whole_number("temperatures", temperatures, least=1, most=10**6)
         typical = self.fitted.typical_curvature
         return Inference(self._decoder, typical, chains, temperatures, progress)
 
@@ -217,7 +218,7 @@ class DeepFit:
         self, rng: np.random.Generator, data: Data, progress: Progress | None, fewest: int = 0
     ) -> Iterator[tuple[slice, Batch, np.ndarray]]:
         """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
-        inference = self._inference(2 if self._decoder.is_large else None, 1, progress)
+        inference = self._inference(2 if self._decoder.is_large else None, None, progress)
         rounds = max(_ROUNDS, -(-2 * fewest // (KEPT * inference.chains)))
         for rows, posterior in inference.posteriors(rng, data):
             yield rows, posterior.batch, posterior.draws(rounds)

@@ -8,9 +8,12 @@ import numpy as np
 from platewise.deep.examples import Cells, Form
 from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError
+from platewise.fitting.verdict import Problem
 
 # Beyond this, the square of a standardised number overflows in single precision.
 _LARGEST = 1e12
+_LEVELS = 8
+_EXAMINED = 5000
 
 
 class Data(NamedTuple):
@@ -101,6 +104,27 @@ class Scaling:
     def covariates(self, cells: Cells) -> np.ndarray:
         return _standardised(cells, self.covariate_units)
 
+    def problems(self, cells: Cells, data: Data) -> list[Problem]:
+        """Name a column of the training data that no Gaussian describes."""
+        if self.likelihood != "gaussian":
+            return []
+        x = data.x[:: 1 + len(data.x) // _EXAMINED]
+        x = x.reshape(-1, 1) if self.shared_noise else x
+        x = np.where(np.isnan(x).all(axis=0), 0, x)
+        lowest, low, high, highest = np.nanquantile(x, [0, 0.025, 0.975, 1], axis=0)
+        if (binary := (lowest < highest) & ~((lowest < x) & (x < highest)).any(axis=0)).any():
+            which = "the data" if self.shared_noise else cells.column(np.argmax(binary))
+            cause = f"There are only two values in {which}, whose density can grow without limit."
+            step = "Make it a covariate, or use the bernoulli likelihood."
+            return [Problem("caution", cause, step)] * (len(x) > 2)
+        # The middle 95% of a Gaussian spans four sd.
+        if (narrow := (low < high) & (high - low < 0.4)).any():
+            sizes = np.nan_to_num(np.abs(data.x)) * narrow
+            cause = f"A few cells swamp the scale of the rest: {cells.first(sizes == sizes.max())}."
+            step = "Mark them as missing if they are codes, or take logarithms."
+            return [Problem("caution", cause, step)]
+        return []
+
     def restore(self, values: np.ndarray) -> np.ndarray:
         """Return cells, on the last axis, in the user's units and shape."""
         if self.likelihood == "gaussian":
@@ -114,7 +138,9 @@ class Scaling:
     def _binary(self, cells: Cells) -> np.ndarray:
         values = cells.values
         wrong = (values != 0) & (values != 1) & ~np.isnan(values)
-        if not wrong.any():
+        # Only beside many grey levels from zero up can 0 and 1 be told from raw data.
+        evident = self.grey_range is None or self.grey_range[0] == 0 < self.grey_range[1] - _LEVELS
+        if evident and not wrong.any():
             return values
         low, high = _range(values)
         if self.grey_range is None:

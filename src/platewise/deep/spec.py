@@ -1,8 +1,7 @@
 """The description of a deep model, and the methods that can fit one."""
 
 import dataclasses
-import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, get_args
 
 from platewise.errors import ModelError, nearest, require_choice, require_whole_number
@@ -48,7 +47,7 @@ class DeepLatent:
 
     def __post_init__(self) -> None:
         require_whole_number("latent", self.latent, least=1, most=4096)
-        hidden = [self.hidden] if isinstance(self.hidden, numbers.Number | str) else self.hidden
+        hidden = self.hidden if isinstance(self.hidden, Iterable) else [self.hidden]
         for width in hidden:
             require_whole_number("Each width in hidden", width, least=1, most=2**16)
         object.__setattr__(self, "latent", int(self.latent))

@@ -10,6 +10,7 @@ import numpy as np
 from platewise.deep import examples, model
 from platewise.deep.decoder import Decoder
 from platewise.deep.examples import Cells, Form
+from platewise.deep.held_out import Split
 from platewise.deep.model import Marginals
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
@@ -30,6 +31,7 @@ class Fitted(NamedTuple):
     typical_curvature: np.ndarray
     spectrum: Spectrum
     summary: DeepSummary
+    split: Split
 
     def prepared(self, data: Any, covariates: Any) -> tuple[Cells, Data]:
         """Return new examples as they were given, and in the model's units."""
@@ -63,12 +65,13 @@ def like(template: PyTree, prefix: str, arrays: Mapping[str, np.ndarray]) -> PyT
 
 
 def write(path: PathLike, fitted: Fitted) -> None:
-    spec, scaling, decoder, typical, spectrum, summary = fitted
+    spec, scaling, decoder, typical, spectrum, summary, split = fitted
     document = {
         "kind": "deep",
         "model": spec.settings(),
         "module": spec.decoder is not None,
         "summary": summary.to_dict(),
+        "split": split._asdict(),
         "forms": [scaling.form._asdict(), scaling.covariate_form._asdict()],
         "grey_range": scaling.grey_range,
         "shared_noise": scaling.shared_noise,
@@ -111,4 +114,5 @@ def read(document: dict[str, Any], arrays: dict[str, np.ndarray], module: Any) -
         arrays["curvature"],
         Spectrum(arrays["singular_values"], arrays["axes"]),
         DeepSummary.from_dict(document["summary"]),
+        Split(**document["split"]),
     )

@@ -1,7 +1,6 @@
 """The summary of a deep fit, and the checks behind its verdict."""
 
 import dataclasses
-import math
 import textwrap
 import time
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from platewise.report.summary import json_ready, printable
 if TYPE_CHECKING:
     from platewise.deep.checkpoint import Run
 
+_FEWEST_STEPS = 100
 _SMALLER_STEPS = "Lower the learning rate, or let the step size adapt."
 
 
@@ -83,7 +83,8 @@ class DeepSummary:
             if checks["epoch"] < self.epochs:
                 lines.append(f"Note: It then overfitted, so this is epoch {checks['epoch']:.4g}.")
         if count := self.diagnostics["divergent"]:
-            lines.append(f"Note: {count:,.0f} moves diverged, and were rejected.")
+            visits = self.diagnostics["visits"]
+            lines.append(f"Note: {count:,.0f} of {visits:,.0f} moves diverged, and were rejected.")
         if count := self.diagnostics["skipped"]:
             lines.append(f"Note: {count:,.0f} visits had no finite gradient, and were left out.")
         lines.append(f"Verdict: {self.verdict}")
@@ -109,6 +110,9 @@ def of(
     problems = graded(1 - acceptance, 0.7, 0.95, cause, _SMALLER_STEPS)
     cause = f"In {skipped:.0%} of the later steps, the gradient was not finite."
     problems += graded(skipped, 0.01, 0.2, cause, _SMALLER_STEPS)
+    if run.ascent.step - run.ascent.head_start < _FEWEST_STEPS:
+        cause = f"Training took fewer than {_FEWEST_STEPS} steps, too few to settle."
+        problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
     checks, unfit = _held_out(run, decoder, scaling, trained_on)
     return DeepSummary(
         spec.settings() | ({} if spec.decoder is None else {"hidden": None}),
@@ -119,7 +123,12 @@ def of(
         time.monotonic() - run.started,
         spectrum.used,
         checks,
-        {"acceptance": acceptance, "divergent": total.divergent, "skipped": total.skipped},
+        {
+            "acceptance": acceptance,
+            "visits": total.visits,
+            "divergent": total.divergent,
+            "skipped": total.skipped,
+        },
         problems + unfit,
     )
 
@@ -135,11 +144,11 @@ def _held_out(
         return None, [Problem("caution", cause, step)]
     values = checks.best[1] if checks.falls else checks.last
     independent, volume = decoder.independent(checks.data), scaling.log_volume(checks.data)
-    gain, problems = float(np.mean(values - independent)), []
-    if not (gain > 0 and held_out.is_clearly_below(independent, values)):
-        worse = held_out.is_clearly_below(values, independent) or not math.isfinite(gain)
+    problems = []
+    if not held_out.is_clearly_below(independent, values):
+        worse = held_out.is_clearly_below(values, independent) or not np.isfinite(values).all()
         cause = "On held-out examples, the model does no better than independent columns."
-        step = "Train for longer or, if it overfitted, use a smaller model."
+        step = "Train for longer, use a smaller model if it overfitted, or change the likelihood."
         problems.append(Problem("unreliable" if worse else "caution", cause, step))
     return {
         "examples": len(values),

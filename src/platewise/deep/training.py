@@ -23,11 +23,12 @@ from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent, method_of
 from platewise.deep.spectrum import Spectrum
 from platewise.deep.storage import Fitted
-from platewise.errors import DataError, ModelError, require_whole_number
+from platewise.errors import DataError, ModelError, listed, require_whole_number
 from platewise.fitting.ascent import Ascent, State
 from platewise.fitting.budget import Budget
 from platewise.fitting.methods import MCMCEM, AnyMethod
 from platewise.fitting.rules import ByChains, ByEncoder
+from platewise.fitting.verdict import Problem
 from platewise.io.files import PathLike
 
 _USUAL_STEPS = 3000
@@ -66,13 +67,11 @@ def fit(
         require_whole_number("batch_size", batch_size, least=1)
     name, chosen = method_of(method)
     rng, start = np.random.default_rng(seed), options.start
-    scaling, data, marginals, theta = _begin(rng, spec, source, options)
+    scaling, data, marginals, theta, problems = _begin(rng, spec, source, options)
     joint = model.model_of(scaling, marginals, theta)
 
-    usable = rng.permutation(np.flatnonzero(~np.isnan(data.x).all(axis=1)))
-    if not len(usable):
-        raise DataError("Every cell of the data is missing.")
-    kept_out, rows = np.split(usable, [held_out.count(options.held_out, len(usable))])
+    digest, earlier = checkpoints.fingerprint({}, data), start.fitted.split if start else None
+    kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
     size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
     ascent = prepare(rng, spec, scaling, joint, theta, data, rows, chosen, size, budget)
     if start is not None:
@@ -84,10 +83,8 @@ def fit(
         rate = ascent.learning_rate
         rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
         settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
-        settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out)}
-        identity = checkpoints.fingerprint(
-            settings, (data, scaling.units, ascent.state.carried[:2])
-        )
+        settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
+        identity = checkpoints.fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
         file = Checkpoint(Path(options.checkpoint).expanduser(), identity)
         file.resume(run)
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
@@ -97,7 +94,9 @@ def fit(
     spectrum = Spectrum.of(decoder.mean_jacobian(rng, data.covariates) * scaling.units[1][:, None])
     typical = decoder.typical_curvature(rng, data.covariates)
     report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
-    return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report))
+    report = dataclasses.replace(report, problems=problems + leaks + report.problems)
+    split = held_out.Split("" if leaks else digest, kept_out.tolist())
+    return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report, split))
 
 
 def prepare(
@@ -135,13 +134,13 @@ def _usual_batch_size(examples: int) -> int:
 
 def _begin(
     rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options
-) -> tuple[Scaling, Data, Marginals, Theta]:
+) -> tuple[Scaling, Data, Marginals, Theta, list[Problem]]:
     """Read the data. A fit that starts from another keeps that one's columns and units."""
     if options.start is None:
         cells = examples.for_training(source, options.covariates, options.drop)
         scaling = Scaling.of(spec, *cells)
-        data = scaling.apply(*cells)
-        return scaling, data, Marginals.of(scaling, data), model.first_theta(rng, spec, scaling)
+        data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
+        return scaling, data, Marginals.of(scaling, data), theta, scaling.problems(cells[0], data)
     if not isinstance(options.start, DeepFit):
         raise ModelError("start must be another fit of a deep model. Open a saved one with load.")
     old = options.start.fitted
@@ -153,8 +152,14 @@ def _begin(
         theta = storage.like(model.first_theta(rng, spec, old.scaling), "theta", weights)
     except storage.MismatchError as error:
         raise ModelError("The fit to start from has a decoder of another shape.") from error
-    data = old.prepared(source, options.covariates)[1]
-    return old.scaling, data, old.decoder.model.marginals, theta
+    if kept := set(old.scaling.form.names or []) & set(map(str, np.atleast_1d(options.drop))):
+        raise DataError(f"The fit to start from models {listed(sorted(kept))}, so it must stay.")
+    (cells, data), marginals = old.prepared(source, options.covariates), old.decoder.model.marginals
+    if (changed := (marginals.gain == 0) & (np.abs(data.x - marginals.eta) > 1e-6)).any():
+        raise DataError(
+            f"The fit to start from took a column as constant, but {cells.first(changed)}."
+        )
+    return old.scaling, data, marginals, theta, old.scaling.problems(cells, data)
 
 
 def _train(

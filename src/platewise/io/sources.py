@@ -137,14 +137,16 @@ def _wanted_cells(batches: pa.RecordBatchReader, wanted: Wanted) -> Source:
 def _is_data(cells: list[str]) -> bool:
     """Tell a first row of numbers from a header, which may be the columns' positions."""
     try:
-        numbers = [float(cell.replace(",", ".")) for cell in cells if cell]
+        # No column is named by a mark alone, such as the ? that some use for a gap.
+        numbers = [float(cell.replace(",", ".")) for cell in cells if any(map(str.isalnum, cell))]
     except ValueError:
         return False
     positions = list(map(str, range(len(numbers))))
     if not numbers or (len(numbers) > 2 and positions in (cells, cells[1:])):
         return False
     rising = all(before < after for before, after in itertools.pairwise(numbers))
-    if rising and (len(numbers) > 5 or all(cell.isdigit() for cell in cells if cell)):
+    whole = len(numbers) == len(cells) - (not cells[0])
+    if rising and whole and (len(numbers) > 5 or all(cell.isdigit() for cell in cells if cell)):
         raise DataError(
             f"The first row ({', '.join(cells[:3])}, ...) could be a header or data. Give the "
             "columns names that are not numbers."
