@@ -48,14 +48,14 @@ if __name__ == "__main__":
 
     fits["Default"] = trained(kept / "default.pw", train)
     print(
-        "| Fit | Seconds | Used | Test log-likelihood | Against plain | Reverse gap | ms an image |"
+        "| Fit | Seconds | Used | Test log-likelihood | Against plain | Reverse gap | CPU ms |"
     )
     print("|---" * 7 + "|")
     scores = []
     for name, fit in fits.items():
-        bracket, start = fit.bracket(SIMULATED), time.perf_counter()
+        bracket, start = fit.bracket(SIMULATED), time.process_time()
         scores.append(fit.log_likelihood(test[:TEST_IMAGES]))
-        cost, gain = (time.perf_counter() - start) / TEST_IMAGES, scores[-1] - scores[0]
+        cost, gain = (time.process_time() - start) / TEST_IMAGES, scores[-1] - scores[0]
         print(
             f"| {name} | {fit.summary().seconds:.0f} | {fit.spectrum().used} "
             f"| {scores[-1].mean():.1f} | {gain.mean():+.1f} ± {standard_error(gain):.1f} "

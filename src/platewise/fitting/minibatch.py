@@ -23,6 +23,7 @@ _MOST_HASTY_STAGES = 6
 _STEADY = 0.2
 _FAR = 10.0
 _WANTED_ERROR = 0.05
+_LONG_CHAIN = 15
 
 
 class Training(NamedTuple):
@@ -89,6 +90,9 @@ def _stage(
     epochs = -(-steps // learner.num_batches)
     order = rng.permuted(np.tile(np.arange(learner.num_batches), (epochs, 1)), axis=1).ravel()
     learner.forget()
+    if (method := learner.bound.method).annealed and not (method.local or hasty):
+        # One long chain has noisy gradients, and at the usual rate they drive it out of stability.
+        rate *= min(_LONG_CHAIN / method.particles, 1)
     for first in range(0, steps, SEGMENT):
         index = np.arange(first, min(first + SEGMENT, steps))
         done = index / steps
