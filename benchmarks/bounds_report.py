@@ -47,7 +47,9 @@ def draw(results: Results, cases: list[str], path: Path, *, by_time: bool) -> No
             reach = middle - gaps.min(axis=1), gaps.max(axis=1) - middle
             x = np.median(seconds, axis=1) if by_time else counts
             axes.errorbar(x, middle, reach, **{"markersize": 4} | style)
-        axes.set(title=title(case), xscale="log", ylim=(0, None))
+        # A run that diverged leaves the panel, and does not flatten the rest.
+        axes.set(xscale="log", ylim=(0, 1.3 * curve(results, case, "elbo")[2].max()))
+        axes.set_title(title(case), size=10)
         axes.set_xlabel("processor seconds" if by_time else "K")
         axes.xaxis.set_major_locator(
             ticker.LogLocator(subs=(1, 2, 5)) if by_time else ticker.FixedLocator(counts.tolist())
