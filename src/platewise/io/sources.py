@@ -94,7 +94,7 @@ def _csv(path: Path, wanted: Wanted) -> Source:
             f"Cannot read {str(path)!r} as CSV. It must be UTF-8 text with one kind of line "
             f"ending and the same number of cells in every row. The reader said: {reason[:400]}"
         ) from error
-    if len(cells.names) == 1 and not cells.columns:
+    if len(cells.names) == 1 and (wanted is _every or not cells.columns):
         _explain_single_column(path, cells.names[0])
     return cells._replace(continental=bool(re.search(rb"\d;|;\d|\t-?\d+,\d", opening)))
 
