@@ -47,9 +47,7 @@ if __name__ == "__main__":
     progressive.savefig(arguments.figures / "mnist-reconstructions.png", dpi=70)
 
     fits["Default"] = trained(kept / "default.pw", train)
-    print(
-        "| Fit | Seconds | Used | Test log-likelihood | Against plain | Reverse gap | CPU ms |"
-    )
+    print("| Fit | Seconds | Used | Test log-likelihood | Against plain | Reverse gap | CPU ms |")
     print("|---" * 7 + "|")
     scores = []
     for name, fit in fits.items():
