@@ -28,6 +28,7 @@ from platewise.fitting.ascent import Ascent, State
 from platewise.fitting.budget import Budget
 from platewise.fitting.methods import MCMCEM, AnyMethod
 from platewise.fitting.rules import ByChains, ByEncoder
+from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
 from platewise.io.files import PathLike
 
@@ -177,7 +178,9 @@ def _train(
             progress("Training", round(1000 * ascent.done), 1000)
         due = checks.due(decoder, batch_size, ascent.head_start) if checks else math.inf
         late = ascent.done >= 0.5
-        tally = ascent.advance(int(min(due - ascent.step, 128)) if due > ascent.step else 128)
+        tally = ascent.advance(
+            int(min(due - ascent.step, SEGMENT)) if due > ascent.step else SEGMENT
+        )
         run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late
         if checks is not None and (ascent.step > ascent.head_start or ascent.done == 1):
             # Under a deadline, one early check tells how long to leave for the last.

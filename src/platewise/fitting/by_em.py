@@ -22,6 +22,7 @@ from platewise.fitting.methods import MCMCEM
 from platewise.fitting.newton import Curvature
 from platewise.fitting.result import Result
 from platewise.fitting.rules import ByChains
+from platewise.fitting.stacks import SEGMENT
 from platewise.local.target import Target
 from platewise.model import batches
 from platewise.model.batches import Batch
@@ -90,7 +91,7 @@ class _Search:
         rule, seed = dataclasses.replace(self.rule, model=model), int(rng.integers(2**63))
         ascent, path, self.tally = Ascent(rule, self.batches, state, seed, **run), [], Tally()
         while ascent.done < 1:
-            stride = 16 if averaged else 128
+            stride = 16 if averaged else SEGMENT
             self.tally = self.tally.plus(ascent.advance(stride - ascent.step % stride))
             if ascent.done == 1 or (ascent.done > 1 - averaged and ascent.step % stride == 0):
                 path.append(ascent.theta)
