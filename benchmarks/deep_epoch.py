@@ -22,8 +22,10 @@ import numpy as np
 import optax
 
 import platewise as pw
-from platewise.deep import examples, model, networks, training
+from platewise.deep import examples, model, networks
+from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
+from platewise.fitting.ascent import State
 from platewise.fitting.budget import Budget
 
 SIZES, LEAPFROG_STEPS, STEPS_A_TURN = (100, 800, 800, 784), 10, 6
@@ -42,8 +44,12 @@ def ours(x: np.ndarray, batch_size: int, force_type: str) -> Turn:
     data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, model.Marginals.of(scaling, data), theta)
     joint = dataclasses.replace(joint, force_type=force_type)
-    options = np.arange(len(x)), pw.MCMCEM(LEAPFROG_STEPS), batch_size, Budget(epochs=30)
-    ascent = training.prepare(rng, spec, scaling, joint, theta, data, *options)
+    task = Task(spec, scaling, joint, theta, data, np.arange(len(x)))
+    recipe = Recipe.of(rng, task, pw.MCMCEM(LEAPFROG_STEPS), batch_size, Budget(epochs=30))
+    recipe.end_opening()
+    # The peer's optimiser is Adam, so whitening is left out.
+    ascent = recipe.ascent
+    ascent.state = State.first(ascent.state.carried, np.float32)
 
     def turn() -> int:
         last, visits = ascent.step + STEPS_A_TURN, 0.0

@@ -35,7 +35,7 @@ if __name__ == "__main__":
     parser.add_argument("--fits", type=Path, default=Path("mnist-fits"))
     parser.add_argument("--figures", type=Path, default=Path(__file__).parents[1] / "docs")
     arguments = parser.parse_args()
-    (train, test), kept = digits.binarized(arguments.folder), arguments.fits
+    (train, _, test), kept = digits.binarized(arguments.folder), arguments.fits
     kept.mkdir(exist_ok=True)
     plain = trained(kept / "plain.pw", train, **PLAIN)
     # With no examples held out, the VAE cannot end on an early decoder that is still the start.
@@ -46,7 +46,6 @@ if __name__ == "__main__":
     progressive = plain.plot("reconstruct", test[:5], components=[1, 2, 5, 10, 20, 30, 50, 100])
     progressive.savefig(arguments.figures / "mnist-reconstructions.png", dpi=70)
 
-    fits["Default"] = trained(kept / "default.pw", train)
     print("| Fit | Seconds | Used | Test log-likelihood | Against plain | Reverse gap | CPU ms |")
     print("|---" * 7 + "|")
     scores = []

@@ -41,6 +41,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     covariates: Any = None,
     drop: Sequence[str] | None = None,
     held_out: float | None = None,
+    regularisation: float | None = None,
     start: "DeepFit | None" = None,
     checkpoint: "PathLike | None" = None,
     seed: int = 0,
@@ -71,6 +72,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         drop: For the same: columns of the table to leave out.
         held_out: For the same: the share of the examples that checks for overfitting. By default,
             a tenth, up to 256.
+        regularisation: For the same: a multiple of the usual weight decay. 0 turns it off.
         start: For the same: a fit whose decoder to start from.
         checkpoint: For the same: a file that keeps the run. If it exists, the run carries on.
         seed: Seeds every draw. The same seed gives the same fit.
@@ -82,7 +84,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     budget = Budget(epochs, minutes, learning_rate)
     options = {"method": method, "batch_size": batch_size, "budget": budget, "progress": progress}
     deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
-    deep |= {"start": start, "checkpoint": checkpoint}
+    deep |= {"regularisation": regularisation, "start": start, "checkpoint": checkpoint}
     deep = {name: value for name, value in deep.items() if value is not None}
     if family is not None and not isinstance(model, str):
         raise ModelError("Only a formula takes a family. Other models have their own likelihood.")

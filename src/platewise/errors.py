@@ -35,11 +35,12 @@ def require_whole_number(name: str, value: Any, *, least: int, most: float = mat
         raise ModelError(f"{name} must be a whole number {span}, not {value!r}.")
 
 
-def require_positive(name: str, value: Any) -> None:
+def require_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     """Refuse an option that is not a finite number above zero."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (real and 0 < float(value) < math.inf):
-        raise ModelError(f"{name} must be a number above 0, not {value!r}.")
+    if not (real and (0 < float(value) < math.inf or (or_zero and value == 0))):
+        span = "of at least 0" if or_zero else "above 0"
+        raise ModelError(f"{name} must be a number {span}, not {value!r}.")
 
 
 def require_choice(name: str, value: Any, choices: Iterable[str]) -> None:

@@ -101,13 +101,14 @@ def test_a_fit_of_format_version_1_opens():
     assert stored.log_likelihood(DIGITS[:64]).mean() > stored.summary().held_out["independent"] + 2
 
 
-def test_a_killed_run_carries_on_to_the_very_same_fit(fit, tmp_path, monkeypatch):
+@pytest.mark.parametrize("share", [0.1, 0.5], ids=["in the opening", "after it"])
+def test_a_killed_run_carries_on_to_the_very_same_fit(share, fit, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(checkpoint, "_SHARE_OF_TIME", 1e9)
     options, seen = {"epochs": 60, "checkpoint": tmp_path / "run"}, []
 
     def kill(_, done, total):
-        if done > total / 2:
+        if done > share * total:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -119,7 +120,7 @@ def test_a_killed_run_carries_on_to_the_very_same_fit(fit, tmp_path, monkeypatch
     resumed = pw.fit(
         MODEL, DIGITS, progress=lambda _, done, total: seen.append(done / total), **options
     )
-    assert min(seen) > 0.5
+    assert min(seen) > share
     assert (weights(resumed) == weights(fit)).all()
     assert resumed.summary().held_out == fit.summary().held_out
 
@@ -134,7 +135,8 @@ def test_a_budget_in_minutes_ends_the_run_by_the_clock(monkeypatch):
 
 
 def test_overfitting_is_caught_and_the_earlier_decoder_kept():
-    fit = pw.fit(pw.DeepLatent(8, (64, 64), "bernoulli", binarise=True), DIGITS[:80], held_out=0.25)
+    model = pw.DeepLatent(8, (64, 64), "bernoulli", binarise=True)
+    fit = pw.fit(model, DIGITS[:80], held_out=0.25, regularisation=0)
     summary = fit.summary()
     epochs, values = np.transpose(summary.held_out["history"])
     assert summary.held_out["epoch"] == epochs[values.argmax()] < summary.epochs

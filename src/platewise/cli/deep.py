@@ -71,6 +71,9 @@ def fit(
     held_out: Annotated[
         float | None, typer.Option(help="The share of examples kept to check for overfitting.")
     ] = None,
+    regularisation: Annotated[
+        float | None, typer.Option(help="A multiple of the usual weight decay. 0 turns it off.")
+    ] = None,
     start: Annotated[
         Path | None, typer.Option(metavar="FIT", help="Start from this fit's decoder.")
     ] = None,
@@ -109,6 +112,7 @@ def fit(
             covariates=covariate or covariates,
             **given(epochs=epochs, minutes=minutes, learning_rate=learning_rate, drop=drop),
             **given(batch_size=batch_size, held_out=held_out, checkpoint=checkpoint),
+            regularisation=regularisation,
             seed=seed,
             progress=progress,
         )

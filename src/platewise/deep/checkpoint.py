@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from platewise.deep.held_out import HeldOut
+from platewise.deep.recipe import Recipe
 from platewise.deep.storage import by_number, like
 from platewise.errors import FileError
 from platewise.fitting.ascent import Ascent, Tally
@@ -26,18 +27,22 @@ class Run:
     """Everything that changes in training.
 
     Attributes:
-        ascent: The parameters, the chains and the optimiser.
+        recipe: The parameters, the chains and the optimiser.
         held_out: The checks, if there are any.
         started: When the run would have started, had it never been stopped.
         total: The counts over all steps.
         late: Those over the second half.
     """
 
-    ascent: Ascent
+    recipe: Recipe
     held_out: HeldOut | None
     started: float
     total: Tally = Tally()  # noqa: RUF009
     late: Tally = Tally()  # noqa: RUF009
+
+    @property
+    def ascent(self) -> Ascent:
+        return self.recipe.ascent
 
 
 def fingerprint(settings: dict[str, Any], arrays: Any) -> str:
@@ -64,7 +69,7 @@ class Checkpoint:
             "kind": "checkpoint",
             "fingerprint": self.fingerprint,
             "seconds": started - run.started,
-            "place": [ascent.step, ascent.done, ascent.head_start],
+            "place": [ascent.step, ascent.done, ascent.head_start, run.recipe.opened],
             "tallies": [run.total, run.late],
             "checks": [checks.history, checks.falls] if checks and checks.history else None,
         }
@@ -87,8 +92,10 @@ class Checkpoint:
                 "Repeat that run to finish it, or delete the file to start afresh."
             )
         ascent, checks = run.ascent, run.held_out
-        ascent.state = like(ascent.state, "state", arrays)
-        ascent.step, ascent.done, ascent.head_start = document["place"]
+        ascent.step, ascent.done, ascent.head_start, opened = document["place"]
+        if opened:
+            run.recipe.end_opening()
+        ascent.state, run.recipe.opened = like(ascent.state, "state", arrays), opened
         ascent.deadline -= document["seconds"]
         run.started -= document["seconds"]
         run.total, run.late = (Tally(*each) for each in document["tallies"])

@@ -89,7 +89,7 @@ class HeldOut:
     last: Any = None
     falls: int = 0
 
-    def due(self, decoder: Decoder, batch_size: int, first: int) -> int:
+    def due(self, decoder: Decoder, batch_size: int, first: float) -> float:
         """Return the step of the next check. They thin out as training goes on from `first`."""
         age = self.history[-1][0] - first if self.history else 0
         visits = _VISITS_BETWEEN["large" if decoder.is_large else "small"]

@@ -54,6 +54,9 @@ class Theta(NamedTuple):
     network: Network
     dispersion: Any
 
+    def two_way(self, dtype: str) -> "Theta":
+        return self._replace(network=self.network.two_way(dtype))
+
 
 class Marginals(NamedTuple):
     """Constants for each column, from the training data.
@@ -120,13 +123,9 @@ class Model:
         return log_standard_normal(z) + self.log_likelihood(theta, batch, eta)
 
     def target(self, theta: Theta, batch: Batch) -> Target:
-        def form(dtype: str) -> Theta:
-            return theta._replace(network=theta.network.two_way(dtype))
-
-        rough = None if self.force_type == "float32" else form(self.force_type)
-        return Target(
-            functools.partial(self.log_joint, batch), form("float32"), batch.filled, rough
-        )
+        rough = None if self.force_type == "float32" else theta.two_way(self.force_type)
+        log_joint = functools.partial(self.log_joint, batch)
+        return Target(log_joint, theta.two_way("float32"), batch.filled, rough)
 
     def log_prior(self, theta: Theta) -> float:
         return 0.0

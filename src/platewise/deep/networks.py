@@ -54,6 +54,13 @@ class MLP(NamedTuple):
             values = jax.nn.silu(layer(values))
         return self.layers[-1](values)
 
+    def after(self, shift: np.ndarray, matrix: np.ndarray) -> "MLP":
+        """Return the network that takes z where this one takes `shift + matrix @ z`."""
+        weights, bias = map(np.asarray, self.layers[0])
+        of_z, of_covariates = np.split(weights, [len(shift)], axis=1)
+        first = _Layer(np.hstack([of_z @ matrix, of_covariates]), bias + of_z @ shift)
+        return MLP((first, *self.layers[1:]))
+
     def two_way(self, dtype: str) -> "MLP":
         """Return a form with fast gradients, whose products take `dtype`."""
         return MLP(tuple(_Layer(TwoWay.of(x.weights, dtype), x.bias) for x in self.layers))

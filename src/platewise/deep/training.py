@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from platewise.deep import checkpoint as checkpoints
 from platewise.deep import examples, held_out, model, storage, summary
@@ -17,25 +18,19 @@ from platewise.deep.checkpoint import Checkpoint, Run
 from platewise.deep.decoder import Decoder
 from platewise.deep.evaluation import Progress
 from platewise.deep.held_out import HeldOut
-from platewise.deep.model import Marginals, Model, Theta
+from platewise.deep.model import Marginals, Theta
+from platewise.deep.recipe import Recipe, Task
 from platewise.deep.result import DeepFit
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent, method_of
 from platewise.deep.spectrum import Spectrum
 from platewise.deep.storage import Fitted
-from platewise.errors import DataError, ModelError, listed, require_whole_number
-from platewise.fitting.ascent import Ascent, State
+from platewise.errors import DataError, ModelError, listed, require_positive, require_whole_number
 from platewise.fitting.budget import Budget
-from platewise.fitting.methods import MCMCEM, AnyMethod
-from platewise.fitting.rules import ByChains, ByEncoder
 from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
 from platewise.io.files import PathLike
 
-_USUAL_STEPS = 3000
-_USUAL_EPOCHS = 30, 1000
-# New chains, or a new encoder, would spoil a trained decoder before they had caught up with it.
-_HEAD_START_EPOCHS, _HEAD_START_STEPS = 4, 600
 _FIRST_CHECK_BY = 0.3
 
 
@@ -48,9 +43,11 @@ class Options:
     start: DeepFit | None = None
     checkpoint: PathLike | None = None
     held_out: float | None = None
+    regularisation: float = 1.0
 
 
 @jax.enable_x64(False)
+@threadpool_limits.wrap(1, "blas")
 def fit(
     spec: DeepLatent,
     source: Any,
@@ -66,6 +63,7 @@ def fit(
     require_whole_number("seed", seed, least=0)
     if batch_size is not None:
         require_whole_number("batch_size", batch_size, least=1)
+    require_positive("regularisation", options.regularisation, or_zero=True)
     name, chosen = method_of(method)
     rng, start = np.random.default_rng(seed), options.start
     scaling, data, marginals, theta, problems = _begin(rng, spec, source, options)
@@ -74,17 +72,16 @@ def fit(
     digest, earlier = checkpoints.fingerprint({}, data), start.fitted.split if start else None
     kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
     size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
-    ascent = prepare(rng, spec, scaling, joint, theta, data, rows, chosen, size, budget)
-    if start is not None:
-        ascent.head_start = max(_HEAD_START_EPOCHS * ascent.epoch, _HEAD_START_STEPS)
-        ascent.steps = ascent.steps and ascent.steps + ascent.head_start
+    task = Task(spec, scaling, joint, theta, data, rows, start is not None)
+    recipe = Recipe.of(rng, task, chosen, size, budget, options.regularisation)
     checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
-    run, file = Run(ascent, checks, budget.started), None
+    run, ascent, file = Run(recipe, checks, budget.started), recipe.ascent, None
     if options.checkpoint is not None:
         rate = ascent.learning_rate
         rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
         settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
         settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
+        settings |= {"decay": ascent.decay, "opening": recipe.ramp}
         identity = checkpoints.fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
         file = Checkpoint(Path(options.checkpoint).expanduser(), identity)
         file.resume(run)
@@ -98,35 +95,6 @@ def fit(
     report = dataclasses.replace(report, problems=problems + leaks + report.problems)
     split = held_out.Split("" if leaks else digest, kept_out.tolist())
     return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report, split))
-
-
-def prepare(
-    rng: np.random.Generator,
-    spec: DeepLatent,
-    scaling: Scaling,
-    joint: Model,
-    theta: Theta,
-    data: Data,
-    rows: np.ndarray,
-    method: AnyMethod,
-    batch_size: int,
-    budget: Budget,
-) -> Ascent:
-    """Set up training on some rows. Chains start from the prior."""
-    batches, joint = model.deal(data, rows, batch_size), jax.device_put(joint)
-    epoch, slots = batches.filled.shape
-    if isinstance(method, MCMCEM):
-        rule = ByChains(joint, method)
-        carried = rule.first(theta, rng.standard_normal((epoch, spec.latent, slots), np.float32))
-    else:
-        rule = ByEncoder(joint, method)
-        carried = rule.first(theta, model.first_encoder(rng, spec, scaling, data), spec.latent)
-    usual = epoch * int(np.clip(-(-_USUAL_STEPS // epoch), *_USUAL_EPOCHS))
-    # A step changes each output in proportion to the number of weights that feed it.
-    width = max(spec.hidden, default=1) if spec.decoder is None else 200
-    rate = budget.learning_rate or min(1e-3 * math.sqrt(800 / width), 0.02)
-    state, seed = State.first(carried, np.float32), int(rng.integers(2**63))
-    return Ascent(rule, batches, state, seed, rate, **budget.of_run(epoch, usual))
 
 
 def _usual_batch_size(examples: int) -> int:
@@ -172,17 +140,19 @@ def _train(
     budget: Budget,
 ) -> None:
     ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline
+    recipe = run.recipe
     may_stop = budget.epochs is None and budget.minutes is None
     while ascent.done < 1 and not (may_stop and checks and checks.is_hopeless):
         if progress is not None:
             progress("Training", round(1000 * ascent.done), 1000)
-        due = checks.due(decoder, batch_size, ascent.head_start) if checks else math.inf
+        first = math.inf if recipe.opened is None else max(recipe.opened, ascent.head_start)
+        due = checks.due(decoder, batch_size, first) if checks else math.inf
         late = ascent.done >= 0.5
-        tally = ascent.advance(
+        tally = recipe.advance(
             int(min(due - ascent.step, SEGMENT)) if due > ascent.step else SEGMENT
         )
         run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late
-        if checks is not None and (ascent.step > ascent.head_start or ascent.done == 1):
+        if checks is not None and (ascent.step > first or ascent.done == 1):
             # Under a deadline, one early check tells how long to leave for the last.
             early = ascent.steps is None and not checks.history and ascent.done > _FIRST_CHECK_BY
             if ascent.step >= due or ascent.done == 1 or early:

@@ -1,4 +1,4 @@
-"""The global step for a point estimate of any size: Adam, on minibatches, within a budget.
+"""The global step for a point estimate of any size: on minibatches, and within a budget.
 
 A *rule* is the local step. It updates what one batch's groups keep, and returns the gradient.
 Every draw depends only on the seed and the number of the step, so a run can be stopped and resumed.
@@ -18,6 +18,7 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError
 from platewise.fitting import stacks
+from platewise.fitting.moments import Moments, directions
 from platewise.fitting.programs import jit
 from platewise.model.space import PyTree
 
@@ -69,11 +70,8 @@ class State(NamedTuple):
     usual_norm: Any
 
     @staticmethod
-    def first(carried: Carried, dtype: type) -> "State":
-        import optax
-
-        mean, square = (jax.tree.map(np.zeros_like, carried[:2]) for _ in "12")
-        moments = optax.ScaleByAdamState(np.zeros((), np.int32), mean, square)  # type: ignore[arg-type]
+    def first(carried: Carried, dtype: type, whiten: bool = False) -> "State":
+        moments = jax.tree.map(lambda leaf: Moments.first(leaf, whiten), carried[:2])
         return State(carried, moments, np.zeros((), dtype))
 
 
@@ -87,14 +85,28 @@ class Step(NamedTuple):
 
 
 Rule = Callable[[Array, Carried, Any, Array], Step]
-"""A pytree that takes a key, what one batch carries, that batch, and a rate of adaptation."""
+"""A pytree that takes a key, what one batch carries, that batch, and its dial's setting."""
+
+Dial = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""The one setting of a rule that changes, given the steps' numbers and the shares of the run."""
+
+
+def cooling(share: Any) -> Any:
+    """Return the height of the cosine schedule, which falls from 1 to 0."""
+    return (1 + np.cos(np.pi * share)) / 2
+
+
+def fading(first: float = 1.0) -> Dial:
+    """Return a rate of adaptation that falls to zero."""
+    return lambda _, shares: first * np.sqrt(cooling(shares))
 
 
 class _Plan(NamedTuple):
     batch: np.ndarray
     step: np.ndarray
     rate: np.ndarray
-    adaptation: np.ndarray
+    setting: np.ndarray
+    decay: np.ndarray
     held: np.ndarray
 
 
@@ -112,7 +124,8 @@ class Ascent:
         deadline: Otherwise, when it ends, by `time.monotonic`.
         head_start: The first steps, for which theta is held while the rule catches up. Under a
             deadline they take at most half the time.
-        adaptation: The rate of the rule's adaptation at first. It falls to zero.
+        dial: Gives the rule its setting.
+        decay: The share of itself that a matrix of weights loses, for each unit of learning rate.
         step: The number of steps taken.
         done: The share of the run that they are.
     """
@@ -125,7 +138,8 @@ class Ascent:
     steps: int | None
     deadline: float = math.inf
     head_start: int = 0
-    adaptation: float = 1.0
+    dial: Dial = dataclasses.field(default_factory=fading)
+    decay: float = 0.0
     step: int = 0
     done: float = 0.0
     _pace: float | None = None
@@ -144,11 +158,27 @@ class Ascent:
     def theta(self) -> PyTree:
         return jax.tree.map(np.array, self.state.carried.theta)
 
+    def hand_over(self, rule: Rule, carried: Carried) -> None:
+        """Carry on under another rule, which learns what the last one did, or only theta."""
+        _, moments, usual = self.state
+        if carried.learned is None:
+            moments = moments[0], None
+        self.rule, self.state = rule, State(carried, moments, usual)
+        self.dial, self._pace, self._compiled = fading(), None, False
+
     def advance(self, most: int = stacks.SEGMENT) -> Tally:
         """Take at most `most` steps, and fewer if they are slow."""
         started = time.monotonic()
         count = 1 if self._pace is None else math.ceil(_SEGMENT_SECONDS / self._pace)
-        shares = self._shares(min(count, most, stacks.SEGMENT), started)
+        # The roots that whiten are renewed at ages of 1, 2, 4 and so on, and then regularly.
+        age = self.step - self.head_start
+        gap = min(1 << max(age, 1).bit_length() - 1, stacks.SEGMENT) if age >= 0 else stacks.SEGMENT
+        shares = self._shares(min(count, most, gap - age % gap), started)
+        if age > 0 and age % gap == 0:
+            carried, moments, usual = self.state
+            moments = jax.tree.map(lambda _, own: own.refreshed(), carried[:2], moments)
+            self.state = State(carried, moments, usual)
+        ready = time.monotonic()
         plan = self._plan(self.step + np.arange(len(shares) - 1), shares[:-1])
         key = np.random.SeedSequence(self.seed).generate_state(2)
         self.state, tally = jit(_run, large=self._is_large, donate_argnums=0)(
@@ -156,7 +186,7 @@ class Ascent:
         )
         tally = Tally(*map(float, tally))
         if self._compiled:
-            self._pace = (time.monotonic() - started + 1e-6) / (len(shares) - 1)
+            self._pace = (time.monotonic() - ready + 1e-6) / (len(shares) - 1)
         self.step, self.done, self._compiled = self.step + len(shares) - 1, float(shares[-1]), True
         return tally
 
@@ -182,7 +212,7 @@ class Ascent:
         batch = np.array([orders[epoch][at] for epoch, at in zip(epochs, places, strict=True)])
         if self.steps is None and shares[0] > 0.5:
             self.head_start = min(self.head_start, self.step)
-        held, cosine = steps < self.head_start, (1 + np.cos(np.pi * shares)) / 2
+        held = steps < self.head_start
         ages = np.where(held, steps, steps - self.head_start)
         if callable(self.learning_rate):
             rate = np.array([float(self.learning_rate(int(age))) for age in ages])
@@ -190,9 +220,10 @@ class Ascent:
                 raise ModelError(f"learning_rate must give finite rates of at least 0, not {rate}.")
         else:
             # Adam's first steps are all of full length, whatever the gradient.
-            rate = self.learning_rate * np.minimum((ages + 1) / _WARM_UP, 1) * cosine
-        rates = rate.astype(np.float32), (self.adaptation * np.sqrt(cosine)).astype(np.float32)
-        plan = _Plan(batch.astype(np.int32), steps.astype(np.uint32), *rates, held)
+            rate = self.learning_rate * np.minimum((ages + 1) / _WARM_UP, 1) * cooling(shares)
+        rates = rate, self.dial(steps, shares), self.decay * rate * ~held
+        rate, setting, decay = np.array(rates, np.float32)
+        plan = _Plan(batch.astype(np.int32), steps.astype(np.uint32), rate, setting, decay, held)
         return stacks.padded(plan), np.int32(len(steps))
 
 
@@ -207,17 +238,15 @@ def _scaled(tree: PyTree, kept: Array, factor: Array) -> PyTree:
 def _run(
     state: State, rule: Rule, batches: Any, key: Array, plan: _Plan, count: Array
 ) -> tuple[State, Tally]:
-    import optax
-
     def own_at(state: State, step: Any) -> PyTree:
         return stacks.read(state.carried.own, stacks.read(plan.batch, step))
 
     def advance(step: Array, loop: tuple[State, PyTree, Tally]) -> tuple[State, PyTree, Tally]:
         (carried, moments, usual), own, total = loop
-        index, number, rate, adaptation, held = stacks.read(plan, step)
+        index, number, rate, setting, decay, held = stacks.read(plan, step)
         step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
         (of_theta, of_learned), shared, own, tally = rule(
-            step_key, carried._replace(own=own), stacks.read(batches, index), adaptation
+            step_key, carried._replace(own=own), stacks.read(batches, index), setting
         )
         squares = jnp.where(held, 0, _square(of_theta)) + _square(of_learned)
         norm = jnp.sqrt(squares).astype(usual.dtype)
@@ -228,8 +257,12 @@ def _run(
         gradient = _scaled(of_theta, finite & ~held, shrink), _scaled(of_learned, finite, shrink)
         norm = jnp.where(finite, norm * shrink, usual)
         usual = jnp.where(usual > 0, 0.9 * usual + 0.1 * norm, norm)
-        direction, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
-        theta, learned = jax.tree.map(lambda x, step: x + rate * step, carried[:2], direction)
+        direction, moments = directions(gradient, moments)
+        theta, learned = jax.tree.map(
+            lambda x, step: x * (jnp.exp(-decay) if x.ndim > 1 else 1) + rate * step,
+            carried[:2],
+            direction,
+        )
         own = stacks.write(carried.own, own, index)
         state = State(Carried(theta, learned, shared, own), moments, usual)
         tally = tally._replace(skipped=tally.visits * ~finite)

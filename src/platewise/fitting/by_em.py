@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from platewise.fitting import correction, judgement, latents, newton, peak
-from platewise.fitting.ascent import Ascent, Carried, State, Tally
+from platewise.fitting.ascent import Ascent, Carried, State, Tally, fading
 from platewise.fitting.job import Job
 from platewise.fitting.marginal import Marginal, Matrix, Vector
 from platewise.fitting.methods import MCMCEM
@@ -153,7 +153,7 @@ def _in_stages(
         else:
             rate, doublings = _RATE * 0.85**doublings, doublings + 1
             run = {"learning_rate": lambda _, rate=rate: rate, "steps": length << doublings}
-            centre = search.stage(rng, centre, root, 0.85, adaptation=0.5**doublings, **run)
+            centre = search.stage(rng, centre, root, 0.85, dial=fading(0.5**doublings), **run)
         shape, distance = _survey(rng, target, centre, shape)
         if distance < _CLOSE or doublings == _MOST_DOUBLINGS:
             break

@@ -1,0 +1,147 @@
+"""Race the default deep fit against a VAE and an IWAE, for the same time, on the same examples.
+
+    uv run --group benchmarks python benchmarks/deep_race.py CASE [FOLDER] [--only NAME]...
+
+Each fit has a process of its own, whose clock starts before any import. Its decoder is copied at
+even intervals, and the copy that is best on the validation examples is scored on the test ones.
+Results are kept in a folder, so a race that was stopped carries on.
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import digits
+import numpy as np
+
+import platewise as pw
+
+COPIES, VALIDATION, TEST = 6, 384, 1024
+QUICK = {"chains": 2, "temperatures": 32}
+RIVALS = {"VAE": {"method": "vae"}, "IWAE, K = 50": {"method": pw.LocalIW(50), "batch_size": 32}}
+
+
+class Case(NamedTuple):
+    """`splits` takes a folder, and returns the training, validation and test examples."""
+
+    model: pw.DeepLatent
+    minutes: float
+    splits: Callable[[Path], list[np.ndarray]]
+
+
+def clothes(folder: Path) -> list[np.ndarray]:
+    """Fashion-MNIST, from the four files that its makers publish."""
+    from platewise.io import arrays
+
+    train, test = (arrays.read(folder / f"{x}-images-idx3-ubyte.gz") for x in ("train", "t10k"))
+    return [*np.split(train, [50_000]), test]
+
+
+def tumours(_: Path) -> list[np.ndarray]:
+    from sklearn.datasets import load_breast_cancer
+
+    return thirds(load_breast_cancer().data)
+
+
+def thirds(table: np.ndarray) -> list[np.ndarray]:
+    cuts = [int(share * len(table)) for share in (0.6, 0.75)]
+    return np.split(np.random.default_rng(0).permutation(table), cuts)
+
+
+CASES = {
+    "mnist": Case(digits.LARGE, 20, digits.binarized),
+    "clothes": Case(pw.DeepLatent(64, likelihood="bernoulli", binarise=True), 3, clothes),
+    "tumours": Case(pw.DeepLatent(16), 0.5, tumours),
+    "counts": Case(
+        pw.DeepLatent(16, likelihood="poisson"),
+        0.5,
+        lambda _: thirds(pw.demo_digits().reshape(-1, 64)),
+    ),
+}
+
+
+def contest(name: str, folder: Path, options: dict[str, Any], started: float, path: Path) -> None:
+    from platewise.deep.recipe import Recipe
+    from platewise.deep.spectrum import Spectrum
+
+    case, copies, advance = CASES[name], [], Recipe.advance
+    train, validation, test = case.splits(folder)
+
+    def copying(recipe: Recipe, most: int) -> Any:
+        if recipe.ascent.done > (len(copies) + 1) / COPIES:
+            copies.append((time.time() - started, recipe.ascent.theta))
+        return advance(recipe, most)
+
+    with mock.patch.object(Recipe, "advance", copying):
+        fit = pw.fit(case.model, train, minutes=case.minutes, **options)
+    copies.append((time.time() - started, fit.fitted.decoder.theta))
+    fit.save(path.with_suffix(".pw"))
+
+    rng, none, fits = np.random.default_rng(0), np.zeros((1, 0), np.float32), []
+    for _, theta in copies:
+        decoder = dataclasses.replace(fit.fitted.decoder, theta=theta)
+        jacobian = decoder.mean_jacobian(rng, none) * fit.fitted.scaling.units[1][:, None]
+        parts = {"typical_curvature": decoder.typical_curvature(rng, none), "decoder": decoder}
+        fits.append(pw.DeepFit(fit.fitted._replace(spectrum=Spectrum.of(jacobian), **parts)))
+    curve = [each.evaluate(validation[:VALIDATION], **QUICK).values.mean() for each in fits]
+    best, summary = fits[int(np.argmax(curve))], fit.summary()
+    found = {
+        "seconds": [seconds for seconds, _ in copies],
+        "validation": curve,
+        "test": best.log_likelihood(test[:TEST]).tolist(),
+        "used": best.spectrum().used,
+        "epochs": summary.epochs,
+        "verdict": summary.verdict,
+    }
+    path.write_text(json.dumps(found))
+
+
+def report(results: dict[str, dict[str, Any]], figure: Path | None) -> None:
+    from matplotlib.figure import Figure
+
+    from platewise.deep.evaluation import standard_error
+
+    print("| Fit | Seconds | Epochs | Used | Test log-likelihood | The default's lead | Verdict |")
+    print("|---" * 7 + "|")
+    canvas = Figure((6, 3.5), layout="constrained")
+    axes = canvas.add_subplot(xlabel="minutes", ylabel="validation log-likelihood")
+    for name, found in results.items():
+        lead = np.subtract(results["Default"]["test"], found["test"])
+        margin = f"{lead.mean():.2f} ± {standard_error(lead):.2f}" if lead.any() else ""
+        print(
+            f"| {name} | {found['seconds'][-1]:.0f} | {found['epochs']:.0f} | {found['used']} "
+            f"| {np.mean(found['test']):.2f} | {margin} | {found['verdict']} |"
+        )
+        axes.plot(np.divide(found["seconds"], 60), found["validation"], "o-", label=name)
+    axes.legend()
+    if figure is not None:
+        canvas.savefig(figure, dpi=90)
+
+
+if __name__ == "__main__":
+    entrants = {"Default": {}} | RIVALS
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("folder", type=Path, nargs="?", help="the images, for a case that has any")
+    parser.add_argument("--only", action="append", help="train no others, such as VAE")
+    parser.add_argument("--fits", type=Path, default=Path("mnist-fits"))
+    parser.add_argument("--figure", type=Path)
+    arguments, results = parser.parse_args(), {}
+    arguments.fits.mkdir(exist_ok=True)
+    for name, options in entrants.items():
+        short = name.split(",")[0]
+        path = arguments.fits / f"race-{arguments.case}-{short}.json"
+        if not path.exists() and short in (arguments.only or [short]):
+            given = arguments.case, arguments.folder, options, time.time(), path
+            process = multiprocessing.get_context("spawn").Process(target=contest, args=given)
+            process.start()
+            process.join()
+        if path.exists():
+            results[name] = json.loads(path.read_text())
+    report(results, arguments.figure)

@@ -1,0 +1,169 @@
+"""How a deep model is trained: an opening, and then its method, under one schedule.
+
+docs/benchmarks.md has what each part is worth.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from platewise.deep import model, networks
+from platewise.deep.model import Model, Theta
+from platewise.deep.opening import Opening
+from platewise.deep.recentring import recentred
+from platewise.deep.scaling import Data, Scaling
+from platewise.deep.spec import DeepLatent
+from platewise.fitting.ascent import Ascent, State, Tally, cooling
+from platewise.fitting.budget import Budget
+from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod
+from platewise.fitting.rules import ByChains, ByEncoder
+from platewise.fitting.stacks import SEGMENT
+
+_USUAL_STEPS = 3000
+_USUAL_EPOCHS = 30, 1000
+# New chains, or a new encoder, would spoil a trained decoder before they had caught up with it.
+_HEAD_START_EPOCHS, _HEAD_START_STEPS = 4, 600
+_OPENING_SHARE = 0.2
+_OPENING_EPOCHS, _OPENING_STEPS = 30, 300
+_RECENTRING_SHARE = 0.5
+_RECENTRING_STEPS = 64
+# The learning rates at a width of 800.
+_PLAIN_RATE, _RATE = 1e-3, 3.5e-3
+_HIGHEST_RATE = 0.02
+# With this many weights for each cell of data, a step at the peak rate shrinks them by `_DECAY`.
+_CROWDED, _DECAY = 1 / 30, 1.2e-3
+_MOST_DECAY = 5e-3
+_KL_WEIGHTS = 0.15, 0.5
+# Whitening learns weak directions sooner, and in a crowded model those are mostly noise.
+_WHITENED_BELOW = 2 / 3
+
+
+class Task(NamedTuple):
+    """A model at its first parameters, which an earlier fit may have trained, and its data."""
+
+    spec: DeepLatent
+    scaling: Scaling
+    joint: Model
+    theta: Theta
+    data: Data
+    rows: np.ndarray
+    is_trained: bool = False
+
+
+class Ramp(NamedTuple):
+    """The opening ends at a `share` of the run, or after `steps`, with a KL term of `weight`."""
+
+    share: float
+    steps: int
+    weight: float
+
+    @staticmethod
+    def of(method: AnyMethod, crowding: float, epoch: int, steps: int | None) -> "Ramp":
+        """A VAE needs no other method afterwards, so its ramp goes all the way."""
+        stretch = 2 if isinstance(method, ELBO) else 1
+        weight = 1.0 if stretch > 1 else float(np.clip(crowding / 2, *_KL_WEIGHTS))
+        share, most = stretch * _OPENING_SHARE, max(_OPENING_EPOCHS * epoch, _OPENING_STEPS)
+        return Ramp(share, int(min(stretch * most, share * (steps or math.inf))), weight)
+
+    def __call__(self, steps: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        return self.weight * np.minimum(np.maximum(steps / self.steps, shares / self.share), 1)
+
+
+@dataclasses.dataclass
+class Recipe:
+    """An `Ascent`, and what is done to it between its steps.
+
+    Attributes:
+        ascent: The parameters, the chains and the optimiser.
+        rule: The method's own rule, which follows the opening.
+        ramp: The opening's plan.
+        recentres: Whether the decoder's first layer takes over the chains' mean and spread.
+        opened: The step at which the opening ended, or None while it lasts.
+    """
+
+    ascent: Ascent
+    rule: ByChains | ByEncoder
+    ramp: Ramp
+    recentres: bool
+    opened: int | None = 0
+
+    @staticmethod
+    def of(
+        rng: np.random.Generator,
+        task: Task,
+        method: AnyMethod,
+        batch_size: int,
+        budget: Budget,
+        regularisation: float = 1.0,
+    ) -> "Recipe":
+        """Set up training. A linear decoder, or chains with a fixed step, get plain Adam alone."""
+        spec, theta, joint = task.spec, task.theta, jax.device_put(task.joint)
+        batches = model.deal(task.data, task.rows, batch_size)
+        epoch, slots = batches.filled.shape
+        is_linear = spec.decoder is None and not spec.hidden
+        is_plain = is_linear or (isinstance(method, MCMCEM) and method.step_size is not None)
+        has_own_layers = spec.decoder is None and not is_plain
+        cells = len(task.rows) * task.data.x.shape[1]
+        crowding = networks.num_weights(theta.network) / cells / _CROWDED
+        usual = epoch * int(np.clip(-(-_USUAL_STEPS // epoch), *_USUAL_EPOCHS))
+        length = budget.of_run(epoch, usual)
+        ramp = Ramp.of(method, crowding, epoch, length["steps"])
+        opens = ramp.steps > 0 and not (is_plain or task.is_trained)
+
+        rule = ByChains(joint, method) if isinstance(method, MCMCEM) else ByEncoder(joint, method)
+        if isinstance(rule, ByChains) and not opens:
+            z = rng.standard_normal((epoch, spec.latent, slots), np.float32)
+            carried = rule.first(theta, z)
+        else:
+            first = rule if isinstance(rule, ByEncoder) else ByEncoder(joint, ELBO())
+            encoder = model.first_encoder(rng, spec, task.scaling, task.data)
+            carried = first.first(theta, encoder, spec.latent)
+        whiten = has_own_layers and crowding < _WHITENED_BELOW
+        state, seed = State.first(carried, np.float32, whiten), int(rng.integers(2**63))
+        rate = _usual_rate(spec, _RATE if has_own_layers else _PLAIN_RATE)
+        ascent = Ascent(rule, batches, state, seed, budget.learning_rate or rate, **length)
+        if has_own_layers:
+            ascent.decay = regularisation * min(_DECAY * crowding**2, _MOST_DECAY) / rate
+        if task.is_trained:
+            ascent.head_start = max(_HEAD_START_EPOCHS * epoch, _HEAD_START_STEPS)
+            ascent.steps = ascent.steps and ascent.steps + ascent.head_start
+        if opens:
+            ascent.rule, ascent.dial = Opening(joint), ramp
+        recentres = has_own_layers and isinstance(rule, ByChains)
+        return Recipe(ascent, rule, ramp, recentres, None if opens else 0)
+
+    def advance(self, most: int = SEGMENT) -> Tally:
+        """Take at most `most` steps, and then do whatever has fallen due."""
+        ascent = self.ascent
+        if self.opened is None:
+            tally = ascent.advance(min(most, self.ramp.steps - ascent.step))
+            if ascent.step == self.ramp.steps or ascent.done > self.ramp.share:
+                self.end_opening()
+            return tally
+        period = ascent.epoch * -(-_RECENTRING_STEPS // ascent.epoch)
+        tally = ascent.advance(min(most, period - ascent.step % period))
+        if self.recentres and ascent.step % period == 0 and ascent.step > ascent.head_start:
+            share = _RECENTRING_SHARE * float(cooling(ascent.done))
+            carried = recentred(ascent.state.carried, ascent.batches.filled, share)
+            ascent.state = ascent.state._replace(carried=carried)
+        return tally
+
+    def end_opening(self) -> None:
+        """Hand over to the method. Chains start at the encoder's draws."""
+        ascent, carried = self.ascent, self.ascent.state.carried
+        if isinstance(self.rule, ByChains):
+            assert isinstance(ascent.rule, Opening)
+            rng = np.random.default_rng(ascent.seed)
+            z = ascent.rule.draws(rng, carried.learned[0], ascent.batches)
+            carried = self.rule.first(carried.theta, z)
+        ascent.hand_over(self.rule, carried)
+        self.opened = ascent.step
+
+
+def _usual_rate(spec: DeepLatent, at_800: float) -> float:
+    """A step changes each output in proportion to the number of weights that feed it."""
+    width = max(spec.hidden, default=1) if spec.decoder is None else 200
+    return min(at_800 * math.sqrt(800 / width), _HIGHEST_RATE)

@@ -1,0 +1,80 @@
+"""The direction of a step: Adam's, or for a matrix of weights, one with its inputs whitened.
+
+A layer's inputs are strongly correlated, so Adam learns a few directions and starves the rest. With
+G the gradient, multiplying by the inverse root of the mean G'G serves them all (Shampoo's right
+factor: Gupta, Koren and Singer, 2018). Each row is then scaled as Adam scales a number.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from platewise.model.space import PyTree
+
+_MOMENTUM = 0.9
+_MEMORY, _ROW_MEMORY, _GRAM_MEMORY = 0.99, 0.95, 0.9
+_GRAM_PERIOD, _YOUNG = 4, 20
+# The size of Adam's steps under a noisy gradient, so that one learning rate suits both.
+_STEP = 0.2
+_DAMPING = 0.01
+# Beyond this many inputs, whitening costs more than the gradient.
+_MOST_INPUTS = 1024
+
+
+class Moments(NamedTuple):
+    """The running means for one array. Without `gram` and its inverse `root`, they are Adam's."""
+
+    count: Any
+    mean: Any
+    square: Any
+    gram: Any = None
+    root: Any = None
+
+    @staticmethod
+    def first(values: np.ndarray, whiten: bool) -> "Moments":
+        count, mean, square = np.zeros((), np.int32), np.zeros_like(values), np.zeros_like(values)
+        if not (whiten and values.ndim == 2 and values.shape[1] <= _MOST_INPUTS):
+            return Moments(count, mean, square)
+        identity = np.eye(values.shape[1], dtype=values.dtype)
+        return Moments(count, mean, square[:, :1], 0 * identity, identity)
+
+    def updated(self, gradient: Array) -> tuple[Array, "Moments"]:
+        """Return the direction, whose entries are of order one, and the new means."""
+        count, gram = self.count + 1, self.gram
+        mean, age = _blend(self.mean, gradient, _MOMENTUM), count.astype(gradient.dtype)
+        direction = mean / (1 - _MOMENTUM**age)
+        if gram is None:
+            memory, square = _MEMORY, gradient**2
+        else:
+            gram = lax.cond(
+                (count % _GRAM_PERIOD == 0) | (count < _YOUNG),
+                lambda: _blend(self.gram, gradient.T @ gradient, _GRAM_MEMORY),
+                lambda: self.gram,
+            )
+            direction = direction @ self.root
+            memory, square = _ROW_MEMORY, jnp.mean((direction / _STEP) ** 2, 1, keepdims=True)
+        square = _blend(self.square, square, memory)
+        size = jnp.sqrt(square / (1 - memory**age)) + 1e-8
+        return direction / size, Moments(count, mean, square, gram, self.root)
+
+    def refreshed(self) -> "Moments":
+        """Work out the root again, on the host."""
+        if self.gram is None or not 0 < np.trace(gram := np.asarray(self.gram)) < np.inf:
+            return self
+        values, axes = np.linalg.eigh(gram / gram.diagonal().mean())
+        return self._replace(root=axes / np.sqrt(np.maximum(values, 0) + _DAMPING) @ axes.T)
+
+
+def _blend(old: Array, new: Array, memory: float) -> Array:
+    return memory * old + (1 - memory) * new
+
+
+def directions(gradient: PyTree, moments: PyTree) -> tuple[PyTree, PyTree]:
+    """Update the `Moments` of every array in a tree."""
+    both = jax.tree.map(lambda leaf, own: own.updated(leaf), gradient, moments)
+    direction, moments = (jax.tree.map(lambda _, x, i=i: x[i], gradient, both) for i in (0, 1))
+    return direction, moments
