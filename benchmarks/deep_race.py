@@ -112,7 +112,7 @@ def report(results: dict[str, dict[str, Any]], figure: Path | None) -> None:
     canvas = Figure((6, 3.5), layout="constrained")
     axes = canvas.add_subplot(xlabel="minutes", ylabel="validation log-likelihood")
     for name, found in results.items():
-        lead = np.subtract(results["Default"]["test"], found["test"])
+        lead = np.subtract(results.get("Default", found)["test"], found["test"])
         margin = f"{lead.mean():.2f} ± {standard_error(lead):.2f}" if lead.any() else ""
         print(
             f"| {name} | {found['seconds'][-1]:.0f} | {found['epochs']:.0f} | {found['used']} "
@@ -142,6 +142,8 @@ if __name__ == "__main__":
             process = multiprocessing.get_context("spawn").Process(target=contest, args=given)
             process.start()
             process.join()
+            if process.exitcode:
+                raise SystemExit(f"{name} failed.")
         if path.exists():
             results[name] = json.loads(path.read_text())
     report(results, arguments.figure)

@@ -65,7 +65,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             only find the starting point of the default fit.
         epochs: For `MCMCEM` or a `DeepLatent`: the number of passes over the data.
         minutes: Or the time to train for.
-        learning_rate: For the same: the peak of Adam's cosine schedule, or a function from the
+        learning_rate: For the same: the peak of the cosine schedule, or a function from the
             step's number to its rate, such as an Optax schedule.
         covariates: For a `DeepLatent`: what the decoder is conditioned on, as an array, a table,
             or a list of the data's columns.

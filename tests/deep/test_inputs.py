@@ -13,8 +13,9 @@ import polars as pl
 import pytest
 
 import platewise as pw
-from platewise.deep import examples, model, training
+from platewise.deep import examples, model
 from platewise.deep.model import Marginals
+from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
 from platewise.fitting.budget import Budget
 from platewise.io import arrays, sources
@@ -154,7 +155,8 @@ def one_epoch(count, batch_size, padding=None):
     data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
     options = pw.MCMCEM(step_size=0.01), batch_size, Budget(epochs=1)
-    ascent = training.prepare(rng, spec, scaling, joint, theta, data, np.arange(count), *options)
+    task = Task(spec, scaling, joint, theta, data, np.arange(count))
+    ascent = Recipe.of(rng, task, *options).ascent
     before, filled = ascent.state.carried.own.position.copy(), np.asarray(ascent.batches.filled)
     if padding is not None:
         x = np.where(filled[:, None], ascent.batches.x, np.float32(padding))

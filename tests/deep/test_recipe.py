@@ -20,13 +20,14 @@ from platewise.fitting.rules import ByEncoder
 from platewise.local.persistent import Chains, Tuning
 
 
-def recipe_for(method, hidden=(4,), regularisation=1, examples_used=32):
+def recipe_for(method, hidden=(4,), regularisation=None, examples_used=32, gaps=0, trained=False):
     rng, spec = np.random.default_rng(0), pw.DeepLatent(2, hidden)
-    cells = examples.for_training(rng.normal(size=(examples_used, 3)), None, ())
+    x = rng.normal(size=(examples_used, 3))
+    cells = examples.for_training(np.where(rng.random(x.shape) < gaps, np.nan, x), None, ())
     scaling = Scaling.of(spec, *cells)
     data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
-    task = Task(spec, scaling, joint, theta, data, np.arange(examples_used))
+    task = Task(spec, scaling, joint, theta, data, np.arange(examples_used), trained)
     return Recipe.of(rng, task, method, 20, Budget(epochs=20), regularisation)
 
 
@@ -71,6 +72,11 @@ def test_recentring_standardises_wide_chains_and_changes_no_output():
     np.testing.assert_allclose(moved.mean(axis=0), 0, atol=0.005)
     np.testing.assert_allclose(np.cov(moved.T), np.eye(2), atol=0.005)
 
+    z[1, :, 0] = 1e20
+    np.testing.assert_allclose(
+        recentred(before, filled, 1).own.position[0], after.own.position[0], atol=0.02
+    )
+
 
 def test_at_full_weight_the_opening_has_the_elbos_gradient():
     ascent = recipe_for(pw.ELBO(), examples_used=35).ascent
@@ -92,9 +98,13 @@ def test_at_full_weight_the_opening_has_the_elbos_gradient():
 def test_weights_decay_as_asked_and_never_in_the_plain_algorithm():
     usual = recipe_for(pw.MCMCEM()).ascent.decay
     assert recipe_for(pw.MCMCEM(), regularisation=3).ascent.decay == pytest.approx(3 * usual)
-    assert usual > recipe_for(pw.MCMCEM(), examples_used=5000).ascent.decay > 0
-    for plain in recipe_for(pw.MCMCEM(step_size=0.1)), recipe_for(pw.MCMCEM(), hidden=()):
+    whole, gappy = (recipe_for(pw.MCMCEM(), examples_used=5000, gaps=x) for x in (0, 0.5))
+    assert usual > gappy.ascent.decay == pytest.approx(4 * whole.ascent.decay, rel=0.1)
+    for options in {"hidden": ()}, {"trained": True}, {"method": pw.MCMCEM(step_size=0.1)}:
+        plain = recipe_for(**{"method": pw.MCMCEM()} | options)
         assert (plain.ascent.decay, plain.opened, plain.recentres) == (0, 0, False)
+        with pytest.raises(pw.ModelError, match="regularisation does not apply"):
+            recipe_for(**{"method": pw.MCMCEM()} | options, regularisation=2)
 
 
 @pytest.mark.parametrize("value", [-1, np.nan, "much", False])

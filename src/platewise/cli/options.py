@@ -15,7 +15,7 @@ Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
 Epochs = Annotated[int | None, typer.Option(help="Passes over the data.")]
 Minutes = Annotated[float | None, typer.Option(help="Or a time to finish in.")]
-LearningRate = Annotated[float | None, typer.Option(help="The peak of Adam's cosine schedule.")]
+LearningRate = Annotated[float | None, typer.Option(help="The peak of the cosine schedule.")]
 LeapfrogSteps = Annotated[
     int | None, typer.Option(help="For mcmc-em: the length of an HMC update (default: 10).")
 ]

@@ -27,7 +27,7 @@ class Run:
     """Everything that changes in training.
 
     Attributes:
-        recipe: The parameters, the chains and the optimiser.
+        recipe: The ascent, and how far its opening has come.
         held_out: The checks, if there are any.
         started: When the run would have started, had it never been stopped.
         total: The counts over all steps.

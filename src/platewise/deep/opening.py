@@ -18,6 +18,9 @@ from platewise.deep.networks import Network
 from platewise.fitting.ascent import Carried, Step, Tally
 from platewise.fitting.programs import jit
 
+# A chain that an encoder put further out than this might never come back.
+_FURTHEST = 10.0
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +46,9 @@ class Opening:
     def draws(self, rng: np.random.Generator, encoder: Network, batches: Batch) -> np.ndarray:
         """Draw each example's z from the encoder, as (batch, coordinate, slot)."""
         mean, sd = map(np.asarray, jit(_encoded, large=True)(self.model, encoder, batches))
-        noise = rng.standard_normal(mean.shape, np.float32)
         with np.errstate(all="ignore"):
-            z = mean + sd * noise
-        return np.where(np.isfinite(z), z, noise)
+            z = mean + sd * rng.standard_normal(mean.shape, np.float32)
+        return np.clip(np.nan_to_num(z), -_FURTHEST, _FURTHEST)
 
 
 def _encoded(model: Model, encoder: Network, batches: Batch) -> Any:

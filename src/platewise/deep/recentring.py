@@ -12,13 +12,14 @@ from platewise.fitting.ascent import Carried
 # Few chains say little of their covariance, so this many standard ones join them for each latent.
 _STANDARD_CHAINS = 20
 _MOST_VARIANCE = 4.0
+_OUTLYING = 8.0
 
 
 def recentred(carried: Carried, filled: np.ndarray, share: float) -> Carried:
     """Standardise the chains by a `share` of the way, and leave what each decodes to unchanged."""
     theta, chains, tuning = carried.theta, carried.own, carried.shared
     position = np.asarray(chains.position)
-    z = position.transpose(0, 2, 1)[np.asarray(filled)]
+    z = np.clip(position.transpose(0, 2, 1)[np.asarray(filled)], -_OUTLYING, _OUTLYING)
     count, size = z.shape
     trust, mean = count / (count + _STANDARD_CHAINS * size), z.mean(axis=0, dtype=float)
     variances, axes = np.linalg.eigh((z.T @ z) / count - np.outer(mean, mean))

@@ -16,6 +16,7 @@ from platewise.deep.opening import Opening
 from platewise.deep.recentring import recentred
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
+from platewise.errors import ModelError
 from platewise.fitting.ascent import Ascent, State, Tally, cooling
 from platewise.fitting.budget import Budget
 from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod
@@ -28,6 +29,8 @@ _USUAL_EPOCHS = 30, 1000
 _HEAD_START_EPOCHS, _HEAD_START_STEPS = 4, 600
 _OPENING_SHARE = 0.2
 _OPENING_EPOCHS, _OPENING_STEPS = 30, 300
+# An opening is a second program to compile, which a shorter budget has no room for.
+_OPENING_FROM_MINUTES = 0.25
 _RECENTRING_SHARE = 0.5
 _RECENTRING_STEPS = 64
 # The learning rates at a width of 800.
@@ -81,7 +84,7 @@ class Recipe:
         rule: The method's own rule, which follows the opening.
         ramp: The opening's plan.
         recentres: Whether the decoder's first layer takes over the chains' mean and spread.
-        opened: The step at which the opening ended, or None while it lasts.
+        opened: The step at which the method's own rule took over, or None until it does.
     """
 
     ascent: Ascent
@@ -97,21 +100,26 @@ class Recipe:
         method: AnyMethod,
         batch_size: int,
         budget: Budget,
-        regularisation: float = 1.0,
+        regularisation: float | None = None,
     ) -> "Recipe":
-        """Set up training. A linear decoder, or chains with a fixed step, get plain Adam alone."""
+        """Set up training. The plain algorithm has no opening, decay, whitening or recentring."""
         spec, theta, joint = task.spec, task.theta, jax.device_put(task.joint)
+        is_fixed = isinstance(method, MCMCEM) and method.step_size is not None
+        is_plain = is_fixed or task.is_trained or spec.decoder is not None or not spec.hidden
+        if is_plain and regularisation:
+            raise ModelError(
+                "regularisation does not apply to a linear decoder, a module, a fit with a start "
+                "or chains with a fixed step size, which have no weight decay."
+            )
         batches = model.deal(task.data, task.rows, batch_size)
         epoch, slots = batches.filled.shape
-        is_linear = spec.decoder is None and not spec.hidden
-        is_plain = is_linear or (isinstance(method, MCMCEM) and method.step_size is not None)
-        has_own_layers = spec.decoder is None and not is_plain
-        cells = len(task.rows) * task.data.x.shape[1]
-        crowding = networks.num_weights(theta.network) / cells / _CROWDED
+        cells = np.count_nonzero(~np.isnan(task.data.x), axis=1)[task.rows].sum()
+        crowding = networks.num_weights(theta.network) / int(cells) / _CROWDED
         usual = epoch * int(np.clip(-(-_USUAL_STEPS // epoch), *_USUAL_EPOCHS))
         length = budget.of_run(epoch, usual)
         ramp = Ramp.of(method, crowding, epoch, length["steps"])
-        opens = ramp.steps > 0 and not (is_plain or task.is_trained)
+        has_time = ramp.steps > 0 and (budget.minutes or math.inf) >= _OPENING_FROM_MINUTES
+        opens = has_time and not is_plain
 
         rule = ByChains(joint, method) if isinstance(method, MCMCEM) else ByEncoder(joint, method)
         if isinstance(rule, ByChains) and not opens:
@@ -121,18 +129,19 @@ class Recipe:
             first = rule if isinstance(rule, ByEncoder) else ByEncoder(joint, ELBO())
             encoder = model.first_encoder(rng, spec, task.scaling, task.data)
             carried = first.first(theta, encoder, spec.latent)
-        whiten = has_own_layers and crowding < _WHITENED_BELOW
+        whiten = not is_plain and crowding < _WHITENED_BELOW
         state, seed = State.first(carried, np.float32, whiten), int(rng.integers(2**63))
-        rate = _usual_rate(spec, _RATE if has_own_layers else _PLAIN_RATE)
+        rate = _usual_rate(spec, _PLAIN_RATE if is_plain else _RATE)
         ascent = Ascent(rule, batches, state, seed, budget.learning_rate or rate, **length)
-        if has_own_layers:
-            ascent.decay = regularisation * min(_DECAY * crowding**2, _MOST_DECAY) / rate
+        if not is_plain:
+            strength = 1 if regularisation is None else regularisation
+            ascent.decay = strength * min(_DECAY * crowding**2, _MOST_DECAY) / rate
         if task.is_trained:
             ascent.head_start = max(_HEAD_START_EPOCHS * epoch, _HEAD_START_STEPS)
             ascent.steps = ascent.steps and ascent.steps + ascent.head_start
         if opens:
             ascent.rule, ascent.dial = Opening(joint), ramp
-        recentres = has_own_layers and isinstance(rule, ByChains)
+        recentres = opens and isinstance(rule, ByChains)
         return Recipe(ascent, rule, ramp, recentres, None if opens else 0)
 
     def advance(self, most: int = SEGMENT) -> Tally:
@@ -145,7 +154,7 @@ class Recipe:
             return tally
         period = ascent.epoch * -(-_RECENTRING_STEPS // ascent.epoch)
         tally = ascent.advance(min(most, period - ascent.step % period))
-        if self.recentres and ascent.step % period == 0 and ascent.step > ascent.head_start:
+        if self.recentres and ascent.step % period == 0:
             share = _RECENTRING_SHARE * float(cooling(ascent.done))
             carried = recentred(ascent.state.carried, ascent.batches.filled, share)
             ascent.state = ascent.state._replace(carried=carried)

@@ -84,7 +84,7 @@ class DeepSummary:
                 lines.append(f"Note: It then overfitted, so this is epoch {checks['epoch']:.4g}.")
         if count := self.diagnostics["divergent"]:
             visits = self.diagnostics["visits"]
-            lines.append(f"Note: {count:,.0f} of {visits:,.0f} moves diverged, and were rejected.")
+            lines.append(f"Note: {count:,.0f} of {visits:,.0f} visits had a move that diverged.")
         if count := self.diagnostics["skipped"]:
             lines.append(f"Note: {count:,.0f} visits had no finite gradient, and were left out.")
         lines.append(f"Verdict: {self.verdict}")
@@ -110,8 +110,11 @@ def of(
     problems = graded(1 - acceptance, 0.7, 0.95, cause, _SMALLER_STEPS)
     cause = f"In {skipped:.0%} of the later steps, the gradient was not finite."
     problems += graded(skipped, 0.01, 0.2, cause, _SMALLER_STEPS)
-    if run.ascent.step - run.ascent.head_start < _FEWEST_STEPS:
-        cause = f"Training took fewer than {_FEWEST_STEPS} steps, too few to settle."
+    # Under a deadline, compiling the method can take all the time that the opening left.
+    steps = max(run.ascent.step - run.ascent.head_start, 0)
+    by_method = steps - (run.recipe.opened or 0)
+    if steps < _FEWEST_STEPS or by_method < _FEWEST_STEPS / 2:
+        cause = f"The method took only {by_method} steps, too few to settle."
         problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
     checks, unfit = _held_out(run, decoder, scaling, trained_on)
     return DeepSummary(

@@ -43,7 +43,7 @@ class Options:
     start: DeepFit | None = None
     checkpoint: PathLike | None = None
     held_out: float | None = None
-    regularisation: float = 1.0
+    regularisation: float | None = None
 
 
 @jax.enable_x64(False)
@@ -63,7 +63,8 @@ def fit(
     require_whole_number("seed", seed, least=0)
     if batch_size is not None:
         require_whole_number("batch_size", batch_size, least=1)
-    require_positive("regularisation", options.regularisation, or_zero=True)
+    if options.regularisation is not None:
+        require_positive("regularisation", options.regularisation, or_zero=True)
     name, chosen = method_of(method)
     rng, start = np.random.default_rng(seed), options.start
     scaling, data, marginals, theta, problems = _begin(rng, spec, source, options)
