@@ -127,7 +127,7 @@ def demo(out: options.Out = None, as_json: Json = False) -> None:
     print(
         "These are 8 x 8 images of handwritten digits. This is the same as running:\n\n"
         f'  platewise deep fit "{DIGITS}" \\\n    --latent 24 --hidden 128,128 --binarise '
-        "--likelihood bernoulli\n\nAdd --method vae to see how few directions a VAE uses.\n",
+        "--likelihood bernoulli\n\nAdd --method vae to compare a VAE on held-out digits.\n",
         file=sys.stderr,
     )
     fit(DIGITS, 24, "128,128", "bernoulli", binarise=True, out=out, as_json=as_json)
