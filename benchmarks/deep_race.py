@@ -2,7 +2,7 @@
 
     uv run --group benchmarks python benchmarks/deep_race.py CASE [FOLDER] [--only NAME]...
 
-Each fit has a process of its own, whose clock starts before any import. Its decoder is copied at
+Each fit has a process of its own, and its seconds are that process's. Its decoder is copied at
 even intervals, and the copy that is best on the validation examples is scored on the test ones.
 Results are kept in a folder, so a race that was stopped carries on.
 """
@@ -24,7 +24,12 @@ import platewise as pw
 
 COPIES, VALIDATION, TEST = 6, 384, 1024
 QUICK = {"chains": 2, "temperatures": 32}
-RIVALS = {"VAE": {"method": "vae"}, "IWAE, K = 50": {"method": pw.LocalIW(50), "batch_size": 32}}
+RIVALS = {"VAE": {"method": "vae"}, "IWAE, K = 50": {"method": pw.LocalIW(50), "batch_size": 128}}
+# The best on the validation images, of the trials in docs/benchmarks.md.
+TUNED = {
+    ("mnist", "VAE"): {"learning_rate": 1.5e-3, "regularisation": 0.8},
+    ("mnist", "IWAE"): {"learning_rate": 2.5e-3, "regularisation": 0.55},
+}
 
 
 class Case(NamedTuple):
@@ -138,7 +143,8 @@ if __name__ == "__main__":
         short = name.split(",")[0]
         path = arguments.fits / f"race-{arguments.case}-{short}.json"
         if not path.exists() and short in (arguments.only or [short]):
-            given = arguments.case, arguments.folder, options, time.time(), path
+            tuned = options | TUNED.get((arguments.case, short), {})
+            given = arguments.case, arguments.folder, tuned, time.time(), path
             process = multiprocessing.get_context("spawn").Process(target=contest, args=given)
             process.start()
             process.join()

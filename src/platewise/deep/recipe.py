@@ -65,9 +65,9 @@ class Ramp(NamedTuple):
 
     @staticmethod
     def of(method: AnyMethod, crowding: float, epoch: int, steps: int | None) -> "Ramp":
-        """A VAE needs no other method afterwards, so its ramp goes all the way."""
+        """A method that keeps the encoder needs it ready, so its ramp goes all the way."""
         stretch = 2 if isinstance(method, ELBO) else 1
-        weight = 1.0 if stretch > 1 else float(np.clip(crowding / 2, *_KL_WEIGHTS))
+        weight = float(np.clip(crowding / 2, *_KL_WEIGHTS)) if isinstance(method, MCMCEM) else 1.0
         share, most = stretch * _OPENING_SHARE, max(_OPENING_EPOCHS * epoch, _OPENING_STEPS)
         return Ramp(share, int(min(stretch * most, share * (steps or math.inf))), weight)
 
