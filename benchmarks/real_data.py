@@ -1,7 +1,7 @@
-"""Compare default fits of four public tables with long NUTS, over many seeds.
+"""Compare default fits of six public tables with long NUTS, over many seeds.
 
-`long_nuts.json` holds each parameter's mean, sd, 2.5% and 97.5% quantiles from 24,000 draws
-of NumPyro's NUTS in double precision, under the default priors.
+`long_nuts.json` holds each parameter's mean, sd, 2.5% and 97.5% quantiles from at least
+10,000 draws of NumPyro's NUTS in double precision, under the default priors.
 """
 
 import json

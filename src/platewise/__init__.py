@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from platewise.fitting.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
     from platewise.interop.numpyro_model import NumPyroModel, from_numpyro
     from platewise.interop.result import HierarchyFit
+    from platewise.mixed.comparison import compare
+    from platewise.mixed.families import Extra, Family
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
     from platewise.model.hierarchy import Hierarchy
@@ -25,6 +27,8 @@ __all__ = [
     "DataError",
     "DeepFit",
     "DeepLatent",
+    "Extra",
+    "Family",
     "FileError",
     "FormulaError",
     "GlobalAIS",
@@ -39,6 +43,7 @@ __all__ = [
     "NumPyroModel",
     "PlatewiseError",
     "Summary",
+    "compare",
     "demo_digits",
     "demo_table",
     "fit",
@@ -56,7 +61,9 @@ _LAZY = {
     "Hierarchy": "model.hierarchy",
     "HierarchyFit": "interop.result",
     **dict.fromkeys(["NumPyroModel", "from_numpyro"], "interop.numpyro_model"),
+    **dict.fromkeys(["Extra", "Family"], "mixed.families"),
     "MixedFit": "mixed.result",
+    "compare": "mixed.comparison",
     "Summary": "report.summary",
 }
 

@@ -1,6 +1,6 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, overload
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from platewise.interop.numpyro_model import NumPyroModel
     from platewise.interop.result import HierarchyFit
     from platewise.io.files import PathLike
+    from platewise.mixed.families import Family
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
     from platewise.model.hierarchy import Hierarchy
@@ -31,8 +32,15 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     model: "str | Hierarchy | NumPyroModel | DeepLatent",
     data: Any,
     *,
-    family: str | None = None,
+    family: "str | Family | None" = None,
+    link: str | None = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+    weights: str | None = None,
+    priors: Mapping[str, Any] | None = None,
+    prior_only: bool = False,
     ml: bool = False,
+    reml: bool = False,
     method: "AnyMethod | str | None" = None,
     batch_size: int | None = None,
     epochs: int | None = None,
@@ -56,8 +64,15 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`. For a NumPyro model,
             a dictionary or a tuple of its arguments, or a data frame with them as columns. For
             a `DeepLatent`, an array whose first axis is the example, a table, or a file of either.
-        family: For a formula: `gaussian` (the default), `bernoulli`, `binomial` or `poisson`.
+        family: For a formula: a name such as `bernoulli`, or a `Family`. By default, `gaussian`.
+        link: For the same: `probit` or `cloglog`, in place of `logit`.
+        dispersion: For the same: a formula such as `"~ x"`, for the log of `sigma` or the like.
+        zero_inflation: For the same: one for the log odds of an extra zero, or of a hurdle's zero.
+        weights: For the same: the column that multiplies each row's log-likelihood.
+        priors: For the same: text or a NumPyro distribution, by parameter name.
+        prior_only: For the same: draw from the priors, to see what they predict.
         ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
+        reml: For a Gaussian formula: maximise the restricted likelihood.
         method: A bound such as `LocalIW(16)`, or `MCMCEM()`, or a name. The fit maximises it and
             stops there, with no correction. A `DeepLatent` takes `mcmc-em` (the default), `vae`,
             `iwae` or `ais`.
@@ -86,8 +101,17 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
     deep |= {"regularisation": regularisation, "start": start, "checkpoint": checkpoint}
     deep = {name: value for name, value in deep.items() if value is not None}
-    if family is not None and not isinstance(model, str):
-        raise ModelError("Only a formula takes a family. Other models have their own likelihood.")
+    texts = {"dispersion": dispersion, "zero_inflation": zero_inflation, "weights": weights}
+    texts = {name: value for name, value in texts.items() if value is not None}
+    mixed: dict[str, Any] = {"family": family, "link": link, "priors": priors}
+    mixed |= {"reml": bool(reml) or None, "prior_only": bool(prior_only) or None}
+    mixed = {name: value for name, value in mixed.items() if value is not None}
+    if not isinstance(model, str) and (name := next(iter(mixed | texts), None)):
+        raise ModelError(f"Only a formula takes {'a ' * (name in ('family', 'link'))}{name}.")
+    for name, value in texts.items():
+        if not isinstance(value, str):
+            wanted = "a column's name" if name == "weights" else "a formula such as '~ x'"
+            raise ModelError(f"{name} must be {wanted}, not {type(value).__name__}.")
     if isinstance(model, DeepLatent):
         from platewise.deep import training
 
@@ -99,12 +123,12 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 
         # Reading releases the interpreter, so it runs beside the slow import of JAX.
         with ThreadPoolExecutor(1) as thread:
-            table = thread.submit(lambda: Table.read(data, model).prepared())
-            from platewise.mixed import families, fitting, formula
+            text = " ".join([model, *texts.values()])
+            table = thread.submit(lambda: Table.read(data, text).prepared())
+            from platewise.mixed import fitting, formula
 
-            parsed = formula.parse(model)
-            chosen = families.named("gaussian" if family is None else family)
-        return fitting.fit(parsed, table.result(), chosen, ml=bool(ml), seed=seed, **options)
+            parsed, own = formula.parse(model, **texts), fitting.Options(**mixed)
+        return fitting.fit(parsed, table.result(), own, ml=bool(ml), seed=seed, **options)
 
     from platewise.interop import hierarchy
 
@@ -121,10 +145,13 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     return numpyro_model.fit(model, data, ml=bool(ml), seed=seed, **options)
 
 
-def load(path: "PathLike", *, decoder: Any = None) -> "MixedFit | DeepFit":
+def load(
+    path: "PathLike", *, decoder: Any = None, family: "Family | None" = None
+) -> "MixedFit | DeepFit":
     """Read a fit that `save` wrote. Nothing in the file is run as code.
 
-    A deep fit whose decoder was an Equinox module needs a `decoder` with the same layers.
+    A deep fit whose decoder was an Equinox module needs a `decoder` with the same layers, and a
+    fit of your own `family` needs that again.
     """
     from platewise.io import archive
 
@@ -136,9 +163,10 @@ def load(path: "PathLike", *, decoder: Any = None) -> "MixedFit | DeepFit":
             from platewise.deep import result, storage
 
             return result.DeepFit(storage.read(document, arrays, decoder))
-        from platewise.mixed.result import restored
+        from platewise.mixed import result as mixed
+        from platewise.mixed.storage import read
 
-        return restored(document, arrays)
+        return mixed.MixedFit(read(document, arrays, family))
     except PlatewiseError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -21,9 +21,11 @@ def test_the_groups_are_independent_given_the_parameters(sleep_ml):
     assert abs(correlations.mean()) < 5 / np.sqrt(2048)
 
 
-def test_a_loaded_fit_gives_the_same_tree(sleep_fit, tmp_path):
+def test_a_loaded_fit_gives_the_same_tree(sleep_fit, sleepstudy, tmp_path):
     sleep_fit.save(tmp_path / "fit.pw")
-    assert pw.load(tmp_path / "fit.pw").to_arviz(20).identical(sleep_fit.to_arviz(20))
+    loaded = pw.load(tmp_path / "fit.pw")
+    assert list(loaded.to_arviz(20)) == ["posterior"]
+    assert loaded.to_arviz(20, data=sleepstudy).identical(sleep_fit.to_arviz(20))
 
 
 def test_names_that_a_tree_cannot_hold_are_changed(sleepstudy):

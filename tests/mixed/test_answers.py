@@ -17,7 +17,7 @@ import platewise as pw
 from platewise.fitting import engine
 from platewise.fitting.peak import Effort
 from platewise.mixed import estimates, families, model
-from platewise.mixed.design import Matrices, Matrix
+from platewise.mixed.design import Matrices, Matrix, Regression
 
 
 @pytest.mark.parametrize("name", real_data.REFERENCES)
@@ -85,11 +85,12 @@ def test_the_evidence_of_a_gaussian_mixed_model_matches_quadrature():
 def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     rng = np.random.default_rng(size)
     x, y = np.column_stack([np.ones(50), rng.normal(3, 2, (50, 3))]), rng.normal(9, 4, 50)
-    design = Matrices(Matrix(list("1abc"), x), [Matrix(list("1abc")[:size], x[:, :size])], None)
-    mixed = model.build(design, families.Response(y), families.named("gaussian"), ml=False)
-    vector = rng.normal(size=len(mixed.hierarchy.global_start)) / 2
+    fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
+    design = Matrices(Regression(fixed, None), [[group]], {})
+    mixed = model.build(design, families.Response(y), families.named("gaussian"), ["g"], {})
+    vector = rng.normal(size=len(mixed.starts[0])) / 2
     steps = vector + 1e-20j * np.eye(len(vector))
-    reported = estimates.reported(mixed.parameters.natural(steps), (size,))
+    reported = estimates.reported(mixed, mixed.parameters.natural(steps))
     beta, sd, correlations, sigma = mixed.parameters.split(reported[0].real)
 
     scales = 2.5 * y.std(ddof=1) / np.r_[1, x[:, 1:].std(axis=0, ddof=1)]
@@ -106,9 +107,7 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
             expected += dist.LKJCholesky(size, 2.0).log_prob(factor)
         expected -= np.arange(size)[::-1] @ np.log(np.diag(factor))
     expected += np.linalg.slogdet(reported.imag * 1e20)[1]
-    assert mixed.prior.log_density(jax.numpy.asarray(vector)) == pytest.approx(
-        float(expected), abs=1e-8
-    )
+    assert mixed.log_prior()(jax.numpy.asarray(vector)) == pytest.approx(float(expected), abs=1e-8)
 
 
 def test_binomial_counts_are_their_bernoulli_rows_and_a_constant():

@@ -2,6 +2,7 @@ import examples
 import formulaic
 import numpy as np
 import pytest
+from scipy.interpolate import CubicSpline
 
 import platewise as pw
 from platewise.io.table import Table
@@ -34,7 +35,10 @@ def build(text, data=TABLE):
     ],
 )
 def test_columns_and_names_are_those_of_formulaic(terms):
-    expected, found = formulaic.model_matrix(terms, TABLE), build(f"y ~ {terms} + (1 | g)").fixed
+    expected, found = (
+        formulaic.model_matrix(terms, TABLE),
+        build(f"y ~ {terms} + (1 | g)").mean.columns,
+    )
     assert found.names == list(expected.columns)
     np.testing.assert_allclose(found.values, expected.to_numpy(float), atol=1e-10)
 
@@ -50,28 +54,28 @@ def test_columns_and_names_are_those_of_formulaic(terms):
     ],
 )
 def test_a_boolean_is_coded_like_a_factor(terms, names):
-    assert build(f"y ~ {terms} + (1 | g)", TABLE.assign(m=TABLE.x > 0)).fixed.names == names
+    assert build(f"y ~ {terms} + (1 | g)", TABLE.assign(m=TABLE.x > 0)).mean.columns.names == names
 
 
 def test_a_caret_is_a_power_with_the_precedence_of_one():
-    values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").fixed.values[:, 0]
+    values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").mean.columns.values[:, 0]
     np.testing.assert_allclose(values, (TABLE.x + TABLE.n) ** 2 + 1)
 
 
 def test_offsets_add_up():
-    offset = build("y ~ offset(log(n)) + (1 | g) + offset(-x - 1)").offset
+    offset = build("y ~ offset(log(n)) + (1 | g) + offset(-x - 1)").mean.offset
     np.testing.assert_allclose(offset, np.log(TABLE.n) - TABLE.x - 1)
 
 
 def test_double_bars_separate_the_levels_of_a_factor_too():
-    blocks = build("y ~ (1 + f || g) + (0 + x + n | g)").blocks
+    [blocks] = build("y ~ (1 + f || g) + (0 + x + n | g)").blocks
     assert [block.names for block in blocks] == [["Intercept"], ["f[T.b]"], ["f[T.c]"], ["x", "n"]]
 
 
 @pytest.mark.parametrize("level", ["__other__", "{x}", "[red]"])
 def test_any_text_can_be_a_level(level):
     table = TABLE.assign(f=TABLE.f.replace({"a": "A", "b": "B", "c": level}))
-    fixed = build("y ~ f + (1 | g)", table).fixed
+    fixed = build("y ~ f + (1 | g)", table).mean.columns
     assert fixed.names == ["Intercept", "f[T.B]", f"f[T.{level}]"]
     np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
 
@@ -83,7 +87,7 @@ def test_levels_that_look_alike_are_pointed_out():
 
 def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
     text, data = "y ~ (1 | a:b)", {"y": [1, 2, 3, 4], "a": [1, 11, 1, 1], "b": [11, 1, 1, 11]}
-    grouping, group = design.learn_grouping(formula.parse(text), Table.read(data, text))
+    [grouping], [group] = design.learn_groupings(formula.parse(text), Table.read(data, text))
     assert group.tolist() == [1, 2, 0, 1]
     assert [each.tolist() for each in grouping.labels()] == [["1", "1", "11"], ["1", "11", "1"]]
 
@@ -98,10 +102,11 @@ def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
         ("y ~ x + (1 | g) +", "poisson", "term is missing"),
         ("y ~ x n + (1 | g)", "poisson", "Missing operator"),
         ("y ~ x + (0 | g)", "poisson", "no effects"),
-        ("y ~ x", "poisson", "no group term"),
         ("x + (1 | g)", "poisson", "not of the form"),
-        ("y ~ (1 | g) + (1 | f)", "poisson", "only one factor"),
-        ("y ~ (1 | g/f)", "poisson", "only one factor"),
+        ("y ~ (1 | g/)", "poisson", "must name a column"),
+        ("y ~ (1 | g/f) + (1 | f:g)", "poisson", "appears twice"),
+        ("y ~ bs(x, 2)", "poisson", "df from 3"),
+        ("y ~ ns(n, 5)", "poisson", "too few different values"),
         ("y ~ (1 | g) + (1 + x | g)", "poisson", "'Intercept' appears twice"),
         ("y ~ X + (1 | g)", "poisson", "Did you mean 'x'"),
         ("y ~ lg(n) + (1 | g)", "poisson", "Did you mean 'log'"),
@@ -187,3 +192,22 @@ def test_random_text_gives_a_design_or_one_of_our_errors():
         except pw.PlatewiseError:
             pass
     assert built > 50
+
+
+def test_a_b_spline_is_formulaics():
+    expected = formulaic.model_matrix("bs(x, df=6, degree=2)", TABLE)
+    np.testing.assert_allclose(
+        build("y ~ bs(x, df=6, degree=2)").mean.columns.values, expected, atol=1e-12
+    )
+
+
+def test_a_natural_spline_spans_the_interpolants_of_its_knots_and_is_straight_beyond():
+    parsed, state = formula.parse("y ~ ns(x, 4)"), {}
+    x = design.matrices(parsed, parsed.read(TABLE), state).mean.columns.values
+    knots = np.quantile(TABLE.x, np.linspace(0, 1, 5))
+    curve = CubicSpline(knots, [0, 3, -1, 2, 5], bc_type="natural")
+    grid = np.linspace(knots[0] - 3, knots[-1] + 3, 50)
+    new = design.matrices(parsed, parsed.read({"x": grid}), state).mean.columns.values
+    inside = np.clip(grid, knots[0], knots[-1])
+    expected = curve(inside) + (grid - inside) * curve(inside, 1)
+    np.testing.assert_allclose(new @ np.linalg.lstsq(x, curve(TABLE.x))[0], expected, atol=1e-9)

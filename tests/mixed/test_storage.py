@@ -51,7 +51,7 @@ def test_a_file_does_not_grow_with_the_rows(sleepstudy, sleep_ml, tmp_path):
         (lambda data: data[:-10], "cut short"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b"Reaction ~", b"reaction ~"), "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"9"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"9"'), "Upgrade"),
         (lambda data: b"a,b\n1,2\n", "not a platewise fit"),
         (lambda data: safetensors.numpy.save({"a": np.zeros(1)}), "not a platewise fit"),
     ],

@@ -2,25 +2,23 @@
 
 import gc
 import io
+import re
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from platewise import api
-from platewise.cli import cache, deep, options
-from platewise.cli.options import Json, Out, Saved, Seed, given
+from platewise.cli import answers, cache, deep, options
+from platewise.cli.options import Data, Json, Out, Saved, Seed, given
 from platewise.cli.progress import progress_bar
-from platewise.errors import FileError, ModelError, PlatewiseError
+from platewise.errors import ModelError, PlatewiseError
 from platewise.fitting import methods
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
 
 app = options.new_app()
 app.add_typer(deep.app, name="deep")
-
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or Parquet file.")]
 
 DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour) | date)"
 
@@ -59,8 +57,28 @@ def fit(
     data: Data,
     formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
     family: Annotated[
-        str, typer.Option(help="gaussian, bernoulli, binomial or poisson.")
+        str,
+        typer.Option(
+            help="gaussian, student_t, lognormal, gamma, beta, bernoulli, binomial, ordinal, "
+            "poisson or negative_binomial. The last two may follow zero_inflated_ or hurdle_."
+        ),
     ] = "gaussian",
+    link: Annotated[str | None, typer.Option(help="probit or cloglog, in place of logit.")] = None,
+    dispersion: Annotated[
+        str | None, typer.Option(help="A formula for the log of sigma or the like: '~ x'.")
+    ] = None,
+    zero_inflation: Annotated[
+        str | None, typer.Option(help="A formula for the log odds of an extra zero: '~ x'.")
+    ] = None,
+    weights: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
+    prior: Annotated[
+        list[str] | None, typer.Option(help="For example 'x = Normal(0, 1)'. May be repeated.")
+    ] = None,
+    prior_only: Annotated[bool, typer.Option("--prior-only", help="Draw from the priors.")] = False,
+    reml: Annotated[bool, typer.Option("--reml", help="Restricted maximum likelihood.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Give a maximum's scales their profile limits.")
+    ] = False,
     ml: Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")] = False,
     method: Annotated[
         str | None,
@@ -92,6 +110,10 @@ def fit(
     tuning |= given(leapfrog_steps=leapfrog_steps, step_size=step_size)
     chosen = given(batch_size=batch_size, epochs=epochs, learning_rate=learning_rate)
     chosen["method"] = methods.checked(_method(method, tuning), batch_size, ml=ml)
+    chosen |= given(link=link, dispersion=dispersion, zero_inflation=zero_inflation)
+    chosen |= given(weights=weights, priors=_priors(prior), reml=reml, prior_only=prior_only)
+    if profile and not (ml or reml):
+        raise ModelError("--profile needs --ml or --reml.")
     files.existing(data)
     if out is not None:
         files.check_output(out, data)
@@ -100,6 +122,7 @@ def fit(
         result = api.fit(
             formula, data, family=family, ml=ml, seed=seed, progress=progress, **chosen
         )
+        result = result.with_profile() if profile else result
     options.save_and_show(result, out, as_json)
 
 
@@ -109,36 +132,18 @@ def summary(saved: Saved, as_json: Json = False) -> None:
     options.show(api.load(saved).summary(), as_json)
 
 
-@app.command()
-def predict(
-    saved: Saved,
-    data: Data,
-    out: Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")] = None,
-    groups: Annotated[
-        str,
-        typer.Option(
-            help="known: use the fitted groups. new: treat all as unseen. zero: no effects."
-        ),
-    ] = "known",
-    seed: Seed = 0,
-) -> None:
-    """Print each row's expected response as CSV: mean, lower, upper."""
-    from platewise.io import sources
+for command in answers.COMMANDS:
+    app.command()(command)
 
-    if out is not None:
-        sources.check_table_name(out)
-        files.check_output(out, saved, data)
-    result = api.load(saved)
-    from platewise.mixed.result import MixedFit
 
-    if not isinstance(result, MixedFit):
-        raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
-    with progress_bar() as progress:
-        predictions = result.predict(data, groups=groups, seed=seed, progress=progress)  # type: ignore[arg-type]
-    if unseen := predictions.attrs["rows_in_unseen_groups"]:
-        print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
-    options.warn_of_verdict(result)
-    sources.write_table(dict(predictions.items()), out or sys.stdout.buffer)  # type: ignore[arg-type]
+def _priors(texts: list[str] | None) -> dict[str, str] | None:
+    priors = {}
+    for text in texts or []:
+        # A parameter's name may hold either mark, and a distribution holds neither.
+        if (found := re.fullmatch(r"(.+)[=~]([^=~]+)", text)) is None:
+            raise ModelError(f"Write --prior like 'x = Normal(0, 1)', not {text!r}.")
+        priors[found[1].strip()] = found[2].strip()
+    return priors or None
 
 
 def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from platewise.deep import examples
 from platewise.deep.spectrum import USED, Spectrum
 from platewise.errors import DataError, ModelError, require_choice
-from platewise.report.summary import printable
+from platewise.report.summary import plot_text
 
 if TYPE_CHECKING:
     from platewise.deep.result import DeepFit
@@ -145,7 +145,7 @@ def _maps(fit: "DeepFit", panels: list[tuple[str, np.ndarray]]) -> Figure:
         axes.imshow(cells, colours, vmin=-3, vmax=3, aspect="auto", interpolation="nearest")
         axes.set_title(label)
         if names is not None and len(names) <= _NAMED_COLUMNS:
-            labels = [printable(name)[:20] for name in names]
+            labels = [plot_text(name[:20]) for name in names]
             axes.set_xticks(range(len(names)), labels, rotation=90, size=8, parse_math=False)
     grid[0].set_ylabel("example")
     figure.colorbar(grid[0].images[0], ax=grid, label="sd from the column's mean")

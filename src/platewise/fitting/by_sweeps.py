@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from platewise.fitting import by_bound, correction, latents, peak, probes, scouting
+from platewise.fitting import by_bound, correction, latents, peak, scouting
 from platewise.fitting.job import Job
 from platewise.fitting.marginal import Marginal, Vector
 from platewise.fitting.methods import LocalIW
@@ -36,7 +36,7 @@ def fit(rng: np.random.Generator, job: Job, other_starts: Sequence[Vector]) -> R
     else:
         return None
     tops += [_peak(rng, target, each, job.effort) for each in other_starts]
-    best = _greatest([_finish(rng, job, target, top) for top in _contenders(tops, ml=job.ml)])
+    best = greatest([_finish(rng, job, target, top) for top in contenders(tops, ml=job.ml)])
     return best._replace(problems=problems + best.problems)
 
 
@@ -70,7 +70,7 @@ def _adapted(
     return target, [_peak(rng, target, top.position, job.effort) if top.problems else top], problems
 
 
-def _contenders(tops: list[Peak], *, ml: bool) -> list[Peak]:
+def contenders(tops: list[Peak], *, ml: bool) -> list[Peak]:
     """Keep the highest peak or, for a posterior, the distinct ones that may hold any mass."""
     if ml:
         return [max(tops, key=lambda top: top.last.value)]
@@ -84,7 +84,7 @@ def _contenders(tops: list[Peak], *, ml: bool) -> list[Peak]:
     return kept
 
 
-def _greatest(results: list[Result]) -> Result:
+def greatest(results: list[Result]) -> Result:
     """Return the posterior of most evidence, which cannot be trusted if it misses a rival."""
     best, *others = sorted(results, key=lambda result: -result.value)
     for other in others:
@@ -97,32 +97,23 @@ def _greatest(results: list[Result]) -> Result:
 
 
 def _finish(rng: np.random.Generator, job: Job, target: Marginal, top: Peak) -> Result:
-    centre, shape, particles = top.position, top.curvature, top.particles
     target.settle(top.last)
-    height, problems = peak.measure(rng, target, centre, particles.number, job.effort)
-    if job.ml:
-        cheap = peak.fewer(particles, target)
-        problems += top.problems + probes.check_standard_errors(
-            target, centre, height.value, shape, cheap
-        )
-        draws, diagnostics = correction.gaussian_draws(rng, centre, shape), {}
-        outcome = ("log_likelihood", height.value, height.error, "maximum")
-    else:
-        # The peak only starts the samplers, whose own checks replace those that it failed.
-        posterior = correction.correct(rng, target, top, height, job.effort)
-        draws, particles, diagnostics = posterior.draws, posterior.particles, posterior.diagnostics
-        centre, problems = draws.mean(axis=0), problems + posterior.problems
-        outcome = ("log_evidence", posterior.log_evidence, posterior.error, posterior.tier)
+    height, problems = peak.measure(rng, target, top.position, top.particles.number, job.effort)
+    found = correction.conclude(rng, target, top, height, job.effort, ml=job.ml)
+    draws, particles = found.draws, found.particles
     local = {"particles": particles.number, "worst_group_effective_size": height.effective_size}
     return Result(
         job.model,
-        centre,
-        shape,
+        top.position if job.ml else draws.mean(axis=0),
+        top.curvature,
         draws,
         functools.partial(latents.resampled, target, draws, particles.number),
-        *outcome,
-        diagnostics=local | diagnostics,
-        problems=problems,
+        "log_likelihood" if job.ml else "log_evidence",
+        found.value,
+        found.error,
+        found.tier,
+        diagnostics=local | found.diagnostics,
+        problems=problems + found.problems,
         sweeps=Sweeps(target, particles),
         settled=not top.problems and height.effective_size > 0,
     )

@@ -13,15 +13,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from platewise.fitting import emulation, probes
-from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
+from platewise.fitting.marginal import Particles, Positions, Vector
 from platewise.fitting.newton import Curvature, from_precision
 from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
+from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem, graded
 from platewise.montecarlo import chains, lattice, skewed, weights
 
 NUM_DRAWS = 4096
-# Importance sampling needs exponentially many draws as theta grows.
-_MOST_WITHOUT_SURROGATE = 12
 _CHAINS = 16
 _BRIDGED = 512
 _RECHECKED = 32
@@ -29,12 +28,15 @@ _NEXT_STEP = "Simplify the model, or give it more informative priors."
 
 
 class Posterior(NamedTuple):
-    """Equally weighted draws of the unconstrained theta, and how they were made."""
+    """Equally weighted draws of the unconstrained theta, and how they were made.
+
+    `value` is the log evidence or, for a maximum, the log-likelihood.
+    """
 
     draws: Positions
-    log_evidence: float
+    value: float
     error: float
-    tier: Literal["gaussian", "surrogate", "importance", "mcmc"]
+    tier: Literal["maximum", "gaussian", "surrogate", "importance", "mcmc"]
     particles: Particles
     diagnostics: dict[str, float]
     problems: list[Problem]
@@ -45,14 +47,27 @@ def gaussian_draws(rng: np.random.Generator, mean: Vector, shape: Curvature) -> 
     return mean + lattice.normal_points(rng, NUM_DRAWS, len(mean)) @ shape.root.T
 
 
+def conclude(
+    rng: np.random.Generator, target: Surface, peak: Peak, top: Value, effort: Effort, *, ml: bool
+) -> Posterior:
+    """Return the posterior or, for a maximum, the estimate's Gaussian and its checks."""
+    if not ml:
+        # The peak only starts the samplers, whose own checks replace those that it failed.
+        return correct(rng, target, peak, top, effort)
+    centre, shape, cheap = peak.position, peak.curvature, fewer(peak.particles, target)
+    problems = peak.problems + probes.check_standard_errors(target, centre, top.value, shape, cheap)
+    draws = gaussian_draws(rng, centre, shape)
+    return Posterior(draws, top.value, top.error, "maximum", peak.particles, {}, problems)
+
+
 def correct(
-    rng: np.random.Generator, target: Marginal, peak: Peak, top: Value, effort: Effort
+    rng: np.random.Generator, target: Surface, peak: Peak, top: Value, effort: Effort
 ) -> Posterior:
     """Return the posterior, given the peak and the log density there."""
     if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top)):
         return confirmed
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
-    if len(peak.position) > _MOST_WITHOUT_SURROGATE:
+    if len(peak.position) > effort.most_without_surrogate:
         found = emulation.emulate(rng, target, peak, top, NUM_DRAWS, effort)
         if found.passed:
             return Posterior(*found[:3], "surrogate", particles, found.diagnostics, [])
@@ -70,14 +85,14 @@ def correct(
     problems = posterior.problems + graded(lost, 0.02, 0.1, cause, _NEXT_STEP)
     cause = f"With {particles.number} particles a group, the log posterior is off by {noise:.2g}."
     return posterior._replace(
-        log_evidence=posterior.log_evidence + offset,
+        value=posterior.value + offset,
         error=math.hypot(posterior.error, top.error, noise / 2),
         problems=problems + graded(noise, 0.2, 0.5, cause, _NEXT_STEP),
     )
 
 
 def _confirm_gaussian(
-    rng: np.random.Generator, target: Marginal, peak: Peak, top: Value
+    rng: np.random.Generator, target: Surface, peak: Peak, top: Value
 ) -> Posterior | None:
     """Accept the Gaussian, shifted to the true mean, if probes find little else wrong.
 
@@ -106,7 +121,7 @@ def _confirm_gaussian(
 
 def _importance(
     rng: np.random.Generator,
-    target: Marginal,
+    target: Surface,
     proposal: skewed.Skewed,
     particles: Particles,
     effort: Effort,
@@ -150,7 +165,7 @@ def _importance(
 
 def _chains(
     rng: np.random.Generator,
-    target: Marginal,
+    target: Surface,
     proposal: skewed.Skewed,
     start: Posterior,
     effort: Effort,
@@ -187,7 +202,7 @@ def chain_problems(r_hat: float, size: float, divergent_share: float) -> list[Pr
 
 
 def _particle_error(
-    rng: np.random.Generator, target: Marginal, posterior: Posterior, peak: Peak, top: Value
+    rng: np.random.Generator, target: Surface, posterior: Posterior, peak: Peak, top: Value
 ) -> tuple[float, float]:
     """Return the mean and spread, over the posterior, of what more particles would change.
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.fitting.marginal import Marginal, Positions, Sweep
+from platewise.fitting.marginal import Positions, Sweep
 from platewise.fitting.newton import from_precision
 from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
+from platewise.fitting.surface import Surface
 from platewise.montecarlo import skewed, surrogate, weights
 from platewise.montecarlo.surrogate import Surrogate
 
@@ -34,7 +35,7 @@ class Emulated(NamedTuple):
 
 
 def emulate(
-    rng: np.random.Generator, target: Marginal, peak: Peak, top: Value, count: int, effort: Effort
+    rng: np.random.Generator, target: Surface, peak: Peak, top: Value, count: int, effort: Effort
 ) -> Emulated:
     """Add rounds until the surrogate passes, and return `count` draws of it."""
     target, size = target.during("Fitting a surrogate"), len(peak.position)
@@ -81,7 +82,7 @@ def _covariance(pool: Positions, root: np.ndarray) -> np.ndarray:
 
 
 def _relative_sweeps(
-    rng: np.random.Generator, target: Marginal, anchor: Sweep, points: Positions, count: int
+    rng: np.random.Generator, target: Surface, anchor: Sweep, points: Positions, count: int
 ) -> tuple[np.ndarray, Positions]:
     """Return log densities less the anchor's, and gradients.
 

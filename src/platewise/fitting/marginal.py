@@ -28,7 +28,7 @@ Vector = Float[np.ndarray, " theta"]
 Matrix = Float[np.ndarray, "theta theta"]
 Positions = Float[np.ndarray, "points theta"]
 
-_CHEAP_ROWS = 20_000
+CHEAP_ROWS = 20_000
 _POSITIONS_AT_ONCE = 256
 
 
@@ -119,7 +119,12 @@ class Marginal:
     @property
     def is_cheap(self) -> bool:
         """Whether a sweep is so quick that thousands of them hardly matter."""
-        return self.num_rows * max(len(self.model.local_start) / 4, 1) ** 2 <= _CHEAP_ROWS
+        return self.num_rows * max(len(self.model.local_start) / 4, 1) ** 2 <= CHEAP_ROWS
+
+    @property
+    def is_split(self) -> bool:
+        """Whether some group has several modes, each with a proposal of its own."""
+        return isinstance(self.modes[self.parts[0].number], tuple)
 
     def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
         """Evaluate one theta in full."""

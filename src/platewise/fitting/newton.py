@@ -9,6 +9,7 @@ import numpy as np
 
 from platewise.errors import ModelError
 from platewise.fitting.marginal import Marginal, Matrix, Particles, Sweep, Vector
+from platewise.fitting.surface import Surface
 
 _GROUPS_PER_PARAMETER = 20
 _SHORT_GROUP = 50
@@ -90,7 +91,7 @@ def first_curvature(target: Marginal, here: Sweep, particles: Particles) -> Curv
 
 
 def curvature(
-    target: Marginal, position: Vector, particles: Particles, guess: Curvature, attempts: int = 3
+    target: Surface, position: Vector, particles: Particles, guess: Curvature, attempts: int = 3
 ) -> Curvature:
     """Measure the true Hessian by differences of the exact gradient, along `guess`'s axes.
 
@@ -114,7 +115,7 @@ def curvature(
 
 
 def ascend(
-    target: Marginal,
+    target: Surface,
     here: Sweep,
     guess: Curvature,
     particles: Particles,
@@ -139,7 +140,7 @@ def ascend(
     return here, guess
 
 
-def line_search(target: Marginal, here: Sweep, step: Vector, particles: Particles) -> Sweep | None:
+def line_search(target: Surface, here: Sweep, step: Vector, particles: Particles) -> Sweep | None:
     """Shorten a step until it climbs. Return None if none does."""
     rounding = 4 * np.finfo(target.dtype).eps * (abs(here.value) + target.num_rows)
     for _ in range(12):

@@ -11,6 +11,7 @@ import numpy as np
 from platewise.fitting import newton
 from platewise.fitting.marginal import Marginal, Particles, Sweep, Vector
 from platewise.fitting.newton import Curvature
+from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
 
@@ -32,9 +33,11 @@ class Effort:
     steps: int = 300
     surrogate_rounds: int = 12
     importance_draws: int = 8192
+    # Importance sampling needs exponentially many draws as theta grows.
+    most_without_surrogate: int = 12
     chain_iterations: int = 1000
 
-    def allows(self, count: int, target: Marginal) -> bool:
+    def allows(self, count: int, target: Surface) -> bool:
         return count <= self.particles and count * target.num_rows <= self.row_particles
 
 
@@ -74,7 +77,7 @@ def first_count(target: Marginal) -> int:
     return BLOCK << min(max(len(target.model.local_start) - 2, 0), 3)
 
 
-def fewer(particles: Particles, target: Marginal) -> Particles:
+def fewer(particles: Particles, target: Surface) -> Particles:
     """Thin the particles, where that saves time, for work that their error hardly affects.
 
     That is differences of the gradient, in which it cancels, and the first steps of a search.
@@ -97,24 +100,23 @@ def find_peak(
     guess = newton.first_curvature(pilot, here, rough)
     if pilot.weight != 1:
         remeasure = functools.partial(_true_curvature, pilot, pilot, rough)
-        here, guess = _climb(pilot, here, guess, rough, effort, 1.0, remeasure)
+        here, guess = climb(pilot, here, guess, rough, effort, 1.0, remeasure)
     elif rough != particles:
         steps = min(len(start) + 12, effort.steps)
         here, guess = newton.ascend(target, here, guess, rough, tolerance=1.0, most_steps=steps)
     if pilot.weight != 1 or rough != particles:
         # A row that the pilot lacks may overflow at the pilot's maximum.
         here = newton.first_sweep(target, here.position, particles, fallback=start)
-    tolerance = min(max(1e-7 * target.num_rows, 1e-4), 0.05)
+    tolerance = tolerance_for(target)
     while True:
         remeasure = functools.partial(_true_curvature, target, pilot, fewer(particles, target))
-        here, guess = _climb(target, here, guess, particles, effort, tolerance, remeasure)
+        here, guess = climb(target, here, guess, particles, effort, tolerance, remeasure)
         check = target.during("Checking with fresh draws").sweep(
             here.position, fresh(rng, _check_count(target, particles.number))
         )
         move = guess.distance(check.gradient - here.gradient) if check.value > -np.inf else np.inf
-        remaining = guess.distance(here.gradient) if guess.ascent is None else np.inf
         # Too few particles can also make the surface too rough to climb.
-        stuck = remaining > _STEADY and particles.number < _SMOOTH
+        stuck = unconverged(here, guess) and particles.number < _SMOOTH
         if (move <= _STEADY and not stuck) or not effort.allows(8 * particles.number, target):
             break
         particles = fresh(rng, 4 * particles.number)
@@ -123,8 +125,7 @@ def find_peak(
             break
         here = retry
 
-    cause = "The search for the maximum did not converge."
-    problems = graded(remaining, _STEADY, 0.5, cause, _SIMPLIFY)
+    problems = unconverged(here, guess)
     cause = f"With {particles.number} particles a group, the estimate still moves by {move:.2g} sd."
     problems += graded(move, 2 * _STEADY, 0.5, cause, _SIMPLIFY)
     position = here.position
@@ -133,14 +134,25 @@ def find_peak(
     return Peak(position, guess, particles, problems, here)
 
 
+def tolerance_for(target: Surface) -> float:
+    """Return how near the maximum to stop, in sd. Steps are dearer on more rows."""
+    return min(max(1e-7 * target.num_rows, 1e-4), 0.05)
+
+
+def unconverged(here: Sweep, shape: Curvature) -> list[Problem]:
+    remaining = shape.distance(here.gradient) if shape.ascent is None else np.inf
+    cause = "The search for the maximum did not converge."
+    return graded(remaining, _STEADY, 0.5, cause, _SIMPLIFY)
+
+
 def _check_count(target: Marginal, count: int) -> int:
     """Return at least twice the count, and more where more cost next to nothing."""
     free = 1 << max(int(math.log2(_FREE_WORK / target.num_rows)), 0)
     return max(2 * count, min(free, 16 * count))
 
 
-def _climb(
-    target: Marginal,
+def climb(
+    target: Surface,
     here: Sweep,
     guess: Curvature,
     particles: Particles,

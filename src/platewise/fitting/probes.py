@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.fitting.marginal import Marginal, Particles, Vector
+from platewise.fitting.marginal import Particles, Vector
 from platewise.fitting.newton import Curvature
+from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem, graded
 
 # The normal quantiles at the middles of eight equal parts of the half line.
@@ -39,7 +40,7 @@ class Probes(NamedTuple):
 
 def probe(
     rng: np.random.Generator,
-    target: Marginal,
+    target: Surface,
     centre: Vector,
     shape: Curvature,
     particles: Particles,
@@ -61,7 +62,7 @@ def probe(
 
 
 def width_ratio(
-    target: Marginal, centre: Vector, shape: Curvature, particles: Particles, found: Probes
+    target: Surface, centre: Vector, shape: Curvature, particles: Particles, found: Probes
 ) -> float:
     """Return the Gaussian's sd over the true one, in the direction where they differ most.
 
@@ -75,7 +76,7 @@ def width_ratio(
 
 
 def check_standard_errors(
-    target: Marginal,
+    target: Surface,
     centre: Vector,
     top: float,
     shape: Curvature,

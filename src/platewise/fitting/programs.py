@@ -38,16 +38,20 @@ def compile_programs(
     theta = np.zeros(model.local_density.theta_packing.size)
     start = model.local_start.astype(jax.tree.leaves(guess)[0].dtype)
     settings = importance.request(importance.Particles(1, 0), start, gradient=False)
-    global_density, local_density = jax.device_put((model.global_density, model.local_density))
+    local_density = jax.device_put(model.local_density)
     lowered = jit(estimate).lower(local_density, chunk, theta, guess, settings)
     with ThreadPoolExecutor(1) as thread:
         pending = thread.submit(lowered.compile)
-        # This program does so little that optimising it would cost more than it saves.
-        small = jit(_for_theta, optimise=False).lower(global_density, model.global_start).compile()
+        small = compile_for_theta(model.global_density, model.global_start)
         large = pending.result()
-    return Programs(
-        functools.partial(small, global_density), functools.partial(large, local_density)
-    )
+    return Programs(small, functools.partial(large, local_density))
+
+
+def compile_for_theta(density: GlobalDensity, start: np.ndarray) -> Callable[..., Array]:
+    """This program does so little that optimising it would cost more than it saves."""
+    density = jax.device_put(density)
+    program = jit(_for_theta, optimise=False).lower(density, start).compile()
+    return functools.partial(program, density)
 
 
 def _for_theta(density: GlobalDensity, position: Array) -> Array:

@@ -1,24 +1,26 @@
 """What the engine hands to a front end."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
-from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
+from platewise.fitting.marginal import Particles, Positions, Vector
 from platewise.fitting.newton import Curvature
+from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 
+Target = TypeVar("Target", bound=Surface)
 LocalDraws = Callable[[int, int, Groups | None], Float[np.ndarray, "draws size groups"]]
 
 
-class Sweeps(NamedTuple):
+class Sweeps(NamedTuple, Generic[Target]):
     """The marginal density, and particles that are enough for questions about the groups."""
 
-    target: Marginal
+    target: Target
     particles: Particles
 
 
@@ -26,11 +28,11 @@ class Result(NamedTuple):
     """What a fit found, in unconstrained coordinates.
 
     Attributes:
-        model: The model.
+        model: The model, if it is a `Hierarchy`.
         centre: The maximum, or the posterior mean.
         shape: The Gaussian around it.
         draws: Draws of the posterior, or of the estimate's sampling distribution.
-        draw_locals: What `local_draws` calls.
+        draw_locals: What `local_draws` calls, if the model is a `Hierarchy`.
         measure: `log_likelihood`, `log_evidence` or `bound`.
         value: The value of that measure.
         error: Its Monte Carlo error.
@@ -42,11 +44,11 @@ class Result(NamedTuple):
             double precision may help.
     """
 
-    model: Densities
+    model: Densities | None
     centre: Vector
     shape: Curvature
     draws: Positions
-    draw_locals: LocalDraws
+    draw_locals: LocalDraws | None
     measure: str
     value: float
     error: float
@@ -60,6 +62,7 @@ class Result(NamedTuple):
         self, seed: int, num_draws: int, new: Groups | None = None
     ) -> Float[np.ndarray, "draws size groups"]:
         """Draw the z of the fitted groups, or of `new` ones, paired with the first `draws`."""
+        assert self.draw_locals is not None
         return self.draw_locals(seed, num_draws, new)
 
     def outcome(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
             f"For these data, local_prior must take ({', '.join(arguments)})."
         ) from error
     result = engine.run(model, data, **options)
+    assert result.model is not None
     reader = _Leaves(result.model, _layout(data))
     return HierarchyFit(result, reader, len(data.group), {"group": len(data.sizes)})
 

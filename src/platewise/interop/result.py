@@ -110,7 +110,7 @@ class HierarchyFit(Fit):
         for name, draws in z.items():
             unique = f"z.{name}" if name in theta else name
             variables[unique] = arviz.Variable(draws, self._reader.dims(name, local=True))
-        return arviz.tree(self._summary, variables, {}, coords, dims)
+        return arviz.tree(self._summary, {"posterior": variables}, {}, coords, dims)
 
 
 def _select(draws: PyTree, which: slice) -> PyTree:

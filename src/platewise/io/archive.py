@@ -12,16 +12,18 @@ import safetensors.numpy
 from platewise.errors import FileError
 from platewise.io.files import PathLike, existing, replacing
 
-VERSION = 1
+_VERSIONS = "1", "2"
 
 
-def write(path: PathLike, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write a document and its arrays atomically."""
+def write(
+    path: PathLike, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray], version: int = 1
+) -> None:
+    """Write atomically. `version` is the first that could read such a document."""
     text = json.dumps(document, allow_nan=False)
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {
         "format": "platewise",
-        "version": str(VERSION),
+        "version": str(version),
         "document": text,
         "sha256": _digest(text, arrays),
     }
@@ -37,10 +39,10 @@ def read(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != "platewise":
                 raise FileError(f"{name} is not a platewise fit.")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in _VERSIONS:
                 raise FileError(
                     f"{name} has format version {metadata.get('version')!r}, and this platewise "
-                    f"reads version {VERSION}. Upgrade platewise to open it."
+                    f"reads up to version {_VERSIONS[-1]}. Upgrade platewise to open it."
                 )
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, TypeError) as error:

@@ -65,7 +65,7 @@ class Table:
 
     def release(self) -> None:
         """Give the cells' memory back, whoever still holds the table."""
-        for cache in (self.source.columns, self._cells, self._parsed):
+        for cache in (self.source.columns, *self._caches):
             cache.clear()
         pa.default_memory_pool().release_unused()
 
@@ -74,6 +74,25 @@ class Table:
 
     def where(self, keep: np.ndarray) -> "Table":
         return dataclasses.replace(self, rows=self.rows[keep])
+
+    def detached(self) -> "Table":
+        """Copy the cells, which may be the memory of an array that its owner goes on to change."""
+        columns = {name: pa.concat_arrays([each]) for name, each in self.source.columns.items()}
+        return Table(self.source._replace(columns=columns), self.rows)
+
+    def assigned(self, name: str, values: Any) -> "Table":
+        """Give a column one value throughout, or one for each of the table's rows."""
+        given = np.broadcast_to(np.asarray(values), len(self))
+        whole = np.full(self.source.num_rows, given[0], given.dtype)
+        whole[self.rows] = given
+        self._column(name)
+        source = self.source._replace(columns=self.source.columns | {name: pa.array(whole)})
+        kept = ({key: x for key, x in each.items() if key != name} for each in self._caches)
+        return Table(source, self.rows, self.advice, *kept)
+
+    @property
+    def _caches(self) -> tuple[dict, dict]:
+        return self._cells, self._parsed
 
     def place(self, position: int | np.integer) -> str:
         """Name a row as the user would count it, from 1 and without the header."""
@@ -100,10 +119,13 @@ class Table:
             return all(_all_match(cells, _BOOLEAN) for cells in (column.drop_null()[:64], column))
         return pa.types.is_boolean(column.type)
 
+    def declares_order(self, name: str) -> bool:
+        return pa.types.is_dictionary(self._column(name).type)
+
     def is_factor(self, name: str) -> bool:
         """Decide whether a column holds labels, and refuse one that may be spoilt numbers."""
         column = self._column(name)
-        if pa.types.is_dictionary(column.type):
+        if self.declares_order(name):
             return True
         if not _is_text(column) or self._plain_numbers(name) is not None:
             return False
@@ -132,7 +154,7 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """Return a column as finite numbers."""
         numbers = self._plain_numbers(name)
-        if numbers is not None and self.source.continental:
+        if numbers is not None and self.source.continental and _is_text(self._column(name)):
             self._refuse_grouped(name, ".")
         numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
         if not np.isfinite(numbers).all():

@@ -13,7 +13,7 @@ from platewise.io import labels
 from platewise.io.table import Table
 from platewise.mixed import expressions, variables
 from platewise.mixed.expressions import State
-from platewise.mixed.formula import Formula, Terms
+from platewise.mixed.formula import Formula, Side, Terms
 
 
 class Matrix(NamedTuple):
@@ -23,18 +23,26 @@ class Matrix(NamedTuple):
     values: np.ndarray
 
 
+class Regression(NamedTuple):
+    """The fixed columns of a linear predictor, and the sum of its offsets or None."""
+
+    columns: Matrix
+    offset: np.ndarray | None
+
+
 class Matrices(NamedTuple):
     """The design of some rows.
 
     Attributes:
-        fixed: The columns of the fixed effects.
-        blocks: The columns of the group effects. Effects are correlated only within a block.
-        offset: The sum of the offsets, or None.
+        mean: That of eta.
+        blocks: For each grouping factor, the columns of its effects. They are correlated only
+            within a block.
+        sides: Those of the extras that have a formula, by role.
     """
 
-    fixed: Matrix
-    blocks: list[Matrix]
-    offset: np.ndarray | None
+    mean: Regression
+    blocks: list[list[Matrix]]
+    sides: dict[str, Regression]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +56,10 @@ class Grouping:
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
 
     def labels(self) -> list[np.ndarray]:
         """Return each grouping column's label for every group."""
@@ -63,21 +75,28 @@ class Grouping:
         return known.get_indexer(pd.MultiIndex.from_arrays(found))
 
 
-def learn_grouping(formula: Formula, table: Table) -> tuple[Grouping, np.ndarray]:
+def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndarray]:
     """Number the groups in the order of their labels, so that the rows' order is irrelevant."""
-    found = [table.labels(name) for name in formula.grouping]
+    found = [table.labels(name) for name in columns]
     group = found[0].codes
     for more in found[1:]:
         group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
     codes = np.zeros((group.max() + 1, len(found)), np.int64)
     codes[group] = np.column_stack([each.codes for each in found])
-    if len(codes) < 2:
-        raise DataError(
-            f"The grouping factor {formula.group_name!r} has only one level, so variation "
-            "between groups cannot be estimated."
-        )
     levels, numeric = [each.levels for each in found], [each.numeric for each in found]
-    return Grouping(formula.grouping, levels, numeric, codes), group
+    return Grouping(columns, levels, numeric, codes), group
+
+
+def learn_groupings(formula: Formula, table: Table) -> tuple[list[Grouping], list[np.ndarray]]:
+    """Return each grouping factor, and each row's group in it."""
+    found = [groups_in(columns, table) for columns in formula.groupings]
+    for grouping, _ in found:
+        if len(grouping) < 2:
+            raise DataError(
+                f"The grouping factor {grouping.name!r} has only one level, so variation "
+                "between groups cannot be estimated."
+            )
+    return [grouping for grouping, _ in found], [group for _, group in found]
 
 
 def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
@@ -91,14 +110,19 @@ def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, in
 
 def training_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
     """Apply one row mask for the whole formula, and refuse a table that leaves nothing."""
-    columns = [*formula.response.columns, *formula.predictors, *formula.grouping]
-    complete, gaps = complete_rows(table, columns)
+    complete, gaps = complete_rows(table, formula.columns)
     if not len(table):
         raise DataError("The table has no rows.")
     if empty := [name for name, count in gaps.items() if count == len(table)]:
         raise DataError(f"Column {listed(empty)} is empty.")
     if not len(complete):
         raise DataError(f"Every row has a missing value in one of {listed(gaps)}.")
+    for name in formula.weights:
+        weights = complete.numbers(name)
+        if weights.min() < 0 or not weights.any():
+            least = f"{weights.min():g} in {complete.place(weights.argmin())}"
+            raise DataError(f"Weights cannot be negative or all zero, but {name!r} is {least}.")
+        complete = complete.where(weights > 0)
     return complete, gaps
 
 
@@ -120,20 +144,25 @@ def learn_state(formula: Formula, table: Table) -> State:
 def matrices(formula: Formula, table: Table, state: State) -> Matrices:
     """Build the design of a table's rows, none of which may have a missing value."""
     values = {each.text: variables.values(each, table, state) for each in formula.variables}
-    blocks = []
-    for term in formula.group_terms:
+    blocks: dict[tuple[str, ...], list[Matrix]] = {each: [] for each in formula.groupings}
+    for term in formula.mean.group_terms:
         names, columns = _encode(term.terms, values, len(table))
         single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
-        blocks += [Matrix(names, columns)] if term.correlated else single
-    names = [name for block in blocks for name in block.names]
-    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        raise FormulaError(
-            f"The group effect {listed(repeated)} appears twice. Write (0 + x | g) for a slope "
-            "without an intercept."
-        )
-    offsets = [expressions.numbers(each, table, state) for each in formula.offsets]
-    offset = np.sum(offsets, axis=0) if offsets else None
-    return Matrices(_encode(formula.fixed, values, len(table)), blocks, offset)
+        blocks[term.grouping] += [Matrix(names, columns)] if term.correlated else single
+        names = [name for block in blocks[term.grouping] for name in block.names]
+        if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+            raise FormulaError(
+                f"The group effect {listed(repeated)} appears twice. Write (0 + x | g) for a slope "
+                "without an intercept."
+            )
+
+    def regression(side: Side) -> Regression:
+        offsets = [expressions.numbers(each, table, state) for each in side.offsets]
+        offset = np.sum(offsets, axis=0) if offsets else None
+        return Regression(_encode(side.fixed, values, len(table)), offset)
+
+    sides = {role: regression(side) for role, side in formula.sides.items()}
+    return Matrices(regression(formula.mean), list(blocks.values()), sides)
 
 
 def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:

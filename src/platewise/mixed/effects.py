@@ -26,8 +26,11 @@ class Drawn:
 
     draws: Float[np.ndarray, "groups effects draws"]
 
-    def sampler(self, _: Noise) -> Sampler:
+    def sampler(self, _: Noise | None) -> Sampler:
         return lambda groups, columns: np.einsum("re,res->rs", columns, self.draws[groups])
+
+    def joint(self, _: np.random.Generator, count: int) -> "Drawn":
+        return Drawn(self.draws[..., :count])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,23 @@ class Expanded:
             return parts[0] if len(parts) == 1 else np.hstack(parts).take(order, axis=1)
 
         return sample
+
+    def joint(self, rng: np.random.Generator, count: int) -> Drawn:
+        """Draw all groups together. Given theta they are independent, so each has its own noise."""
+        _, groups, size = self.mean.shape
+        draws = np.empty((groups, size, count), np.float32)
+        for region in np.unique(self.regions[:count]):
+            members = np.flatnonzero(self.regions[:count] == region)
+            shared = np.column_stack([np.ones(len(members)), self.deviations[members]]).T
+            for some in np.array_split(np.arange(groups), -(-groups // 256)):
+                noise = rng.standard_normal((len(some), size, len(members)), np.float32)
+                squares = noise[:, :, None] * noise[:, None] - np.eye(size)[:, :, None]
+                own = np.hstack([noise, squares.reshape(len(some), size**2, -1)])
+                columns = (np.tile(each, (len(some), 1)) for each in np.eye(size))
+                weights = np.stack([self._weights(region, some, each) for each in columns], axis=1)
+                values = weights[..., : len(shared)] @ shared + weights[..., len(shared) :] @ own
+                draws[some[:, None], :, members] = values.swapaxes(1, 2)
+        return Drawn(draws)
 
     def _weights(self, region: int, groups: Groups, columns: Columns) -> np.ndarray:
         linear = np.einsum("re,ref->rf", columns, self.root[region, groups])

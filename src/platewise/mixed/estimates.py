@@ -1,14 +1,16 @@
 """The reported parameters of a mixed model: their names, values and uncertainty."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from platewise.errors import listed
 from platewise.fitting.result import Result
 from platewise.fitting.verdict import Problem
-from platewise.mixed.design import Matrices
+from platewise.mixed.families.links import LINKS
 from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import Natural, Parameters, pairs
 from platewise.report.summary import Parameter
@@ -20,54 +22,72 @@ _AT_BOUNDARY = 0.05
 _UNBOUNDED = 10.0
 
 
-class Names(NamedTuple):
-    """The fixed columns with and without a coefficient, the group effects, and all parameters."""
-
-    fixed: list[str]
-    left_out: list[str]
-    effects: list[str]
-    every: list[str]
-
-
-def names(design: Matrices, model: MixedModel, group: str, *, has_sigma: bool) -> Names:
-    """Name the parameters, in the order of `reported`."""
-    columns, kept = np.array(design.fixed.names, object), model.fixed.kept
-    effects = [name for block in design.blocks for name in block.names]
-    correlated = zip(*pairs(model.parameters.blocks), strict=True)
-    every = [
-        *columns[kept],
-        *(f"sd({name}|{group})" for name in effects),
-        *(f"cor({effects[j]},{effects[i]}|{group})" for i, j in correlated),
-        *["sigma"] * has_sigma,
-    ]
-    return Names(list(columns[kept]), list(columns[~kept]), effects, every)
+def names(model: MixedModel) -> list[str]:
+    """Name the reported parameters. An ordered response has thresholds, and no intercept."""
+    every, levels = model.names.every, model.family.levels
+    if not levels:
+        return every
+    thresholds = [f"threshold({low}|{high})" for low, high in itertools.pairwise(levels)]
+    return every[1 : len(every) - len(model.parts)] + thresholds
 
 
-def reported(natural: Natural, blocks: tuple[int, ...]) -> np.ndarray:
-    """Stack coefficients, standard deviations, correlations and sigma, a row for each draw."""
-    rows, columns = pairs(blocks)
-    sd = np.sqrt(np.sum(natural.loadings**2, axis=-1) + 1e-300)
-    unit = natural.loadings / sd[..., None]
+def kinds(model: MixedModel) -> list[str]:
+    """Return the link on whose scale each reported parameter's interval is symmetric."""
+    sizes = map(len, model.parameters.split(model.starts[0])[:3])
+    found = np.repeat(["identity", "log", "correlation"], list(sizes)).tolist()
+    if model.family.levels:
+        return found[1:] + ["identity"] * (len(model.parts) + 1)
+    return found + [link for part in model.parts for link in part.links]
+
+
+def reported(model: MixedModel, natural: Natural) -> np.ndarray:
+    """Stack coefficients, standard deviations, correlations and extras, a row for each draw."""
+    (coefficients, loadings, extras), (rows, columns) = natural, pairs(model.parameters.blocks)
+    sd = np.sqrt(np.sum(loadings**2, axis=-1) + 1e-300)
+    unit = loadings / sd[..., None]
     correlations = np.sum(unit[:, rows] * unit[:, columns], axis=-1)
-    return np.concatenate([natural.coefficients, sd, correlations, natural.sigma], axis=1)
+    links = [link for part in model.parts for link in part.links]
+    own = [LINKS[link].inverse(column) for link, column in zip(links, extras.T, strict=True)]
+    if model.family.levels:
+        own = list(itertools.accumulate(own, initial=-coefficients[:, 0]))
+        coefficients = coefficients[:, 1:]
+    return np.column_stack([coefficients, sd, correlations, *own])
 
 
-def wald(parameters: Parameters, result: Result) -> list[Parameter]:
-    """Return the maximum, with standard errors by the delta method.
+def with_slopes(model: MixedModel, vector: np.ndarray, axes: np.ndarray) -> tuple[Any, Any]:
+    """Return the reported parameters, and their derivatives along each of the axes."""
+    # An imaginary step gives a derivative with no loss of digits.
+    with np.errstate(all="ignore"):
+        values = reported(model, model.parameters.natural(vector + 1e-30j * axes))
+    return values[0].real, np.imag(values) * 1e30
 
-    Intervals are symmetric in the log of a scale and the inverse tanh of a correlation.
-    """
-    # An imaginary step gives the derivative along each axis with no loss of digits.
-    values = reported(
-        parameters.natural(result.centre + 1e-30j * result.shape.root.T), parameters.blocks
-    )
-    estimates, errors = values[0].real, np.linalg.norm(np.imag(values) * 1e30, axis=0)
-    kinds = (_coefficient, _scale, _correlation, _scale)
-    intervals = [
-        kind for kind, part in zip(kinds, parameters.split(estimates), strict=True) for _ in part
+
+def wald(model: MixedModel, result: Result) -> list[Parameter]:
+    """Return the maximum, with standard errors by the delta method."""
+    estimates, slopes = with_slopes(model, result.centre, result.shape.root.T)
+    triples = kinds(model), estimates.tolist(), np.linalg.norm(slopes, axis=0).tolist()
+    return [
+        _INTERVALS[kind](estimate, error) for kind, estimate, error in zip(*triples, strict=True)
     ]
-    triples = zip(intervals, estimates.tolist(), errors.tolist(), strict=True)
-    return [interval(estimate, error) for interval, estimate, error in triples]
+
+
+def profile(model: MixedModel, result: Result) -> dict[str, Parameter]:
+    """Return the parameters that are positive, with limits from the profile likelihood."""
+    from platewise.fitting.profile import limits
+
+    def square(index: int, vector: np.ndarray) -> tuple[float, np.ndarray]:
+        """A standard deviation has a corner at zero, and its square has none."""
+        values, slopes = with_slopes(model, vector, np.eye(len(vector)))
+        return values[index] ** 2, 2 * values[index] * slopes[:, index]
+
+    found = {}
+    for j, (name, kind, own) in enumerate(
+        zip(names(model), kinds(model), wald(model, result), strict=True)
+    ):
+        if kind == "log":
+            ends = limits(result, functools.partial(square, j), _Z)
+            found[name] = Parameter(own.estimate, own.sd, *map(math.sqrt, ends))
+    return found
 
 
 def _coefficient(estimate: float, error: float) -> Parameter:
@@ -88,15 +108,42 @@ def _correlation(estimate: float, error: float) -> Parameter:
     return Parameter(estimate, error, math.tanh(centre - reach), math.tanh(centre + reach))
 
 
-def examine_maximum(model: MixedModel, result: Result, names: Names, *, has_sigma: bool) -> Result:
+def _chance(estimate: float, error: float) -> Parameter:
+    doubled = _correlation(2 * estimate - 1, 2 * error)
+    return Parameter(estimate, error, (doubled.lower + 1) / 2, (doubled.upper + 1) / 2)
+
+
+_INTERVALS = {
+    "identity": _coefficient,
+    "log": _scale,
+    "correlation": _correlation,
+    "logit": _chance,
+}
+
+
+def examine_maximum(model: MixedModel, result: Result) -> Result:
     """Add the problems that only a mixed model's own terms can name."""
-    infinite = [] if has_sigma else _separation(model, result, names.fixed)
-    singular, draws = _boundary(model.parameters, result, names.effects), result.draws.copy()
-    if singular:
+    size, draws = len(model.fixed.mean), result.draws.copy()
+    is_discrete = model.family.support in ("binary", "trials", "count", "ordered")
+    infinite = _separation(model, result, model.names.every[:size]) if is_discrete else []
+    effects = model.names.effects
+    labels = [name + f"|{x}" * (len(effects) > 1) for x, own in effects.items() for name in own]
+    if singular := _boundary(model.parameters, result, labels):
         # A Gaussian says nothing true of a variance on its boundary.
-        held = slice(len(names.fixed), len(names.every) - has_sigma)
+        held = slice(size, len(result.centre) - len(model.parameters.extra_origin))
         draws[:, held] = result.centre[held]
+    if unbounded := _unbounded_extras(model, result):
+        draws[:, unbounded] = result.centre[unbounded]
+        which = listed(model.names.every[j] for j in unbounded)
+        cause = f"The data put no bound on {which}, whose maximum may be at an end of its range."
+        step = "Fit the posterior instead, or use a family or a formula without it."
+        singular.append(Problem("caution", cause, step))
     return result._replace(draws=draws, problems=infinite + singular + result.problems)
+
+
+def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:
+    first = len(result.centre) - len(model.parameters.extra_origin)
+    return [j for j in range(first, len(result.centre)) if result.shape.sd[j] > _UNBOUNDED / 2]
 
 
 def _boundary(parameters: Parameters, result: Result, effects: list[str]) -> list[Problem]:

@@ -22,8 +22,9 @@ _ELEMENTWISE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 } | {"I": np.asarray}
 _STANDARDISING = ("center", "scale")
 FACTOR_CALLS = ("C", "factor")
+BASES = {"poly": ["degree"], "bs": ["df", "degree"], "ns": ["df"]}
 # These give more than one number for a row, so they can only be a whole term.
-_OUTERMOST = (*FACTOR_CALLS, "poly", "cbind")
+_OUTERMOST = (*FACTOR_CALLS, *BASES, "cbind")
 _OPERATORS: dict[type, Any] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide},
     **{ast.Pow: np.power, ast.USub: np.negative, ast.UAdd: np.positive},
@@ -126,7 +127,7 @@ class _Checker:
         if name in _OUTERMOST and not outermost:
             raise FormulaError(f"{name}() cannot stand inside {self.text.strip()!r}.")
         evaluated = 2 if name == "cbind" else 1
-        options = {"poly": ["degree"], "C": ["contrasts", "levels"]}.get(name, [])
+        options = (BASES | {"C": ["contrasts", "levels"]}).get(name, [])
         named = [keyword.arg for keyword in node.keywords]
         given = len(node.args) - evaluated
         if not (0 <= given <= len(options) and set(named) <= set(options[given:])):

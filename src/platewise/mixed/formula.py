@@ -2,13 +2,16 @@
 
 import ast
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import formulaic
 from formulaic.errors import FormulaicError
 
 from platewise.errors import FormulaError
+from platewise.io.table import Table
 from platewise.mixed import expressions, variables
 from platewise.mixed.expressions import Expression
 
@@ -21,73 +24,117 @@ _CLOSER = {"(": ")", "[": "]", "{": "}"}
 
 @dataclasses.dataclass(frozen=True)
 class GroupTerm:
-    """The left side of one `(terms | group)`."""
+    """One `(terms | group)`. `grouping` is the columns whose combinations are the groups."""
 
     terms: Terms
     correlated: bool
+    grouping: tuple[str, ...]
+
+
+class Side(NamedTuple):
+    """What stands to the right of a `~`."""
+
+    fixed: Terms
+    offsets: tuple[Expression, ...]
+    group_terms: tuple[GroupTerm, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A parsed formula. `grouping` is the columns whose combinations are the groups."""
+    """A parsed formula, with the options that also name columns.
 
-    text: str
+    Attributes:
+        texts: The `formula`, and any `dispersion`, `zero_inflation` and `weights`, as given.
+        mean: The formula's own right side. The terms of one grouping factor are neighbours.
+        sides: Those of `dispersion` and `zero_inflation`, if they have more than an intercept.
+    """
+
+    texts: dict[str, str]
     response: Expression
-    fixed: Terms
-    offsets: tuple[Expression, ...]
-    group_terms: tuple[GroupTerm, ...]
-    grouping: tuple[str, ...]
+    mean: Side
+    sides: dict[str, Side]
 
     @property
-    def group_name(self) -> str:
-        return ":".join(self.grouping)
+    def weights(self) -> list[str]:
+        """The column of weights, if there is one."""
+        return [self.texts["weights"]] if "weights" in self.texts else []
+
+    @property
+    def groupings(self) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(term.grouping for term in self.mean.group_terms))
+
+    @property
+    def grouping_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.groupings for name in each))
 
     @property
     def variables(self) -> list[Expression]:
         """The distinct expressions in the fixed and group terms."""
-        terms = self.fixed + tuple(term for each in self.group_terms for term in each.terms)
+        terms = [*self.mean.fixed, *(x for each in self.mean.group_terms for x in each.terms)]
+        terms += [term for side in self.sides.values() for term in side.fixed]
         return list({each.text: each for term in terms for each in term}.values())
 
     @property
     def predictors(self) -> list[str]:
-        """The columns that a prediction needs, apart from the grouping."""
-        used = (name for each in (*self.variables, *self.offsets) for name in each.columns)
+        """The columns that a prediction needs, apart from the groupings."""
+        offsets = (each for side in (self.mean, *self.sides.values()) for each in side.offsets)
+        used = (name for each in (*self.variables, *offsets) for name in each.columns)
         return list(dict.fromkeys(used))
 
+    @property
+    def columns(self) -> list[str]:
+        """All that a fit needs."""
+        return [*self.response.columns, *self.predictors, *self.grouping_columns, *self.weights]
 
-def parse(text: str) -> Formula:
-    """Parse and check a formula, without evaluating any of it."""
-    sides = _split(_with_python_powers(text), "~")
-    if len(sides) != 2 or not all(side.strip() for side in sides):
-        raise FormulaError(f"{text!r} is not of the form 'response ~ terms + (1 | group)'.")
-    response = expressions.parse(sides[0])
-    if response.call == "poly" or not response.columns:
+    def read(self, data: Any) -> Table:
+        return Table.read(data, " ".join(self.texts.values()))
+
+
+def parse(formula: str, **options: str) -> Formula:
+    """Parse and check a formula and its options, without evaluating any of them."""
+    halves = _split(_with_python_powers(formula), "~")
+    if len(halves) != 2 or not all(half.strip() for half in halves):
+        raise FormulaError(f"{formula!r} is not of the form 'response ~ terms + (1 | group)'.")
+    response, sides = expressions.parse(halves[0]), {}
+    if response.call in expressions.BASES or not response.columns:
         raise FormulaError(f"{response.text!r} cannot be a response.")
+    for role, text in options.items():
+        if role == "weights":
+            continue
+        *before, right = _split(_with_python_powers(text), "~")
+        side = _side(right)
+        if "".join(before).strip() or side.group_terms:
+            raise FormulaError(f"{role} takes fixed terms alone, as in '~ x + f', not {text!r}.")
+        if side != Side(((),), (), ()):
+            sides[role] = side
+    return Formula({"formula": formula} | options, response, _side(halves[1]), sides)
+
+
+def _side(text: str) -> Side:
     fixed, offsets, groups = [], [], []
-    for sign, piece in _signed_pieces(sides[1]):
+    for sign, piece in _signed_pieces(text):
         if "|" in _masked(piece):
-            groups.append(_group_term(sign, piece))
+            groups += _group_terms(sign, piece)
         elif (opening := re.match(r"offset\s*(?=\()", piece)) and _is_enclosed(
             inside := piece[opening.end() :]
         ):
             if sign == "-":
                 raise FormulaError(f"An offset cannot be subtracted. Write + offset(-{inside}).")
             offsets.append(dataclasses.replace(expressions.parse(inside[1:-1]), text=piece))
-            if offsets[-1].call in (*expressions.FACTOR_CALLS, "poly", "cbind"):
+            if offsets[-1].call in (*expressions.FACTOR_CALLS, *expressions.BASES, "cbind"):
                 raise FormulaError(f"{piece!r} is not one number for each row.")
         else:
             fixed.append(sign + piece)
-    if not groups:
-        raise FormulaError(f"{text!r} has no group term. Add one, such as '+ (1 | group)'.")
-    groupings = list({frozenset(each): each for _, each in reversed(groups)}.values())
-    if len(groupings) > 1:
-        names = " and ".join(repr(":".join(each)) for each in groupings[::-1])
-        raise FormulaError(f"The formula groups by {names}, but only one factor is supported.")
-    terms = _terms(" ".join(fixed) or "1")
-    return Formula(text, response, terms, tuple(offsets), tuple(g for g, _ in groups), groupings[0])
+    by_factor: dict[frozenset[str], list[GroupTerm]] = {}
+    for term in groups:
+        alike = by_factor.setdefault(frozenset(term.grouping), [])
+        alike.append(dataclasses.replace(term, grouping=alike[0].grouping) if alike else term)
+    in_order = tuple(term for alike in by_factor.values() for term in alike)
+    return Side(_terms(" ".join(fixed) or "1"), tuple(offsets), in_order)
 
 
-def _group_term(sign: str, piece: str) -> tuple[GroupTerm, tuple[str, ...]]:
+def _group_terms(sign: str, piece: str) -> list[GroupTerm]:
+    """Return one term or, for `a/b`, those of `a` and `a:b`."""
     sides = _split(piece[1:-1], "|") if _is_enclosed(piece) else []
     correlated = len(sides) == 2
     if sign == "-" or not (correlated or (len(sides) == 3 and not sides[1])):
@@ -95,19 +142,18 @@ def _group_term(sign: str, piece: str) -> tuple[GroupTerm, tuple[str, ...]]:
             f"Cannot read the group term in {piece!r}. It must stand in its own brackets and be "
             "added to the rest, as in 'y ~ x + (1 | g)' or, for a slope, 'y ~ x + (1 + x | g)'."
         )
-    if "/" in _masked(sides[-1]):
+    nests = [[name.strip() for name in _split(each, ":")] for each in _split(sides[-1], "/")]
+    if not all(re.fullmatch(r"`[^`]+`|(?!\d)[\w.]+", name) for each in nests for name in each):
         raise FormulaError(
-            f"{piece!r} nests one factor in another, but only one factor is supported. "
-            "Write a:b for one group for each combination."
-        )
-    names = [name.strip() for name in _split(sides[-1], ":")]
-    if not all(re.fullmatch(r"`[^`]+`|(?!\d)[\w.]+", name) for name in names):
-        raise FormulaError(
-            f"The right of the bar in {piece!r} must name a column, as in (1 | g) or (1 | a:b)."
+            f"The right of the bar in {piece!r} must name a column, as in (1 | g), (1 | a:b) or "
+            "(1 | a/b)."
         )
     if not sides[0].strip() or not (terms := _terms(sides[0])):
         raise FormulaError(f"{piece!r} has no effects. Write (1 | g) for an intercept.")
-    return GroupTerm(terms, correlated), tuple(dict.fromkeys(name.strip("`") for name in names))
+    return [
+        GroupTerm(terms, correlated, tuple(dict.fromkeys(name.strip("`") for name in names)))
+        for names in itertools.accumulate(nests)
+    ]
 
 
 def _terms(text: str) -> Terms:

@@ -1,143 +1,215 @@
-"""A mixed model as a `Hierarchy`, with its data in orthonormal coordinates."""
+"""A mixed model, with its data in orthonormal coordinates, in the forms that the engines take."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array
 
-from platewise.errors import DataError, listed
-from platewise.mixed import priors
+from platewise.errors import DataError, ModelError, listed
+from platewise.mixed import likelihood, priors, starts
 from platewise.mixed.basis import Basis, orthonormalise
 from platewise.mixed.design import Matrices, Matrix
+from platewise.mixed.extras import Part
 from platewise.mixed.families import Family, Response
-from platewise.mixed.parameters import Parameters
+from platewise.mixed.parameters import Parameters, block_diagonal, pairs
+from platewise.model.crossed import Crossed, Factor, Globals
 from platewise.model.groups import Groups
-from platewise.model.hierarchy import Hierarchy
+from platewise.model.hierarchy import GlobalDensity, Hierarchy
+from platewise.model.space import unconstrain
 
-_START_ROWS = 20_000
 _FAR = 3
+_ROWS_IN_A_STAND_IN = 16
+
+
+class Names(NamedTuple):
+    """The vector's parameters, the columns that have none, and each factor's effects."""
+
+    every: list[str]
+    left_out: list[str]
+    effects: dict[str, list[str]]
 
 
 class MixedModel(NamedTuple):
-    """Everything that the engine needs, and what turns its answer back into the user's terms.
+    """Everything that an engine needs, and what turns its answer back into the user's terms.
 
     Attributes:
         rows: The data, in double precision.
-        constant: The terms of the log-likelihood that `hierarchy` leaves out.
+        terms: The priors, or nothing for a maximum.
+        parts: The family's extras.
+        constant: The terms of the log-likelihood that the engines leave out.
         far_from_zero: The group slopes whose columns lie many sd from zero.
-        other_starts: Where else to search from. Such a slope can give two peaks: one where it
-            hardly varies, and one where it does and the intercepts at zero are far apart.
+        starts: Where to search from. Such a slope can give two peaks: one where it hardly varies,
+            and one where it does and the intercepts at zero are far apart.
     """
 
-    hierarchy: Hierarchy
+    family: Family
     rows: dict[str, Any]
     parameters: Parameters
-    prior: priors.Prior
+    names: Names
+    terms: list[priors.Term]
     fixed: Basis
+    parts: list[Part]
     constant: float
     far_from_zero: list[str]
-    other_starts: list[np.ndarray]
+    starts: list[np.ndarray]
 
-    def suits_single_precision(self, response: Response, group: np.ndarray, family: Family) -> bool:
+    def suits_single_precision(self, response: Response, groups: list[np.ndarray]) -> bool:
         """Tell whether float32's rounding, which grows with the counts, will be negligible."""
-        if family.has_sigma or self.far_from_zero:
+        plain = (
+            self.family.name in ("bernoulli", "binomial", "poisson") and response.weights is None
+        )
+        if not (plain and groups and self.family.link in ("logit", "log")) or self.far_from_zero:
             return False
         counts = response.values if response.trials is None else response.trials / 4
-        totals = np.bincount(group, counts)
+        totals = np.bincount(groups[0], counts)
         # The first keeps the log-likelihood accurate, and the second differences of the gradient.
-        return bool(totals.sum() < 3e5 + 8 * len(group) and np.mean(totals**2) < 1e8)
+        return bool(totals.sum() < 3e5 + 8 * len(counts) and np.mean(totals**2) < 1e8)
 
-    def data(self, group: np.ndarray, dtype: type) -> Groups:
+    def log_prior(self) -> Partial | None:
+        if self.parameters.ml:
+            return None
+        return Partial(priors.Prior.log_density, priors.Prior.of(self.terms, self.parameters))
+
+    def hierarchy(self) -> Hierarchy:
+        """Return a model of at most one grouping factor. With none, its one z has no effect."""
+        return Hierarchy(
+            global_start=self.starts[0],
+            # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
+            local_start=(0.0,) * max(sum(self.parameters.blocks), 1),
+            global_prior=self.log_prior(),
+            derive=Partial(Parameters.for_groups, self.parameters),
+            local_prior=likelihood.standard_normal,
+            row_likelihood=likelihood.of_grouped_row(self.family),
+        )
+
+    def data(self, groups: list[np.ndarray], dtype: type) -> Groups:
+        group = groups[0] if groups else np.arange(len(self.rows["fixed"])) // _ROWS_IN_A_STAND_IN
         return Groups(jax.tree.map(lambda x: x.astype(dtype, copy=False), self.rows), group)
 
+    def crossed(self, groups: list[np.ndarray]) -> tuple[Crossed, Globals]:
+        """Return a model of any number of grouping factors."""
+        widths = np.cumsum([len(each) for each in self.names.effects.values()])
+        columns = np.split(np.hstack(self.rows["group"]).T.copy(), widths[:-1])
+        factors = [Factor(*each) for each in zip(groups, columns, strict=True)]
+        offset = np.zeros(1) if self.rows["offset"] is None else self.rows["offset"]
+        rest = self.rows["observed"], likelihood.of_row(self.family), self.family.is_gaussian
+        space = unconstrain(self.starts[0], None, "global")[0]
+        derive = Partial(Parameters.for_factors, self.parameters)
+        density = GlobalDensity(space, self.log_prior(), derive)
+        return Crossed(self.rows["fixed"], offset, factors, *rest), Globals(density, self.starts)
 
-def build(design: Matrices, response: Response, family: Family, *, ml: bool) -> MixedModel:
-    """Standardise the data, and write the model for them."""
-    fixed, x = orthonormalise(design.fixed)
-    bases, group_columns = zip(*map(_group_basis, design.blocks), strict=True)
-    offset = np.zeros(1) if design.offset is None else design.offset
-    centre = float(family.link(response.mean) - offset.mean())
-    inverse, num_rows = np.linalg.inv(fixed.triangle), len(x)
-    rows: dict[str, Any] = {"fixed": x, "group": group_columns, "offset": design.offset}
-    if family.has_sigma:
+
+def build(
+    design: Matrices,
+    response: Response,
+    family: Family,
+    factors: list[str],
+    given_priors: Mapping[str, Any] | None,
+) -> MixedModel:
+    """Standardise the data, and write the model for them. Without priors, it is for a maximum."""
+    fixed, x = orthonormalise(design.mean.columns)
+    offset = np.zeros(1) if design.mean.offset is None else design.mean.offset
+    centre, inverse = family.centre(response) - offset.mean(), np.linalg.inv(fixed.triangle)
+    rows: dict[str, Any] = {"fixed": x, "offset": design.mean.offset}
+    if family.rescales:
         spread = float(np.std(response.values, ddof=1))
-        least_squares, residual = _least_squares(x, response.values - offset)
+        least_squares, residual = starts.least_squares(x, response.values - offset)
         unit = float(np.sqrt(np.mean(residual**2)))
         if not unit > 1e-12 * spread:
             raise DataError("The fixed effects fit the response exactly, leaving nothing to model.")
         origin, start = inverse @ least_squares, np.zeros(len(inverse))
-        response, rows["offset"] = Response(residual / unit), None
+        response, rows["offset"] = response._replace(values=residual / unit), None
     else:
         spread, unit, origin = 1.0, 1.0, np.zeros(len(inverse))
-        start = _pooled_fit(x, offset, response, family, inverse.T @ fixed.mean * centre)
-    rows["response"], constant = family.columns(response)
-
-    blocks = tuple(len(basis.mean) for basis in bases)
-    triangle = np.zeros((sum(blocks), sum(blocks)))
-    for basis, end in zip(bases, np.cumsum(blocks), strict=True):
-        triangle[end - len(basis.mean) : end, end - len(basis.mean) : end] = basis.triangle
-    parameters = Parameters(origin, unit * inverse, triangle, unit, blocks, ml)
-    group_sd = np.concatenate([np.where(basis.sd > 0, basis.sd, 1) for basis in bases])
-    prior = priors.default_prior(
-        parameters, fixed, group_sd, centre=centre, spread=spread, has_sigma=family.has_sigma
-    )
-    far = [
-        name
-        for block, basis in zip(design.blocks, bases, strict=True)
-        for name, mean, sd in zip(block.names, basis.mean, basis.sd, strict=True)
-        if sum(blocks) > 1 and 0 < _FAR * sd < abs(mean)
+        start = starts.pooled(x, offset, response, family, inverse.T @ fixed.mean * centre)
+    parts = [
+        Part.of(extra, design.sides.get(str(extra.role)), response.values, 1 if j else unit)
+        for j, extra in enumerate(family.extras)
     ]
+    rows["observed"], constants = likelihood.observe(family, response, [x.side for x in parts])
+    total_weight = len(x) if response.weights is None else response.weights.sum()
+    constant = float(constants.sum() - total_weight * math.log(unit))
+
+    matrices = [block for factor in design.blocks for block in factor]
+    orthonormal = [_group_basis(block) for block in matrices]
+    bases, rows["group"] = [each[0] for each in orthonormal], tuple(x[1] for x in orthonormal)
+    parameters = Parameters(
+        origin,
+        unit * inverse,
+        _joined([part.origin for part in parts]),
+        block_diagonal([part.matrix for part in parts]),
+        block_diagonal([basis.triangle for basis in bases]),
+        unit,
+        tuple(len(basis.mean) for basis in bases),
+        given_priors is None,
+    )
+    names = _names(design, fixed, factors, parameters, parts)
+    means, sd = _joined([basis.mean for basis in bases]), _joined([basis.sd for basis in bases])
+    scales, terms = np.where(sd > 0, sd, 1), []
+    if given_priors is not None:
+        terms = _default_terms(names, fixed, parameters, parts, scales, centre, spread)
+        terms = priors.replaced(terms, given_priors)
+
+    widths = [len(each) for each in names.effects.values()]
+    is_far = (np.repeat(widths, np.array(widths, int)) > 1) & (sd > 0) & (_FAR * sd < np.abs(means))
+    far = [name for block in matrices for name in block.names]
+    far = [name for name, flag in zip(far, is_far, strict=True) if flag]
     # Within a block the orthonormal design removes the shift. Between blocks it remains.
-    shifts = np.concatenate([np.abs(basis.mean) for basis in bases]) / group_sd
-    stretch = max(float(shifts.max()), 1.0) if len(blocks) > 1 else 1.0
-    first, *others = parameters.starts(start, stretch, has_sigma=family.has_sigma)
-    hierarchy = Hierarchy(
-        global_start=first,
-        # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
-        local_start=(0.0,) * sum(blocks),
-        global_prior=Partial(priors.Prior.log_density, prior),
-        derive=Partial(Parameters.for_groups, parameters),
-        local_prior=_standard_normal,
-        row_likelihood=_row_likelihood(family),
-    )
-    constant -= num_rows * math.log(unit)
-    return MixedModel(
-        hierarchy, rows, parameters, prior, fixed, constant, far, others if far else []
-    )
+    is_split = any(len(factor) > 1 for factor in design.blocks)
+    stretch = float(np.max(np.abs(means) / scales, initial=1)) if is_split else 1.0
+    vectors = parameters.starts(start, stretch, _joined([part.start for part in parts]))
+    likelihood.check(family, rows["observed"], parameters.split(vectors[0])[3])
+    rest = fixed, parts, constant, far, vectors if far else vectors[:1]
+    return MixedModel(family, rows, parameters, names, terms, *rest)
 
 
-def _least_squares(orthonormal: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return coefficients and residuals. A second pass mends a response far from zero."""
-    first = y @ orthonormal / len(y)
-    coefficients = first + (y - orthonormal @ first) @ orthonormal / len(y)
-    return coefficients, y - orthonormal @ coefficients
+def _joined(vectors: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *vectors])
 
 
-def _pooled_fit(
-    x: np.ndarray, offset: np.ndarray, response: Response, family: Family, start: np.ndarray
-) -> np.ndarray:
-    """Roughly fit the model without groups to some of the rows, as a place to start from."""
-    trials = np.ones(1) if response.trials is None else response.trials
-    rows = slice(None, None, -(-len(x) // _START_ROWS))
-    y, trials, offset = (each[rows] for each in (response.values, trials, offset))
-    every, x, coefficients = x, x[rows], start
-    for _ in range(6):
-        eta = np.clip(x @ coefficients + offset, -30, 30)
-        mean = trials * family.mean(eta)
-        slope = (trials * family.mean(eta + 1e-4) - mean) / 1e-4
-        # The ridge keeps a coefficient that predicts perfectly from running away.
-        gradient = (y - mean) @ x - (coefficients - start)
-        step = np.linalg.solve(x.T * slope @ x + np.eye(len(start)), gradient)
-        coefficients = coefficients + step / max(np.abs(x @ step).max() / 3, 1)
-    # An outlying row that was not among these must not overflow.
-    change = coefficients - start
-    return start + change / max(np.abs(every @ change).max() / 15, 1)
+def _names(
+    design: Matrices, fixed: Basis, factors: list[str], parameters: Parameters, parts: list[Part]
+) -> Names:
+    columns = np.array(design.mean.columns.names, object)
+    effects = {
+        factor: [name for block in blocks for name in block.names]
+        for factor, blocks in zip(factors, design.blocks, strict=True)
+    }
+    flat = [(name, factor) for factor, own in effects.items() for name in own]
+    correlated = zip(*pairs(parameters.blocks), strict=True)
+    every = [
+        *columns[fixed.kept],
+        *(f"sd({name}|{factor})" for name, factor in flat),
+        *(f"cor({flat[j][0]},{flat[i][0]}|{flat[i][1]})" for i, j in correlated),
+        *(name for part in parts for name in part.names),
+    ]
+    if not every:
+        raise ModelError("The formula has no parameters to fit.")
+    if repeated := [name for name in dict.fromkeys(every) if every.count(name) > 1]:
+        raise DataError(f"Two parameters would be called {listed(repeated)}. Rename the column.")
+    left_out = [*columns[~fixed.kept], *(name for part in parts for name in part.left_out)]
+    return Names(every, left_out, effects)
+
+
+def _default_terms(
+    names: Names,
+    fixed: Basis,
+    parameters: Parameters,
+    parts: list[Part],
+    scales: np.ndarray,
+    centre: float,
+    spread: float,
+) -> list[priors.Term]:
+    size = len(fixed.mean)
+    terms = priors.of_regression(fixed, names.every[:size], 0, centre=centre, spread=spread)
+    middle = names.every[size : len(names.every) - len(parameters.extra_origin)]
+    terms += priors.of_groups(parameters.blocks, priors.WIDTH * spread / scales, middle, size)
+    for part in parts:
+        terms += part.terms(len(terms), spread)
+    return terms
 
 
 def _group_basis(block: Matrix) -> tuple[Basis, np.ndarray]:
@@ -151,23 +223,3 @@ def _group_basis(block: Matrix) -> tuple[Basis, np.ndarray]:
             "its term. Remove it."
         )
     return basis, columns
-
-
-def _standard_normal(z: tuple[Array, ...], _: Any) -> Array:
-    return jnp.asarray(-0.5 * sum(each * each for each in z) - len(z) / 2 * math.log(2 * math.pi))
-
-
-@functools.cache
-def _row_likelihood(family: Family) -> Callable[..., Array]:
-    """Return the same function for every fit of a family, so that they share programs."""
-
-    def log_likelihood(row: dict[str, Any], z: tuple[Array, ...], theta: dict[str, Any]) -> Array:
-        eta = jnp.sum(row["fixed"] * theta["fixed"])
-        eta = eta if row["offset"] is None else eta + row["offset"]
-        blocks = zip(row["group"], theta["loadings"], strict=True)
-        slopes = [jnp.sum(values * column) for values, columns in blocks for column in columns]
-        for slope, coordinate in zip(slopes, z, strict=True):
-            eta = eta + slope * coordinate
-        return family.log_likelihood(row["response"], eta, theta["log_sigma"])
-
-    return log_likelihood

@@ -17,7 +17,7 @@ _FEW_GROUPS = 5
 def omissions(num_rows: int, gaps: dict[str, int], columns: list[str]) -> list[str]:
     """Say which rows and columns were left out."""
     notes = []
-    if num_rows:
+    if gaps:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
         notes.append(f"Dropped {num_rows:,} of the rows for missing values: {counts}.")
     if columns:
@@ -45,11 +45,11 @@ def one_sided_levels(
     formula: Formula, table: Table, state: State, outcome: Response, family: Family
 ) -> list[str]:
     """Name the levels of fixed factors whose outcomes are all at an end of the support."""
-    sides = {} if family.support == "real" else {"zero": outcome.values}
+    sides = {"zero": outcome.values} if family.support in ("binary", "trials", "count") else {}
     if family.support in ("binary", "trials"):
         sides["a success"] = (1 if outcome.trials is None else outcome.trials) - outcome.values
     notes = []
-    for [variable] in (term for term in formula.fixed if len(term) == 1):
+    for [variable] in (term for term in formula.mean.fixed if len(term) == 1):
         if sides and (levels := state.get(variable.text, {}).get("levels")):
             codes = variables.codes(variable, table, state)
             for side, others in sides.items():
@@ -60,13 +60,21 @@ def one_sided_levels(
     return notes
 
 
-def influential_priors(group: np.ndarray, far_from_zero: list[str], family: Family) -> list[str]:
-    """Say where the default priors, and not the data, are likely to decide."""
-    notes, num_groups = [], group.max() + 1
-    if family.has_sigma and num_groups == len(group):
-        notes.append("With one row a group, only the priors tell sigma from the groups' spread.")
-    if num_groups < _FEW_GROUPS:
-        notes.append(f"With only {num_groups} groups, their spread rests largely on its prior.")
+def influential_priors(
+    groups: dict[str, int], num_rows: int, far_from_zero: list[str], family: Family
+) -> list[str]:
+    """Say where the priors, and not the data, are likely to decide."""
+    notes = []
+    for name, count in groups.items():
+        which = f" of {name}" * (len(groups) > 1)
+        if (family.rescales or family.is_gaussian) and count == num_rows:
+            notes.append(
+                f"With one row a group{which}, only the priors tell sigma from the groups' spread."
+            )
+        if count < _FEW_GROUPS:
+            notes.append(
+                f"With only {count} groups{which}, their spread rests largely on its prior."
+            )
     if far_from_zero:
         notes.append(
             f"The group intercepts are at zero, far from the values of {listed(far_from_zero)}, "

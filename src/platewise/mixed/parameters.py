@@ -1,7 +1,7 @@
 """The unconstrained vector of a mixed model, and the parameters that it stands for.
 
 The vector holds the fixed effects of the orthonormal design, one diagonal entry for each
-group effect, one entry for each correlation, and log sigma. A group's effects are b = L z
+group effect, one entry for each correlation, and the family's extras. A group's effects are b = L z
 with z standard normal, so that a variance can reach zero without a funnel.
 
 For maximum likelihood the middle entries are those of L itself, for the orthonormal group
@@ -18,23 +18,36 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from platewise.model.crossed import Theta
+
 Vector = Any
 """A NumPy or JAX array with the parameters on its last axis."""
 
 
 class Natural(NamedTuple):
-    """Parameters in the user's units. `loadings` is L, so the effects' covariance is L L'."""
+    """Parameters in the user's units. `loadings` is L, so the effects' covariance is L L'.
+
+    The family's `extras` are on the scales of their links.
+    """
 
     coefficients: Vector
     loadings: Vector
-    sigma: Vector
+    extras: Vector
 
 
 def pairs(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Return the row and column of every correlation, below the diagonal, column by column."""
-    block = np.repeat(np.arange(len(blocks)), blocks)
+    block = np.repeat(np.arange(len(blocks)), np.array(blocks, int))
     columns, rows = np.nonzero(np.triu(block[:, None] == block, 1))
     return rows, columns
+
+
+def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
+    ends = np.cumsum([0, *map(len, blocks)])
+    matrix = np.zeros((ends[-1], ends[-1]))
+    for block, start, end in zip(blocks, ends, ends[1:], strict=False):
+        matrix[start:end, start:end] = block
+    return matrix
 
 
 def log_cosh(x: Vector) -> Vector:
@@ -51,19 +64,22 @@ class Parameters:
     Attributes:
         origin: The coefficients when the vector is zero.
         to_coefficients: What the vector's first entries add to them.
+        extra_origin: With `to_extras`, the same for the extras or their coefficients.
         group_triangle: Maps the orthonormal group design to the user's, block by block.
         unit: The response's scale inside the fit.
     """
 
     origin: np.ndarray
     to_coefficients: np.ndarray
+    extra_origin: np.ndarray
+    to_extras: np.ndarray
     group_triangle: np.ndarray
     unit: float
     blocks: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     ml: bool = dataclasses.field(metadata={"static": True})
 
     def split(self, vector: Vector) -> list[Vector]:
-        """Return the fixed effects, the diagonal, the correlations and log sigma (if any)."""
+        """Return the fixed effects, the diagonal, the correlations and the extras."""
         sizes = len(self.origin), sum(self.blocks), len(pairs(self.blocks)[0])
         cuts = [0, *np.cumsum(sizes), None]
         return [vector[..., start:stop] for start, stop in itertools.pairwise(cuts)]
@@ -81,22 +97,33 @@ class Parameters:
         return self.group_triangle @ factor
 
     def natural(self, vector: np.ndarray) -> Natural:
-        fixed, _, _, log_sigma = self.split(vector)
+        fixed, _, _, extras = self.split(vector)
         loadings = np.linalg.solve(self.group_triangle, self.inner_loadings(vector))
         coefficients = self.origin + fixed @ self.to_coefficients.T
-        return Natural(coefficients, self.unit * loadings, self.unit * np.exp(log_sigma))
+        extras = self.extra_origin + extras @ self.to_extras.T
+        return Natural(coefficients, self.unit * loadings, extras)
+
+    def linear_map(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return a matrix and an origin that put a posterior's vector in the user's units."""
+        size, correlations = sum(self.blocks), len(pairs(self.blocks)[0])
+        matrix = block_diagonal([self.to_coefficients, np.eye(size + correlations), self.to_extras])
+        middle = np.repeat([math.log(self.unit), 0], [size, correlations])
+        return matrix, np.concatenate([self.origin, middle, self.extra_origin])
+
+    def for_factors(self, vector: Vector) -> Theta:
+        fixed, _, _, extras = self.split(vector)
+        return Theta(fixed, self.inner_loadings(vector), extras)
 
     def for_groups(self, vector: Vector) -> dict[str, Any]:
         """Return what a row's likelihood reads. L comes as each block's columns."""
-        fixed, _, _, log_sigma = self.split(vector)
-        loadings, ends = self.inner_loadings(vector), np.cumsum(self.blocks)
+        (fixed, loadings, extras), ends = self.for_factors(vector), np.cumsum(self.blocks)
         columns = tuple(
             tuple(loadings[end - size : end, j] for j in range(end - size, end))
             for end, size in zip(ends, self.blocks, strict=True)
         )
-        return {"fixed": fixed, "loadings": columns, "log_sigma": next(iter(log_sigma), None)}
+        return {"fixed": fixed, "loadings": columns, "extras": extras if len(extras) else None}
 
-    def starts(self, fixed: np.ndarray, stretch: float, *, has_sigma: bool) -> list[np.ndarray]:
+    def starts(self, fixed: np.ndarray, stretch: float, extras: np.ndarray) -> list[np.ndarray]:
         """Return vectors to search from. They differ much only if a slope is far from zero.
 
         In the first, the effects of the orthonormal design are modest and independent. The
@@ -104,9 +131,9 @@ class Parameters:
         has the modest, uncorrelated effects that the prior expects.
         """
         size, (rows, columns) = sum(self.blocks), pairs(self.blocks)
-        modest, zeros = np.full(size, 0.7 / math.sqrt(size)), np.zeros(len(rows))
+        modest, zeros = np.full(size, 0.7 / math.sqrt(size or 1)), np.zeros(len(rows))
         middles = [(modest, zeros), (modest * stretch, zeros)]
-        if not self.ml:
+        if size and not self.ml:
             upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * modest).T).R
             factor = (upper * np.sign(np.diag(upper))[:, None]).T
             remaining = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
@@ -114,5 +141,5 @@ class Parameters:
             below = np.arcsinh(factor[rows, columns] / remaining[rows, columns + 1])
             expected = np.log(modest / np.linalg.norm(self.group_triangle, axis=0))
             middles = [(log_sd, below), (log_sd + math.log(stretch), below), (expected, zeros)]
-        vectors = [np.concatenate([fixed, *each, [math.log(0.7)] * has_sigma]) for each in middles]
+        vectors = [np.concatenate([fixed, *each, extras]) for each in middles]
         return [vectors[0], *(each for each in vectors[1:] if not np.allclose(each, vectors[0]))]

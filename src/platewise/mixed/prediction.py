@@ -1,149 +1,182 @@
-"""Predictions from a fit's draws. They need NumPy only."""
+"""Each row's prediction, each group's effects, and simulated responses."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
-from platewise.errors import DataError, ModelError, nearest
+from platewise.errors import DataError, require_choice
 from platewise.fitting.threads import in_parallel
 from platewise.io.table import Table
-from platewise.mixed import design
-from platewise.mixed.design import Grouping
-from platewise.mixed.effects import NUM_DRAWS, Effects
-from platewise.mixed.expressions import State
-from platewise.mixed.families import Family
-from platewise.mixed.formula import Formula
+from platewise.mixed import design, response
+from platewise.mixed.effects import Effects
+from platewise.mixed.families.links import OF_PROBABILITY
+from platewise.mixed.families.outcomes import chances_up_to
+from platewise.mixed.predictor import Drawing, GroupChoice, Predictor, Rows
 from platewise.montecarlo.lattice import normal_points
+from platewise.montecarlo.streams import stream
 from platewise.report.summary import INTERVAL
 
-GroupChoice = Literal["known", "new", "zero"]
+Known = Callable[[], list[Effects]]
+Progress = Callable[[str, int, int], None]
 
-_ROWS_AT_ONCE = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Predictor:
-    """What a fit keeps in order to predict, apart from the known groups' effects.
-
-    Attributes:
-        state: What the formula's terms learned from the training rows.
-        kept: Which fixed columns have a coefficient.
-        aliases: The others, as the combinations of those that they were in training.
-        coefficients: Draws of the fixed effects.
-        loadings: Draws of a factor of the group effects' covariance.
-        to_orthonormal: Maps a row of the group design to the columns that `Effects` take.
-    """
-
-    formula: Formula
-    family: Family
-    state: State
-    grouping: Grouping
-    kept: np.ndarray
-    aliases: np.ndarray
-    effect_names: list[str]
-    coefficients: np.ndarray
-    loadings: np.ndarray
-    to_orthonormal: np.ndarray
-
-    def predict(
-        self,
-        table: Table,
-        effects: Callable[[], Effects],
-        groups: GroupChoice,
-        seed: int,
-        progress: Callable[[str, int, int], None] | None,
-    ) -> tuple[np.ndarray, int]:
-        """Return each row's mean, lower and upper limit, and how many are in unseen groups."""
-        if groups not in (choices := ("known", "new", "zero")):
-            raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
-        if groups == "known" and (absent := set(self.formula.grouping) - set(table.source.names)):
-            raise DataError(
-                f"The data have no column {min(absent)!r}. {table.suggestion(min(absent))} "
-                "To predict for unseen groups without it, set groups to 'new'."
-            )
-        needed = self.formula.predictors + list(self.formula.grouping) * (groups == "known")
-        complete, _ = design.complete_rows(table, needed)
-        result = np.full((len(table), 3), np.nan)
-        if not len(complete):
-            return result, 0
-        matrices = design.matrices(self.formula, complete, self.state)
-        x = self._estimable(matrices.fixed, complete)
-        z = np.hstack([block.values for block in matrices.blocks])
-        offset = np.zeros(len(x)) if matrices.offset is None else matrices.offset
-        group = self.grouping.find(complete) if groups == "known" else np.full(len(x), -1)
-        noise = self._noise(seed)
-        known = effects().sampler(noise) if group.max() >= 0 else None
-        with_offset = np.ones((x.shape[1] + 1, NUM_DRAWS))
-        with_offset[:-1] = self.coefficients[:NUM_DRAWS].T
-        population = np.einsum("sef,sf->es", self.loadings[:NUM_DRAWS], noise) * (groups != "zero")
-
-        def summarise(rows: np.ndarray) -> np.ndarray:
-            fixed = np.column_stack([x[rows], offset[rows]]) @ with_offset
-            is_known = known is not None and group[rows[0]] >= 0
-            if known is not None and is_known:
-                eta = known(group[rows], z[rows] @ self.to_orthonormal)
-            else:
-                eta = z[rows] @ population
-            eta += fixed
-            with np.errstate(over="ignore"):
-                limits = self.family.mean(_interval(eta))
-                if self.family.log_normal and not is_known and groups != "zero":
-                    eta = fixed + self._variances(z[rows]) / 2
-                return np.column_stack([self.family.mean(eta).mean(axis=1), limits])
-
-        batches = _batches(np.flatnonzero(group >= 0)) + _batches(np.flatnonzero(group < 0))
-        for index, values in enumerate(in_parallel(summarise, batches)):
-            result[complete.rows[batches[index]]] = values
-            if progress is not None:
-                progress("Predicting", index + 1, len(batches))
-        return result, int(np.sum(group < 0)) if groups == "known" else 0
-
-    def group_effects(self, effects: Effects) -> np.ndarray:
-        """Return the mean, sd and limits of every effect of every group, group by group."""
-        size, sampler = len(self.effect_names), effects.sampler(self._noise(0))
-
-        def summarise(entries: np.ndarray) -> np.ndarray:
-            draws = sampler(entries // size, self.to_orthonormal[entries % size])
-            return np.column_stack([draws.mean(axis=1), draws.std(axis=1), _interval(draws)])
-
-        return np.vstack([*in_parallel(summarise, _batches(np.arange(len(self.grouping) * size)))])
-
-    def _variances(self, z: np.ndarray) -> np.ndarray:
-        """Return the variance of z'b for each draw, capped at the upper limit of its interval.
-
-        A scale's posterior has a power-law tail, so without the cap the mean of exp(z'b) would
-        be infinite, and its estimate a matter of the one largest draw.
-        """
-        spread = np.tensordot(z, self.loadings[:NUM_DRAWS], (1, 1))
-        variances = np.einsum("rse,rse->rs", spread, spread)
-        return np.minimum(variances, _interval(variances.copy())[:, 1:])
-
-    def _noise(self, seed: int) -> np.ndarray:
-        """Draw once for all groups. Each row is summarised alone, so they can share."""
-        return normal_points(np.random.default_rng(seed), NUM_DRAWS, len(self.effect_names))
-
-    def _estimable(self, fixed: design.Matrix, table: Table) -> np.ndarray:
-        """Return the kept columns, refusing a row that needs a coefficient that was left out."""
-        x, others = fixed.values[:, self.kept], fixed.values[:, ~self.kept]
-        allowed = 1e-5 * (np.abs(x) @ np.abs(self.aliases) + np.abs(others)) + 1e-9
-        if len(wrong := np.argwhere(np.abs(others - x @ self.aliases) > allowed)):
-            name = fixed.names[np.flatnonzero(~self.kept)[wrong[0, 1]]]
-            raise DataError(
-                f"Cannot predict {table.place(wrong[0, 0])}: it needs the effect of {name!r}, "
-                "which the training data could not tell from the others."
-            )
-        return x
+_NODES = 24
 
 
-def _batches(indices: np.ndarray) -> list[np.ndarray]:
-    return [indices[at : at + _ROWS_AT_ONCE] for at in range(0, len(indices), _ROWS_AT_ONCE)]
+def predict(
+    predictor: Predictor,
+    table: Table,
+    known: Known,
+    *,
+    groups: GroupChoice,
+    scale: str,
+    observation: bool,
+    seed: int,
+    progress: Progress | None,
+) -> tuple[dict[str, np.ndarray], int]:
+    """Return each row's mean and limits, and how many rows are in unseen groups."""
+    require_choice("scale", scale, ["response"] if observation else ["response", "link"])
+    family, count = predictor.family, predictor.num_draws
+    levels = family.levels if scale == "response" else ()
+    names = ["mean", "lower", "upper", *(f"P({level})" for level in levels)]
+    result = np.full((len(names), len(table)), np.nan)
+    new = predictor.rows(table, groups, _trial_columns(predictor, table) if observation else ())
+    if new is None:
+        return dict(zip(names, result, strict=True)), 0
+    # Each row is summarised alone, so all groups can share one set of draws.
+    noise, samplers = _noise(predictor, seed), []
+    if any(each.max() >= 0 for each in new.groups):
+        samplers = [x.sampler(noise[:, at]) for x, at in zip(known(), predictor.spans, strict=True)]
+    population = np.einsum("sef,sf->es", predictor.loadings[:count], noise)
+    trials = _trials(predictor, new) if observation else []
+
+    @np.errstate(all="ignore")
+    def summarise(rows: np.ndarray) -> np.ndarray:
+        drawing = predictor.draw(new, rows, samplers, count)
+        eta, extras, unseen = drawing
+        eta = eta if unseen is None else eta + unseen @ population
+        values = eta if scale == "link" else family.expected(eta, *extras)
+        # A bounded mean is averaged well enough by the draws themselves, and far sooner.
+        averaged = drawing.eta if scale == "link" else values
+        if unseen is not None and scale == "response" and family.link not in OF_PROBABILITY:
+            averaged = population_mean(predictor, drawing)
+        means = [averaged.mean(axis=1)]
+        if levels:
+            up_to = [each.mean(axis=1) for each in chances_up_to(family.link, eta, *extras)]
+            means += list(np.diff(up_to, axis=0, prepend=0, append=1))
+        if observation:
+            given = zip(*np.broadcast_arrays(eta, *extras, *(x[rows] for x in trials)), strict=True)
+            # A generator for each row makes its limits the same in any table.
+            values = np.array([_draw(predictor, stream(seed, "observations"), *x) for x in given])
+            means[0] = means[0] * (trials[0][rows, 0] if trials else 1)
+        return np.array([means[0], *interval(values).T, *means[1:]])
+
+    batches = list(new.batches(count))
+    for index, values in enumerate(in_parallel(summarise, batches)):
+        result[:, new.table.rows[batches[index]]] = values
+        if progress is not None:
+            progress("Predicting", index + 1, len(batches))
+    unseen = np.any([each < 0 for each in new.groups], axis=0).sum() if groups == "known" else 0
+    return dict(zip(names, result, strict=True)), int(unseen)
 
 
-def _interval(draws: np.ndarray) -> np.ndarray:
+def population_mean(predictor: Predictor, drawing: Drawing) -> np.ndarray:
+    """Return each draw of the mean response, with the unseen groups' effects integrated out."""
+    (eta, extras, unseen), family = drawing, predictor.family
+    if unseen is None or (family.link == "identity" and family.mean is None):
+        return family.expected(eta, *extras)
+    spread = np.tensordot(unseen, predictor.loadings[: eta.shape[1]], (1, 1))
+    variances = np.einsum("rse,rse->rs", spread, spread)
+    if family.link == "log":
+        # A scale's posterior has a power-law tail, so without a cap the mean of exp(z'b) would be
+        # infinite, and its estimate a matter of the one largest draw.
+        variances = np.minimum(variances, interval(variances.copy())[:, 1:])
+    if family.is_exponential:
+        return family.expected(eta + variances / 2, *extras)
+    (nodes, weights), sd = np.polynomial.hermite_e.hermegauss(_NODES), np.sqrt(variances)
+    terms = zip(nodes, weights / weights.sum(), strict=True)
+    return np.asarray(sum(w * family.expected(eta + node * sd, *extras) for node, w in terms))
+
+
+def simulate(
+    predictor: Predictor, table: Table, known: Known, groups: GroupChoice, count: int, seed: int
+) -> np.ndarray:
+    """Draw whole data sets, as (row, draw). The rows of one unseen group share its effects."""
+    result, rng = np.full((table.source.num_rows, count), np.nan), stream(seed, "simulations")
+    labelled = [x.columns for x in predictor.groupings if set(x.columns) <= set(table.source.names)]
+    labels = [name for columns in labelled for name in columns] * (groups != "zero")
+    new = predictor.rows(table, groups, _trial_columns(predictor, table) + labels)
+    if new is None:
+        return result
+    samplers = joint_samplers(rng, new, known, count)
+    fresh, trials = [], _trials(predictor, new)
+    for grouping, span, found in zip(predictor.groupings, predictor.spans, new.groups, strict=True):
+        # Without its column, every row is a group of its own.
+        group = np.arange(len(found))
+        if labels and grouping.columns in labelled:
+            group = design.groups_in(grouping.columns, new.table)[1]
+        distinct, group = np.unique(np.where(found < 0, group, -1), return_inverse=True)
+        standard = rng.standard_normal((len(distinct), span.stop - span.start, count))
+        effects = np.einsum("sef,gfs->ges", predictor.loadings[:count, span, span], standard)
+        fresh.append((span, group, effects))
+    for rows in new.batches(count):
+        eta, extras, unseen = predictor.draw(new, rows, samplers, count)
+        for span, group, effects in fresh:
+            if unseen is not None:
+                eta += np.einsum("re,res->rs", unseen[:, span], effects[group[rows]])
+        given = np.broadcast_arrays(eta, *extras, *(each[rows] for each in trials))
+        result[new.table.rows[rows]] = _draw(predictor, rng, *given)
+    return result
+
+
+def joint_samplers(rng: np.random.Generator, new: Rows, known: Known, count: int) -> list[Any]:
+    """Return samplers under which the groups have their true joint distribution."""
+    if all(each.max() < 0 for each in new.groups):
+        return []
+    return [each.joint(rng, count).sampler(None) for each in known()]
+
+
+def group_effects(predictor: Predictor, effects: Effects, factor: int) -> np.ndarray:
+    """Return the mean, sd and limits of every effect of every group, group by group."""
+    span, size = predictor.spans[factor], len(predictor.effect_names[factor])
+    sampler = effects.sampler(_noise(predictor, 0)[:, span])
+
+    def summarise(entries: np.ndarray) -> np.ndarray:
+        draws = sampler(entries // size, predictor.to_orthonormal[span, span][entries % size])
+        return np.column_stack([draws.mean(axis=1), draws.std(axis=1), interval(draws)])
+
+    every = np.arange(len(predictor.groupings[factor]) * size)
+    return np.vstack([*in_parallel(summarise, np.array_split(every, -(-len(every) // 64)))])
+
+
+def interval(draws: np.ndarray) -> np.ndarray:
     """Return each row's limits. Selecting in place is far faster than `np.quantile`."""
-    rank = round(INTERVAL[0] * draws.shape[1] - 0.5)
+    rank = max(round(INTERVAL[0] * draws.shape[1] - 0.5), 0)
     draws.partition(rank, axis=1)
     draws[:, rank + 1 :].partition(-1 - rank, axis=1)
     return draws[:, [rank, -1 - rank]]
+
+
+def _noise(predictor: Predictor, seed: int) -> np.ndarray:
+    size = len(predictor.to_orthonormal)
+    return normal_points(np.random.default_rng(seed), predictor.num_draws, size or 1)[:, :size]
+
+
+@np.errstate(over="ignore")
+def _draw(predictor: Predictor, rng: np.random.Generator, *given: np.ndarray) -> np.ndarray:
+    """An ordered response is given as its level's place, from 1."""
+    return np.asarray(predictor.family.draw(rng, *given), float) + bool(predictor.family.levels)
+
+
+def _trial_columns(predictor: Predictor, table: Table) -> list[str]:
+    needed = response.trial_columns(predictor.formula, predictor.family)
+    if absent := [name for name in needed if name not in table.source.names]:
+        raise DataError(f"A new count needs its number of trials, and so the column {absent[0]!r}.")
+    return needed
+
+
+def _trials(predictor: Predictor, new: Rows) -> list[np.ndarray]:
+    """Return what `Family.draw` takes after the extras."""
+    if predictor.family.support != "trials":
+        return []
+    return [response.trials(predictor.formula, new.table, predictor.family)[:, None]]

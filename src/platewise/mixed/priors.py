@@ -1,118 +1,204 @@
-"""The default priors, as one density of the unconstrained vector.
+"""The priors, default or given, as one density of the unconstrained vector.
 
-The three densities are written out because importing NumPyro's would add a tenth to the
+The three default densities are written out because importing NumPyro's would add a tenth to the
 time of a small fit.
 """
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from platewise.errors import ModelError, nearest
+from platewise.mixed import distributions
 from platewise.mixed.basis import Basis
+from platewise.mixed.distributions import Cut, Distribution, HalfStudent, Lkj, Normal
+from platewise.mixed.families.links import LINKS
 from platewise.mixed.parameters import Parameters, log_cosh, pairs
 
-_WIDTH = 2.5
+WIDTH = 2.5
+AT_MEANS = " (at the columns' means)"
 _LKJ = 2
+
+
+class Term(NamedTuple):
+    """The prior of one quantity, whose `link` is a `combination` of the linear parameters.
+
+    Attributes:
+        name: The parameter that a prior of the user's would be for, in this one's place.
+        label: What the quantity is called.
+        kind: `slopes`, `sd`, `cor`, or None. A prior given for a kind is for all of its terms.
+        block: The terms of one matrix of correlations share this.
+        offset: What is added to the combination.
+        own_link: The link of the parameter itself, if it is not the quantity's.
+    """
+
+    name: str
+    label: str
+    combination: dict[int, float]
+    link: str
+    distribution: Distribution
+    kind: str | None = None
+    block: int | None = None
+    offset: float = 0.0
+    own_link: str | None = None
+
+
+def of_regression(
+    basis: Basis, names: list[str], first: int, *, centre: float, spread: float
+) -> list[Term]:
+    """Scale normal priors to the columns of a design, whose first parameter has that number.
+
+    Args:
+        basis: The design's basis.
+        names: Its coefficients.
+        first: The number of the first among all parameters.
+        centre: The link of the mean response, less the mean offset.
+        spread: The response's standard deviation if the link is the identity, and otherwise 1.
+    """
+    terms, sizes = [], np.hypot(basis.sd, basis.mean)
+    # With nothing to carry the mean, the slopes have to be able to reach it.
+    for j, (name, size) in enumerate(zip(names, sizes, strict=True)):
+        wide = Normal(0, WIDTH * math.hypot(spread, centre) / size)
+        terms.append(Term(name, name, {first + j: 1}, "identity", wide, "slopes"))
+    if basis.constant is None:
+        return terms
+    # Columns that add up to 1 get the prior they would have with an intercept for the first.
+    carrier = intercept_column(basis)
+    for j, (term, weight) in enumerate(zip(terms, basis.constant, strict=True)):
+        weight /= basis.constant[carrier]
+        if j == carrier:
+            label = (term.name if term.name.endswith("Intercept") else "Intercept") + AT_MEANS
+            at_means, prior = dict(enumerate(basis.mean, first)), Normal(centre, WIDTH * spread)
+            terms[j] = Term(term.name, label, at_means, "identity", prior)
+            continue
+        terms[j] = term._replace(distribution=Normal(0, WIDTH * spread / basis.sd[j]))
+        if abs(weight) * sizes[j] > 1e-6:
+            factor = "" if math.isclose(weight, 1) else f"{weight:.4g} * "
+            label = f"{term.name} - {factor}{names[carrier]}"
+            terms[j] = terms[j]._replace(label=label)
+            term.combination[first + carrier] = -weight
+    return terms
+
+
+def intercept_column(basis: Basis) -> int:
+    """Return the first of the columns that add up to 1."""
+    assert basis.constant is not None
+    return int(np.argmax(np.abs(basis.constant) * np.hypot(basis.sd, basis.mean) > 1e-6))
+
+
+def of_groups(
+    blocks: tuple[int, ...], scales: np.ndarray, names: list[str], first: int
+) -> list[Term]:
+    """Return the terms of the standard deviations, with these scales, and of the correlations."""
+    priors: list[tuple] = [("log", HalfStudent(scale), "sd") for scale in scales]
+    ends = np.repeat(np.cumsum(blocks, dtype=int), np.array(blocks, int))
+    for column in pairs(blocks)[1]:
+        later = (ends[column] - column - 2) / 2
+        priors.append(("correlation", Lkj(_LKJ, later), "cor", int(ends[column])))
+    numbered = enumerate(zip(names, priors, strict=True), first)
+    return [Term(name, name, {j: 1}, *prior) for j, (name, prior) in numbered]
+
+
+def replaced(terms: list[Term], given: Mapping[str, Any]) -> list[Term]:
+    """Put the user's priors in. One for a name overrides one for its kind."""
+    if not isinstance(given, Mapping):
+        raise ModelError("priors must be a dictionary, such as {'x': 'Normal(0, 1)'}.")
+    names, terms = [term.name for term in terms], list(terms)
+    for key in sorted(given, key=names.__contains__):
+        if key in names:
+            block = terms[names.index(key)].block
+            chosen = [x.name == key or (block is not None and x.block == block) for x in terms]
+        elif not any(chosen := [term.kind == key and key is not None for term in terms]):
+            kinds = dict.fromkeys(term.kind for term in terms if term.kind)
+            hint = nearest(str(key), [*names, *kinds])
+            raise ModelError(f"A prior is given for {key!r}, which is no parameter here. {hint}")
+        for j in np.flatnonzero(chosen):
+            old = terms[j]
+            new = distributions.read(given[key], key, link := old.own_link or old.link)
+            if isinstance(old.distribution, Lkj) and isinstance(new, Lkj):
+                new = new._replace(later=old.distribution.later)
+            terms[j] = Term(old.name, old.name, {int(j): 1}, link, new, old.kind, old.block)
+    return terms
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Prior:
-    """Independent normals on `combinations` of the coefficients, half Student-t's and LKJ.
+    """The terms as arrays. Each one's linked quantity, less its location, is `matrix v + shift`.
 
     Attributes:
-        location: The normals' means.
-        scale: Their standard deviations.
-        half_t_scale: The scale for each group standard deviation, then for sigma.
-        concentration: Each partial correlation is a symmetric beta variable with this shape.
-        constant: The log of all normalising constants and of the linear maps' determinants.
+        precision: Its reciprocal variance if its prior is normal, and otherwise 0.
+        half_student: 1 if it is the log of a half Student-t, and otherwise 0.
+        shape: If it is a partial correlation, the shape of its beta distribution.
+        others: The NumPyro distributions, whose terms' numbers and links are in `places`.
+        constant: The log of all normalising constants and of the linear map's determinant.
     """
 
-    parameters: Parameters
-    combinations: np.ndarray
-    location: np.ndarray
-    scale: np.ndarray
-    half_t_scale: np.ndarray
-    concentration: np.ndarray
+    matrix: np.ndarray
+    shift: np.ndarray
+    precision: np.ndarray
+    half_student: np.ndarray
+    shape: np.ndarray
+    others: list[Any]
     constant: float
+    places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(terms: list[Term], parameters: Parameters) -> "Prior":
+        matrix, shift = _linear_map(terms, parameters)
+        (precision, half_student, shape), others = np.zeros((3, len(terms))), {}
+        constant = np.linalg.slogdet(matrix)[1]
+        for j, term in enumerate(terms):
+            match term.distribution:
+                case Normal(location, scale):
+                    # Subtracting here keeps the digits when the response is far from zero.
+                    shift[j], precision[j] = shift[j] - location, scale**-2
+                    constant -= math.log(scale * math.sqrt(2 * math.pi))
+                case HalfStudent(scale):
+                    shift[j], half_student[j] = shift[j] - math.log(scale), 1
+                    constant += math.log(4 / (math.pi * math.sqrt(3)))
+                case Lkj() as lkj:
+                    shape[j] = b = lkj.shape
+                    constant += math.lgamma(b + 0.5) - math.lgamma(b) - math.lgamma(0.5)
+                case Cut(distribution, _, mass):
+                    others[j, term.link] = distribution
+                    constant -= math.log(mass)
+        arrays = matrix, shift, precision, half_student, shape
+        return Prior(*arrays, list(others.values()), constant, tuple(others))
 
     def log_density(self, vector: Array) -> Array:
-        fixed, diagonal, below, log_sigma = self.parameters.split(vector)
-        # Subtracting first keeps the digits when the response is far from zero.
-        centre = self.combinations @ self.parameters.origin - self.location
-        normal = (centre + self.combinations @ self.parameters.to_coefficients @ fixed) / self.scale
-        log_ratio = jnp.concatenate([diagonal, log_sigma])
-        log_ratio += jnp.log(self.parameters.unit / self.half_t_scale)
-        half_t = log_ratio - 2 * jnp.logaddexp(0, 2 * log_ratio - math.log(3))
-        lkj = -2 * self.concentration * log_cosh(below)
-        return self.constant - 0.5 * normal @ normal + jnp.sum(half_t) + jnp.sum(lkj)
+        x = self.matrix @ vector + self.shift
+        half_student = x - 2 * jnp.logaddexp(0, 2 * x - math.log(3))
+        terms = self.half_student * half_student - 2 * self.shape * log_cosh(x)
+        total = self.constant + jnp.sum(terms - self.precision * x**2 / 2)
+        for distribution, (j, link) in zip(self.others, self.places, strict=True):
+            value, log_slope = x[j], 0.0
+            if link == "log":
+                value, log_slope = jnp.exp(value), value
+            elif link == "logit":
+                log_slope = LINKS[link].log_below(value) + LINKS[link].log_above(value)
+                value = jnp.clip(jax.nn.sigmoid(value), 1e-300, 1 - 1e-16)
+            total += distribution.log_prob(value) + log_slope
+        return total
 
 
-def default_prior(
-    parameters: Parameters,
-    fixed: Basis,
-    group_sd: np.ndarray,
-    *,
-    centre: float,
-    spread: float,
-    has_sigma: bool,
-) -> Prior:
-    """Scale the priors to the data.
-
-    Args:
-        parameters: The map from the unconstrained vector.
-        fixed: The basis of the fixed effects.
-        group_sd: The standard deviation of each group column, or 1 for an intercept.
-        centre: The link of the mean response, less the mean offset.
-        spread: The response's standard deviation if it is Gaussian, and otherwise 1.
-        has_sigma: Whether the family has a `sigma`.
-    """
-    size = len(fixed.mean)
-    combinations, location = np.eye(size), np.zeros(size)
-    if fixed.constant is None:
-        # With nothing to carry the mean, the slopes have to be able to reach it.
-        scale = _WIDTH * math.hypot(spread, centre) / np.hypot(fixed.sd, fixed.mean)
-    else:
-        # Columns that add up to 1 get the prior they would have with an intercept for the first.
-        first = intercept_column(fixed)
-        combinations[:, first] -= fixed.constant / fixed.constant[first]
-        combinations[first], location[first] = fixed.mean, centre
-        scale = _WIDTH * spread / np.where(np.arange(size) == first, 1, fixed.sd)
-    half_t_scale = _WIDTH * spread / np.concatenate([group_sd, [1.0] * has_sigma])
-
-    ends = np.repeat(np.cumsum(parameters.blocks), parameters.blocks)
-    columns = pairs(parameters.blocks)[1]
-    concentration = _LKJ + (ends[columns] - columns - 2) / 2
-    constant = np.linalg.slogdet(combinations @ parameters.to_coefficients)[1]
-    constant -= np.sum(np.log(scale)) + size / 2 * math.log(2 * math.pi)
-    constant += len(half_t_scale) * math.log(4 / (math.pi * math.sqrt(3)))
-    constant += sum(math.lgamma(b + 0.5) - math.lgamma(b) - math.lgamma(0.5) for b in concentration)
-    return Prior(parameters, combinations, location, scale, half_t_scale, concentration, constant)
+def _linear_map(terms: list[Term], parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
+    combinations = np.zeros((len(terms), len(terms)))
+    for row, term in zip(combinations, terms, strict=True):
+        row[list(term.combination)] = list(term.combination.values())
+    matrix, origin = parameters.linear_map()
+    return combinations @ matrix, combinations @ origin + [term.offset for term in terms]
 
 
-def intercept_column(fixed: Basis) -> int:
-    """Return the first of the columns that add up to 1."""
-    assert fixed.constant is not None
-    return int(np.argmax(np.abs(fixed.constant) * np.hypot(fixed.sd, fixed.mean) > 1e-6))
-
-
-def describe(prior: Prior, fixed: Basis, names: list[str]) -> dict[str, str]:
-    """Write each prior out. `names` are those of all the parameters, in the vector's order."""
-    size, num_effects = len(fixed.mean), sum(prior.parameters.blocks)
-    labels = names[:size]
-    if fixed.constant is not None:
-        first = intercept_column(fixed)
-        for j, weight in enumerate(-prior.combinations[:, first]):
-            if j != first and abs(weight) * math.hypot(fixed.sd[j], fixed.mean[j]) > 1e-6:
-                factor = "" if math.isclose(weight, 1) else f"{weight:.4g} * "
-                labels[j] = f"{names[j]} - {factor}{names[first]}"
-        labels[first] = "Intercept (at the columns' means)"
-    normals = zip(labels, prior.location, prior.scale, strict=True)
-    text = {label: f"Normal({location:.6g}, {scale:.4g})" for label, location, scale in normals}
-    scales = [f"half Student-t(3, 0, {scale:.4g})" for scale in prior.half_t_scale]
-    rest = scales[:num_effects] + [f"LKJ({_LKJ})"] * len(prior.concentration) + scales[num_effects:]
-    return text | dict(zip(names[size:], rest, strict=True))
+def draws(rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int) -> Any:
+    """Draw the unconstrained vector from the prior."""
+    forward = {name: link.forward for name, link in LINKS.items()} | {"correlation": np.arctanh}
+    linked = [forward[term.link](term.distribution.draw(rng, count)) for term in terms]
+    matrix, shift = _linear_map(terms, parameters)
+    return np.linalg.solve(matrix, np.array(linked) - shift[:, None]).T

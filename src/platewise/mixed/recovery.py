@@ -1,22 +1,75 @@
 """Recover the groups' effects from a finished fit, in a form that needs no rows."""
 
+import functools
+import math
+
 import numpy as np
 
 from platewise.fitting import latents
-from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.marginal import Marginal
+from platewise.fitting.result import Result
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
+from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import Parameters
+from platewise.mixed.prediction import Known
+from platewise.montecarlo.streams import stream
 
 # The draws of this many effects take 16 MB.
 _MOST_DRAWN = 2000
+# Effects that have no compact form get fewer draws once those would take 64 MB.
+_MOST_NUMBERS, _FEWEST_DRAWS = 2**24, 256
+_CORRECTED = "surrogate", "importance", "mcmc"
 
 
-def group_effects(result: Result, parameters: Parameters, seed: int) -> Effects:
+def plan(
+    model: MixedModel, result: Result | None, vectors: np.ndarray, counts: list[int], seed: int
+) -> tuple[int, Known]:
+    """Return the number of draws that the effects will have, and what works them out once."""
+    parameters, widths = model.parameters, list(map(len, model.names.effects.values()))
+    target, size = result and result.sweeps and result.sweeps.target, int(np.dot(counts, widths))
+    if not size:
+        return NUM_DRAWS, list
+    if result is not None and isinstance(target, Marginal) and not target.is_split:
+        return NUM_DRAWS, functools.cache(
+            lambda: [_of_one_factor(result, target, parameters, seed)]
+        )
+    count = int(np.clip(2 ** math.floor(math.log2(_MOST_NUMBERS / size)), _FEWEST_DRAWS, NUM_DRAWS))
+
+    def drawn() -> list[Effects]:
+        loadings = parameters.inner_loadings(vectors[:count])
+        if result is None:
+            rng, ends = stream(seed, "prior effects"), np.cumsum(widths)
+            blocks = (loadings[:, e - w : e, e - w : e] for e, w in zip(ends, widths, strict=True))
+            pairs = zip(blocks, counts, strict=True)
+            found = [(x @ rng.standard_normal((*x.shape[:2], n))).T for x, n in pairs]
+        elif result.draw_locals is not None:
+            found = [(loadings @ result.local_draws(seed, count)).T]
+        else:
+            found = _of_several_factors(result, parameters, count, seed)
+        return [Drawn((parameters.unit * each).astype(np.float32, copy=False)) for each in found]
+
+    return count, functools.cache(drawn)
+
+
+def _of_several_factors(
+    result: Result, parameters: Parameters, count: int, seed: int
+) -> list[np.ndarray]:
+    from platewise.fitting.crossed import effects
+    from platewise.fitting.crossed.density import Density
+
+    assert result.sweeps is not None
+    target, draws = result.sweeps.target, result.draws[:count]
+    assert isinstance(target, Density)
+    halvings = 6 if target.is_cheap else 3 if result.tier in _CORRECTED else 0
+    regions = _regions(parameters.inner_loadings(draws), halvings)
+    return effects.draws(seed, target, draws, regions)
+
+
+def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
     assert result.sweeps is not None
-    (target, particles), draws = result.sweeps, result.draws[:NUM_DRAWS]
-    size = len(target.groups) * sum(parameters.blocks)
-    corrected = result.tier in ("surrogate", "importance", "mcmc")
+    particles, draws = result.sweeps.particles, result.draws[:NUM_DRAWS]
+    size, corrected = len(target.groups) * sum(parameters.blocks), result.tier in _CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
     if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
@@ -27,9 +80,8 @@ def group_effects(result: Result, parameters: Parameters, seed: int) -> Effects:
     regions = _regions(loadings, halvings)
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if corrected else [result.centre])
-    expansions = [
-        _expand(result.sweeps, result.shape.root, parameters, centre, seed) for centre in centres
-    ]
+    count, axes = max(4 * particles.number, 64), result.shape.root
+    expansions = [_expand(target, axes, parameters, centre, count, seed) for centre in centres]
     mean, slope, root, skew = (np.stack(each) for each in zip(*expansions, strict=True))
     deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope, root, skew, regions, deviations)
@@ -49,15 +101,19 @@ def _regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
 
 
 def _expand(
-    sweeps: Sweeps, axes: np.ndarray, parameters: Parameters, centre: np.ndarray, seed: int
+    target: Marginal,
+    axes: np.ndarray,
+    parameters: Parameters,
+    centre: np.ndarray,
+    count: int,
+    seed: int,
 ) -> list[np.ndarray]:
     """Return the mean, slope, root and skew of every group's effects at one theta."""
     step = 0.05 / np.maximum(np.abs(axes).max(axis=0), 1)
     points = centre + np.vstack([0 * step, (axes * step).T])
     loadings = parameters.unit * parameters.inner_loadings(points)
-    modes = loadings @ latents.modes(sweeps.target, points)
+    modes = loadings @ latents.modes(target, points)
     slope = (modes[1:] - modes[0]).transpose(2, 1, 0) / step
-    count = max(4 * sweeps.particles.number, 64)
-    mean, root, skew = latents.moments(seed, sweeps.target, centre, count)
+    mean, root, skew = latents.moments(seed, target, centre, count)
     compact = slope, loadings[0] @ root.transpose(2, 0, 1), np.moveaxis(skew, -1, 0)
     return [(loadings[0] @ mean).T, *(each.astype(np.float32) for each in compact)]

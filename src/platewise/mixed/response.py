@@ -1,31 +1,42 @@
 """Read the response, and check it against the family's support."""
 
+import ast
+
 import numpy as np
 
 from platewise.errors import DataError, FormulaError, listed
-from platewise.io.table import Table
+from platewise.io.table import Table, quoted
 from platewise.mixed import expressions, variables
 from platewise.mixed.expressions import Expression, State
 from platewise.mixed.families import Family, Response
+from platewise.mixed.formula import Formula
+
+_MOST_LEVELS = 30
+_RANGES = {"positive": (np.inf, "above 0"), "unit": (1, "strictly between 0 and 1")}
 
 
-def read(expression: Expression, table: Table, family: Family) -> tuple[Response, list[str]]:
-    """Return the response, and a note that says which value is the success."""
+def read(
+    formula: Formula, table: Table, family: Family, state: State
+) -> tuple[Response, list[str]]:
+    """Return the response, and a note on how it was coded. What `state` lacks is learned."""
+    expression, notes = formula.response, []
+    weights = table.numbers(formula.weights[0]) if formula.weights else None
     if expression.call == "cbind":
         if family.support != "trials":
             raise FormulaError(
                 f"{expression.text} needs the family 'binomial', not {family.name!r}."
             )
         successes, failures = (_counts(expression.argument(j), table, family) for j in (0, 1))
-        if not (successes.any() and failures.any()):
-            lacking = "failures" if successes.any() else "successes"
-            raise DataError(f"{expression.text} has no {lacking}, so there is nothing to fit.")
-        return Response(successes, successes + failures), []
+        return Response(successes, successes + failures, weights), []
+    if family.support == "trials" and weights is not None:
+        return _proportions(expression, table, family, state, weights)
 
-    notes = []
     if family.support in ("binary", "trials"):
-        values, success = _outcomes(expression, table, family)
+        values, success = _outcomes(expression, table, family, state)
         notes = [f"A success is {success}."]
+    elif family.support == "ordered":
+        values = _ordered(expression, table, state)
+        notes = [f"The order is {' < '.join(state[expression.text]['levels'])}."]
     elif variables.is_factor(expression, table):
         raise DataError(
             f"A {family.name} response is a number, but {expression.text} holds labels. For two "
@@ -34,16 +45,84 @@ def read(expression: Expression, table: Table, family: Family) -> tuple[Response
     elif family.support == "count":
         values = _counts(expression, table, family)
     else:
-        values = expressions.numbers(expression, table, {})
-    if np.ptp(values) == 0:
-        raise DataError(f"The response {expression.text} has the same value in every row.")
-    return Response(values), notes
+        values = expressions.numbers(expression, table, state)
+    if family.support in _RANGES:
+        most, allowed = _RANGES[family.support]
+        if (wrong := (values <= 0) | (values >= most)).any():
+            raise DataError(
+                f"A {family.name} response is {allowed}, but {expression.text} is "
+                f"{values[wrong.argmax()]:g} in {table.place(wrong.argmax())}."
+            )
+    trials = np.ones(len(values)) if family.support == "trials" else None
+    return Response(values, trials, weights), notes
 
 
-def _outcomes(expression: Expression, table: Table, family: Family) -> tuple[np.ndarray, str]:
-    state: State = {}
+def trial_columns(formula: Formula, family: Family) -> list[str]:
+    """Name the columns that `trials` reads."""
+    if family.support != "trials":
+        return []
+    return list(formula.response.columns) if formula.response.call == "cbind" else formula.weights
+
+
+def trials(formula: Formula, table: Table, family: Family) -> np.ndarray:
+    if formula.response.call == "cbind":
+        return np.add(*(_counts(formula.response.argument(j), table, family) for j in (0, 1)))
+    counts = [_counts(expressions.column(name), table, family) for name in formula.weights]
+    return counts[0] if counts else np.ones(len(table))
+
+
+def require_variation(expression: Expression, response: Response) -> None:
+    successes, trials, _ = response
+    if trials is None or trials.max() == 1:
+        if np.ptp(successes) == 0:
+            raise DataError(f"The response {expression.text} has the same value in every row.")
+    elif not (successes.any() and (trials - successes).any()):
+        lacking = "failures" if successes.any() else "successes"
+        raise DataError(f"{expression.text} has no {lacking}, so there is nothing to fit.")
+
+
+def _proportions(
+    expression: Expression, table: Table, family: Family, state: State, trials: np.ndarray
+) -> tuple[Response, list[str]]:
     if variables.is_factor(expression, table):
-        levels = variables.learn_levels(expression, table, state)
+        shares, success = _outcomes(expression, table, family, state)
+    else:
+        shares, success = expressions.numbers(expression, table, state), expression.text
+    counts = np.array([shares * trials, (1 - shares) * trials])
+    if (wrong := _is_no_count(counts).any(axis=0)).any():
+        row = wrong.argmax()
+        raise DataError(
+            f"With weights, a {family.name} response is the share of that many trials, but "
+            f"{shares[row]:.10g} of {trials[row]:g} in {table.place(row)} is no whole number of "
+            "them. Give the share in full, or write cbind(successes, failures)."
+        )
+    note = f"The weights are trials, of which {success} is the share of successes."
+    return Response(np.round(counts[0]), np.round(trials)), [note]
+
+
+def _ordered(expression: Expression, table: Table, state: State) -> np.ndarray:
+    if expression.text not in state:
+        levels, name = variables.learn_levels(expression, table, state), expression.columns[0]
+        is_declared = table.declares_order(name) or "levels=" in ast.unparse(expression.node)
+        if len(levels) > 2 and table.is_factor(name) and not is_declared:
+            raise DataError(
+                f"The labels of {expression.text} have no order. Give it, as in "
+                f"C({quoted(name)}, levels={levels[:3]})."
+            )
+        if len(levels) > _MOST_LEVELS:
+            raise DataError(
+                f"An ordinal response has at most {_MOST_LEVELS} values, but {expression.text} "
+                f"has {len(levels)}."
+            )
+    return variables.codes(expression, table, state).astype(float)
+
+
+def _outcomes(
+    expression: Expression, table: Table, family: Family, state: State
+) -> tuple[np.ndarray, str]:
+    if variables.is_factor(expression, table):
+        learned = state.get(expression.text)
+        levels = learned["levels"] if learned else variables.learn_levels(expression, table, state)
         if len(levels) > 2:
             raise DataError(
                 f"A {family.name} response has two values, but {expression.text} has "
@@ -66,10 +145,7 @@ def _outcomes(expression: Expression, table: Table, family: Family) -> tuple[np.
 
 def _counts(expression: Expression, table: Table, family: Family) -> np.ndarray:
     values = expressions.numbers(expression, table, {})
-    whole = np.round(values)
-    # A proportion times its trials is a whole number only up to rounding.
-    wrong = (whole < 0) | (np.abs(values - whole) > 1e-6) | (whole > 2**53)
-    if wrong.any():
+    if (wrong := _is_no_count(values)).any():
         value = values[wrong.argmax()]
         hint = " Are there more successes than trials?" * int(
             value < 0 and family.support == "trials"
@@ -78,4 +154,10 @@ def _counts(expression: Expression, table: Table, family: Family) -> np.ndarray:
             f"A {family.name} count is a whole number that is not negative, but "
             f"{expression.text} is {value:.10g} in {table.place(wrong.argmax())}.{hint}"
         )
-    return whole
+    return np.round(values)
+
+
+def _is_no_count(values: np.ndarray) -> np.ndarray:
+    # A proportion times its trials is a whole number only up to rounding.
+    whole = np.round(values)
+    return (whole < 0) | (np.abs(values - whole) > 1e-6) | (whole > 2**53)

@@ -1,78 +1,87 @@
 """A fitted mixed model."""
 
 import dataclasses
-import functools
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from platewise.errors import require_whole_number
-from platewise.io import archive
+from platewise.errors import ModelError, require_choice, require_whole_number
 from platewise.io.files import PathLike
-from platewise.io.table import Table
-from platewise.mixed import families
-from platewise.mixed.design import Grouping
-from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
-from platewise.mixed.formula import parse
-from platewise.mixed.prediction import GroupChoice, Predictor
-from platewise.report import arviz
+from platewise.mixed import averages, export, prediction, storage
+from platewise.mixed.averages import Averages
+from platewise.mixed.fitted import Fitted
+from platewise.mixed.leave_out import LeaveOut
+from platewise.mixed.prediction import Progress
+from platewise.mixed.predictor import GroupChoice
 from platewise.report.fit import Fit
-from platewise.report.summary import Parameter, Summary
+from platewise.report.summary import Parameter, describe
 
 if TYPE_CHECKING:
     import xarray
+    from matplotlib.figure import Figure
 
-_FORMS = {"drawn": Drawn, "expanded": Expanded}
-_PREDICTOR_ARRAYS = ("kept", "aliases", "coefficients", "loadings", "to_orthonormal")
+# A draw of the groups' likelihoods costs a fit of all their effects.
+_ROW_DRAWS_FOR_GROUPS = 2e6
+_DRAWS_FOR_GROUPS = 128, 500
 
 
 class MixedFit(Fit):
-    """What `platewise.fit` returns for a formula, and what `platewise.load` reads."""
+    """What `platewise.fit` returns for a formula, and what `platewise.load` reads.
 
-    def __init__(
-        self,
-        summary: Summary,
-        draws: np.ndarray,
-        predictor: Predictor,
-        effects: Callable[[], Effects],
-    ) -> None:
-        self._summary, self._draws, self._predictor = summary, draws, predictor
-        # The effects cost more sweeps, so they wait until something needs them.
-        self._effects = functools.cache(effects)
+    Where `data` is optional it is the training table, which a fit keeps until it is saved if it has
+    at most 500,000 rows. `groups`, `scale` and `seed` always mean what they do in `predict`.
+    """
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.fitted, self._summary = fitted, fitted.summary
 
     def draws(self) -> pd.DataFrame:
         """Return equally weighted draws of the parameters, a column for each.
 
         They are of the posterior or, with `ml`, of the estimate's Gaussian approximation.
         """
-        return pd.DataFrame(self._draws.copy(), columns=pd.Index(list(self._summary.parameters)))
+        names = pd.Index(list(self._summary.parameters))
+        return pd.DataFrame(self.fitted.draws.copy(), columns=names)
 
-    def group_effects(self) -> pd.DataFrame:
+    def group_effects(self, factor: str | None = None) -> pd.DataFrame:
         """Return every group's deviations from the fixed effects, with their uncertainty.
 
-        There is a row for each group and effect. The columns are the grouping columns,
-        `effect`, `estimate`, `sd`, `lower` and `upper`.
+        There is a row for each group and effect. The columns are the grouping columns, `effect`,
+        `estimate`, `sd`, `lower` and `upper`. Several factors are stacked, and named in a first
+        column, `factor`, unless one is asked for.
         """
-        grouping, names = self._predictor.grouping, self._predictor.effect_names
-        labels = [np.repeat(each, len(names)) for each in grouping.labels()]
-        values = self._predictor.group_effects(self._effects())
-        frame = pd.DataFrame(dict(enumerate([*labels, names * len(grouping), *values.T])))
-        own = ["effect", *Parameter._fields]
-        frame.columns = [
-            f"{name}_group" if name in own else name for name in grouping.columns
-        ] + own
-        return frame
+        predictor, factors = self.fitted.predictor, list(self._summary.groups)
+        if not factors:
+            raise ModelError("The formula has no group term, so there are no group effects.")
+        if factor is not None:
+            require_choice("grouping factor", factor, factors)
+        own, frames = ["effect", *Parameter._fields], []
+        is_stacked = factor is None and len(factors) > 1
+        taken = own + ["factor"] * is_stacked
+        for j, (grouping, names) in enumerate(
+            zip(predictor.groupings, predictor.effect_names, strict=True)
+        ):
+            if factor in (None, grouping.name):
+                columns = {"factor": grouping.name} if is_stacked else {}
+                for name, labels in zip(grouping.columns, grouping.labels(), strict=True):
+                    columns |= {name + "_group" * (name in taken): np.repeat(labels, len(names))}
+                values = prediction.group_effects(predictor, self.fitted.effects()[j], j)
+                rest = zip(own, [names * len(grouping), *values.T], strict=True)
+                frames.append(pd.DataFrame(columns | dict(rest)))
+        frame = pd.concat(frames, ignore_index=True)
+        return frame.reindex(columns=[*frame.columns.drop(own), *own])
 
     def predict(
         self,
-        data: Any,
+        data: Any = None,
         *,
         groups: GroupChoice = "known",
+        scale: str = "response",
+        observation: bool = False,
         seed: int = 0,
-        progress: Callable[[str, int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> pd.DataFrame:
         """Return the `mean` of each row's expected response, and its `lower` and `upper` limits.
 
@@ -81,89 +90,186 @@ class MixedFit(Fit):
                 missing predictions.
             groups: With `known`, a group that the fit saw has its own effects, and any other
                 is averaged over the population. `new` treats every group as unseen, and `zero`
-                sets the effects to zero. Neither of those needs the grouping column.
+                sets the effects to zero. Neither of those needs the grouping columns.
+            scale: `response`, or `link` for the linear predictor.
+            observation: Give the limits of a new observation, and not of its expectation.
             seed: Seeds the draws of effects.
             progress: As for `platewise.fit`.
         """
         require_whole_number("seed", seed, least=0)
-        table = Table.read(data, self._predictor.formula.text)
-        values, unseen = self._predictor.predict(table, self._effects, groups, seed, progress)
-        index = data.index if isinstance(data, pd.DataFrame) else None
-        frame = pd.DataFrame(values, index, pd.Index(["mean", "lower", "upper"]))
+        fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
+        columns, unseen = prediction.predict(
+            fitted.predictor,
+            fitted.read(data),
+            fitted.effects,
+            groups=groups,
+            progress=progress,
+            **how,
+        )
+        frame = pd.DataFrame(columns, _index(data))
         frame.attrs["rows_in_unseen_groups"] = unseen
         return frame
 
+    def simulate(
+        self,
+        data: Any = None,
+        num_draws: int = 100,
+        *,
+        groups: GroupChoice = "known",
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Draw new responses. Each column is a whole data set, from one draw of the parameters."""
+        fitted = self.fitted
+        require_whole_number("num_draws", num_draws, least=1, most=fitted.predictor.num_draws)
+        require_whole_number("seed", seed, least=0)
+        table = fitted.read(data)
+        drawn = prediction.simulate(
+            fitted.predictor, table, fitted.effects, groups, num_draws, seed
+        )
+        return pd.DataFrame(drawn, _index(data))
+
+    def marginal_effects(
+        self,
+        predictors: str | Sequence[str] | None = None,
+        data: Any = None,
+        *,
+        groups: GroupChoice = "known",
+        scale: str = "response",
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Return each predictor's effect on the expected response, averaged over the rows.
+
+        That is a number's slope, or each level's difference from the first.
+        """
+        over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
+        if predictors is None:
+            predictors = list(dict.fromkeys(x for each in formula.variables for x in each.columns))
+        names = [predictors] if isinstance(predictors, str) else predictors
+        found = {(name, label): draws for name in names for label, draws in over.effects(name)}
+        index = pd.MultiIndex.from_tuples(list(found), names=["predictor", "change"])
+        return _described(found.values(), index)
+
+    def contrast(
+        self,
+        first: Mapping[str, Any],
+        second: Mapping[str, Any] | None = None,
+        data: Any = None,
+        *,
+        groups: GroupChoice = "known",
+        scale: str = "response",
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Set some predictors in every row, in two ways, and compare the mean expected responses.
+
+        Without `second`, the comparison is with the rows as they are.
+        """
+        if not all(isinstance(each, Mapping) for each in (first, second or {})):
+            raise ModelError("A contrast takes dictionaries of values, such as {'dose': 2}.")
+        over = self._averages(data, groups, scale, seed)
+        a, b = over.at(first), over.at(second or {})
+        return _described([a, b, a - b], ["first", "second", "difference"])
+
+    def icc(self) -> pd.DataFrame:
+        """Return each factor's intraclass correlation: its share of the variance of a row."""
+        signature = self.fitted.signature
+        if signature is None and self.fitted.predictor.family.support == "count":
+            raise ModelError("This needs the mean count, which the saved fit lacks. Fit it again.")
+        found = averages.intraclass(
+            self.fitted.predictor, signature.response[0] if signature else 0
+        )
+        return _described(found.values(), list(found))
+
+    def with_profile(self) -> "MixedFit":
+        """Return an `ml` or `reml` fit whose scales have limits from the profile likelihood."""
+        if self.fitted.profile is None:
+            raise ModelError("A profile needs an ml or reml fit, and not one that was loaded.")
+        old, note = self._summary, "The limits of scales are from the profile likelihood."
+        parameters, notes = (
+            old.parameters | self.fitted.profile(),
+            [*dict.fromkeys([*old.notes, note])],
+        )
+        summary = dataclasses.replace(old, parameters=parameters, notes=notes)
+        return MixedFit(self.fitted._replace(summary=summary))
+
+    def loo(self, unit: str = "rows", data: Any = None, *, seed: int = 0) -> LeaveOut:
+        """Score a posterior by leaving out one of its `rows`, or one of its `groups`, at a time.
+
+        Those are the groups of `independent_factor`, unless `unit` names another factor.
+        """
+        from platewise.mixed import pointwise
+
+        fitted, count = self.fitted, self.fitted.predictor.num_draws
+        if self._summary.aic is not None or fitted.is_prior:
+            raise ModelError("Leaving out needs a posterior. Compare maxima by their AIC.")
+        new = fitted.training_rows(data)
+        if unit != "rows":
+            count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))
+            unit = list(self._summary.groups)[
+                pointwise.independent_factor(fitted.predictor, new, unit)
+            ]
+        batches = pointwise.batches(fitted.predictor, new, fitted.effects, unit, count, seed)
+        return LeaveOut.of(unit, batches)
+
+    def independent_factor(self, data: Any = None) -> str:
+        """Name the factor with the most levels or, if that is nested, the outermost around it."""
+        from platewise.mixed import pointwise
+
+        new = self.fitted.training_rows(data)
+        return list(self._summary.groups)[
+            pointwise.independent_factor(self.fitted.predictor, new, "groups")
+        ]
+
+    def plot(
+        self, kind: str = "coefficients", data: Any = None, *, predictor: str | None = None
+    ) -> "Figure":
+        """Draw `coefficients`, `groups`, `check`, one `predictor`'s `effect`, or `convergence`."""
+        from platewise.mixed import plots
+
+        return plots.draw(self, kind, data, predictor)
+
     def to_arviz(
         self,
-        num_draws: int = 1000,
+        num_draws: int | None = None,
         *,
+        data: Any = None,
+        unit: str = "rows",
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         seed: int = 0,
     ) -> "xarray.DataTree":
         """Return joint draws of the parameters and the groups' effects, as one chain.
 
-        The `posterior` group has a variable for each row of the summary, and `group_effects`,
-        whose dimensions are the grouping factor and `effect`.
-
         Args:
-            num_draws: How many, at most 2,048.
+            num_draws: How many, at most 2,048. By default, 1,000.
+            data: The training table, for `log_likelihood`, `posterior_predictive` and
+                `observed_data`. A fit that holds up to 20,000 rows adds them by itself.
+            unit: What the `log_likelihood` is of, as for `loo`.
             coords: Other labels for some dimensions.
             dims: For some variables, a name for each axis of one draw.
             seed: Seeds the draws of effects.
         """
-        require_whole_number("num_draws", num_draws, least=1, most=NUM_DRAWS)
+        most = self.fitted.predictor.num_draws
+        num_draws = min(1000, most) if num_draws is None else num_draws
+        require_whole_number("num_draws", num_draws, least=1, most=most)
         require_whole_number("seed", seed, least=0)
-        predictor, effects, rng = self._predictor, self._effects(), np.random.default_rng(seed)
-        size, [factor] = len(predictor.effect_names), self._summary.groups
-        draws = np.empty((num_draws, len(predictor.grouping), size))
-        for group in range(len(predictor.grouping)):
-            # Given theta the groups are independent, so each needs noise of its own.
-            sampler = effects.sampler(rng.standard_normal((NUM_DRAWS, size)))
-            draws[:, group] = sampler(np.full(size, group), predictor.to_orthonormal).T[:num_draws]
-        columns = zip(self._summary.parameters, self._draws[:num_draws].T, strict=True)
-        variables = {name: arviz.Variable(column.copy(), {}) for name, column in columns}
-        factor = "effect_group" if factor == "effect" else factor
-        name = "group_effects" + "_" * ("group_effects" in variables)
-        variables[name] = arviz.Variable(draws, {0: factor, 1: "effect"})
-        levels = [":".join(each) for each in zip(*predictor.grouping.labels(), strict=True)]
-        labels = {factor: levels, "effect": predictor.effect_names}
-        return arviz.tree(self._summary, variables, labels, coords, dims)
+        return export.tree(self.fitted, num_draws, data, unit, coords, dims, seed)
 
     def save(self, path: PathLike) -> None:
         """Write the fit to one file, atomically. It holds no training rows."""
-        predictor, effects = self._predictor, self._effects()
-        [form] = (name for name, kind in _FORMS.items() if isinstance(effects, kind))
-        document = {
-            "kind": "mixed",
-            "summary": self._summary.to_dict(),
-            "state": predictor.state,
-            "effect_names": predictor.effect_names,
-            "effect_form": form,
-            "grouping_numeric": predictor.grouping.numeric,
-        }
-        arrays = {name: getattr(predictor, name) for name in _PREDICTOR_ARRAYS}
-        arrays |= {f"effects.{name}": array for name, array in vars(effects).items()}
-        # Millions of labels would not fit in the header.
-        labels = np.frombuffer(json.dumps(predictor.grouping.levels).encode(), np.uint8)
-        arrays |= {"grouping.levels": labels, "grouping.codes": predictor.grouping.codes}
-        archive.write(path, document, arrays | {"draws": self._draws})
+        storage.write(path, self.fitted)
+
+    def _averages(self, data: Any, groups: GroupChoice, scale: str, seed: int) -> Averages:
+        require_whole_number("seed", seed, least=0)
+        fitted = self.fitted
+        table = fitted.read(data)
+        return Averages(
+            fitted.predictor, table, fitted.effects, groups=groups, scale=scale, seed=seed
+        )
 
 
-def restored(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MixedFit:
-    """Rebuild what `MixedFit.save` wrote. Its formula is checked like any other."""
-    summary = Summary.from_dict(document["summary"])
-    formula = parse(summary.model["formula"])
-    levels = json.loads(arrays["grouping.levels"].tobytes())
-    numeric, codes = document["grouping_numeric"], arrays["grouping.codes"]
-    predictor = Predictor(
-        formula=formula,
-        family=families.named(summary.model["family"]),
-        state=document["state"],
-        grouping=Grouping(formula.grouping, levels, numeric, codes),
-        effect_names=document["effect_names"],
-        **{name: arrays[name] for name in _PREDICTOR_ARRAYS},
-    )
-    form = _FORMS[document["effect_form"]]
-    effects = form(*(arrays[f"effects.{field.name}"] for field in dataclasses.fields(form)))
-    return MixedFit(summary, arrays["draws"], predictor, lambda: effects)
+def _index(data: Any) -> pd.Index | None:
+    return data.index if isinstance(data, pd.DataFrame) else None
+
+
+def _described(draws: Iterable[np.ndarray], index: Any) -> pd.DataFrame:
+    return pd.DataFrame(list(map(describe, draws)), index, pd.Index(Parameter._fields))

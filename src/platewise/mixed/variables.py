@@ -1,4 +1,4 @@
-"""The values of a term's variables: numbers, factors and polynomials."""
+"""The values of a term's variables: numbers, factors, polynomials and splines."""
 
 import ast
 from typing import Any
@@ -10,10 +10,10 @@ from formulaic.transforms import contrasts
 from platewise.errors import DataError, FormulaError, listed, nearest
 from platewise.io import labels
 from platewise.io.table import Labels, Table
-from platewise.mixed import expressions
-from platewise.mixed.expressions import FACTOR_CALLS, Expression, State
+from platewise.mixed import expressions, splines
+from platewise.mixed.expressions import BASES, FACTOR_CALLS, Expression, State
 
-_MOST_DEGREE = 20
+_MOST_DEGREE, _MOST_COLUMNS = 20, 100
 # This leads every level that formulaic sees, since it drops the columns of names like `__a`.
 _LEVEL_MARK = "\x01"
 
@@ -24,12 +24,15 @@ def plain_name(column: str) -> str:
 
 
 def options(expression: Expression) -> dict[str, Any]:
-    """Read the options of `poly` and `C`, which are constants and are never evaluated."""
+    """Read the options of a basis or of `C`, which are constants and are never evaluated."""
     if expression.call == "poly":
-        match expression.option(1, "degree"):
-            case ast.Constant(int(degree)) if 1 <= degree <= _MOST_DEGREE:
-                return {"degree": degree}
-        raise FormulaError(f"{expression.text} needs a degree from 1 to {_MOST_DEGREE}.")
+        return {"degree": _whole(expression, "degree", range(1, _MOST_DEGREE + 1))}
+    if expression.call == "ns":
+        return {"df": _whole(expression, "df", range(1, _MOST_COLUMNS + 1)), "degree": 3}
+    if expression.call == "bs":
+        degree = _whole(expression, "degree", range(1, 6), 3)
+        df = _whole(expression, "df", range(degree, _MOST_COLUMNS + 1), degree)
+        return {"df": df, "degree": degree}
     if expression.call not in FACTOR_CALLS:
         return {}
     found: dict[str, Any] = {}
@@ -55,6 +58,15 @@ def options(expression: Expression) -> dict[str, Any]:
     return found
 
 
+def _whole(expression: Expression, name: str, allowed: range, default: int | None = None) -> int:
+    match expression.option(BASES[str(expression.call)].index(name) + 1, name):
+        case ast.Constant(int(value)) if value in allowed:
+            return value
+        case None if default is not None:
+            return default
+    raise FormulaError(f"{expression.text} needs a {name} from {allowed[0]} to {allowed[-1]}.")
+
+
 def is_factor(expression: Expression, table: Table) -> bool:
     """Decide, from the training rows, whether an expression is a factor."""
     if isinstance(expression.node, ast.Name):
@@ -72,7 +84,7 @@ def is_boolean(expression: Expression, table: Table) -> bool:
 
 def factor(expression: Expression, table: Table, state: State) -> Labels:
     """Return a factor's labels, in the order that its `levels` option gives, if any."""
-    inner = expression.argument(0) if expression.call else expression
+    inner = expression.argument(0) if expression.call in FACTOR_CALLS else expression
     if isinstance(inner.node, ast.Name):
         return table.labels(inner.node.id)
     values, codes = np.unique(expressions.numbers(inner, table, state), return_inverse=True)
@@ -114,6 +126,8 @@ def values(expression: Expression, table: Table, state: State) -> Any:
         return _encodable(expression, codes(expression, table, state), state)
     if expression.call == "poly":
         return _polynomial(expression, table, state)
+    if expression.call in BASES:
+        return _spline(expression, table, state)
     numbers = expressions.numbers(expression, table, state)
     if "boolean" not in state.get(expression.text, {}):
         return numbers
@@ -138,6 +152,15 @@ def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
         coding = contrasts.TreatmentContrasts(base=marked[index])
     series = pd.Series(pd.Categorical.from_codes(codes, marked))
     return contrasts.C(series, coding, levels=marked)
+
+
+def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
+    x = expressions.numbers(expression.argument(0), table, state)
+    chosen = options(expression) | {"natural": expression.call == "ns"}
+    if expression.text not in state:
+        state[expression.text] = splines.learn(x, expression.text, **chosen)
+    del chosen["df"]
+    return dict(enumerate(splines.basis(x, state[expression.text]["knots"], **chosen).T, 1))
 
 
 def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:

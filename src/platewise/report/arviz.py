@@ -11,6 +11,7 @@ from platewise.report.summary import Summary
 if TYPE_CHECKING:
     import xarray
 
+OBSERVED = "observed_data"
 _SAMPLE_DIMS = ("chain", "draw")
 
 
@@ -23,24 +24,27 @@ class Variable(NamedTuple):
 
 def tree(
     summary: Summary,
-    variables: dict[str, Variable],
+    groups: dict[str, dict[str, Variable]],
     labels: Mapping[str, Any],
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
 ) -> "xarray.DataTree":
     """Build the tree. The user's `coords` and `dims` override `labels` and the variables' own.
 
-    The draws are one chain. Cut into several, they would give an R-hat that means nothing.
+    The draws are one chain. Cut into several, they would give an R-hat that means nothing. The
+    `OBSERVED` group's variables have one draw.
     """
     import xarray
 
     coords, dims = coords or {}, dims or {}
+    every = [(group, *each) for group, own in groups.items() for each in own.items()]
+    variables = dict.fromkeys(name for _, name, _ in every)
     for name in dims.keys() - variables.keys():
         raise ModelError(f"dims names {name!r}, which is no variable. {nearest(name, variables)}")
-    axes = {name: _axes(name, variable, dims.get(name)) for name, variable in variables.items()}
+    axes = {(group, name): _axes(name, x, dims.get(name)) for group, name, x in every}
     sizes: dict[str, int] = {}
-    for name, variable in variables.items():
-        for dim, size in zip(axes[name], variable.draws.shape[1:], strict=True):
+    for group, name, variable in every:
+        for dim, size in zip(axes[group, name], variable.draws.shape[1:], strict=True):
             if sizes.setdefault(dim, size) != size:
                 raise ModelError(
                     f"The dimension {dim!r} has {size} entries in {name!r}, but {sizes[dim]} in "
@@ -60,23 +64,23 @@ def tree(
     def as_dim(name: str) -> str:
         return _without_slash(name) + "_dim" * (name in variables or name in _SAMPLE_DIMS)
 
-    num_draws = len(next(iter(variables.values())).draws)
-    known = {**labels, **coords}
-    posterior = xarray.Dataset(
-        {
-            as_variable(name): ((*_SAMPLE_DIMS, *map(as_dim, axes[name])), variable.draws[None])
-            for name, variable in variables.items()
-        },
-        {"chain": [0], "draw": np.arange(num_draws)}
-        | {as_dim(dim): np.asarray(known.get(dim, range(size))) for dim, size in sizes.items()},
-        {
-            "inference_library": "platewise",
-            "inference": summary.inference,
-            "verdict": summary.verdict,
-            "sample_dims": list(_SAMPLE_DIMS),
-        },
-    )
-    return xarray.DataTree.from_dict({"posterior": posterior})
+    def dataset(group: str) -> xarray.Dataset:
+        own, known = groups[group], {**labels, **coords}
+        draws = np.arange(len(next(iter(own.values())).draws))
+        used = {dim: known.get(dim, range(sizes[dim])) for x in own for dim in axes[group, x]}
+        found = xarray.Dataset(
+            {
+                as_variable(name): ((*_SAMPLE_DIMS, *map(as_dim, axes[group, name])), x.draws[None])
+                for name, x in own.items()
+            },
+            {"chain": [0], "draw": draws} | {as_dim(dim): np.asarray(x) for dim, x in used.items()},
+            {"inference_library": "platewise", "inference": summary.inference},
+        ).assign_attrs(verdict=summary.verdict)
+        if group == OBSERVED:
+            return found.squeeze(_SAMPLE_DIMS, drop=True).assign_attrs(sample_dims=[])
+        return found.assign_attrs(sample_dims=list(_SAMPLE_DIMS))
+
+    return xarray.DataTree.from_dict({group: dataset(group) for group in groups})
 
 
 def _axes(name: str, variable: Variable, given: Sequence[str] | None) -> list[str]:

@@ -17,6 +17,7 @@ INTERVAL = (0.025, 0.975)
 
 _TIERS = {
     "maximum": "maximum likelihood",
+    "prior": "the prior alone",
     "variational": "posterior from the bound, uncorrected",
     "mode": "posterior: the Gaussian at its mode, uncorrected",
     "gaussian": "posterior: Gaussian, confirmed by probes",
@@ -25,7 +26,13 @@ _TIERS = {
     "mcmc": "posterior: corrected by MCMC",
     "joint": "posterior: MCMC on the global and the local parameters",
 }
-_MEASURES = {"log_likelihood": "Log-likelihood", "log_evidence": "Log evidence", "bound": "Bound"}
+_MEASURES = {
+    "log_likelihood": "Log-likelihood",
+    "restricted_log_likelihood": "Restricted log-likelihood",
+    "log_evidence": "Log evidence",
+    "bound": "Bound",
+}
+_MODEL_KEYS = "formula", "family", "link", "dispersion", "zero_inflation", "weights"
 
 
 class Parameter(NamedTuple):
@@ -45,6 +52,11 @@ def describe(draws: np.ndarray) -> Parameter:
 def printable(text: str) -> str:
     """Escape control characters, which a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def plot_text(text: str) -> str:
+    """Escape what Matplotlib would typeset as mathematics."""
+    return printable(text).replace("$", r"\$")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,6 +81,12 @@ class Summary:
     def verdict(self) -> Verdict:
         return verdict(self.problems)
 
+    @property
+    def aic(self) -> float | None:
+        """Akaike's information criterion, for a maximum."""
+        is_maximum = self.measure.endswith("log_likelihood")
+        return 2 * (len(self.parameters) - self.value) if is_maximum else None
+
     def to_frame(self) -> "pd.DataFrame":
         """Return `estimate`, `sd`, `lower` and `upper`, with a row for each parameter."""
         import pandas as pd
@@ -85,6 +103,7 @@ class Summary:
                 "verdict": self.verdict,
                 "problems": self.problems,
                 self.measure: self.value,
+                **({} if self.aic is None else {"aic": self.aic}),
                 **{name: getattr(self, name) for name in _PLAIN_FIELDS},
                 "parameters": self.parameters,
             }
@@ -97,7 +116,7 @@ class Summary:
         plain = {name: content[name] for name in _PLAIN_FIELDS}
         plain["monte_carlo_error"] = _number(plain["monte_carlo_error"])
         return Summary(
-            model={key: content[key] for key in ("formula", "family") if key in content},
+            model={key: content[key] for key in _MODEL_KEYS if key in content},
             rows=content["rows"],
             groups=content["groups"],
             parameters={
@@ -135,12 +154,14 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{inner}</div>'
 
     def _opening(self) -> list[str]:
-        counts = ", ".join(f"{count:,} levels of {name}" for name, count in self.groups.items())
-        return [
-            *(f"{key.capitalize() + ':':<9}{value}" for key, value in self.model.items()),
-            f"Data:    {self.rows:,} rows, {counts}",
-            f"Fit:     {_TIERS[self.inference]}",
-        ]
+        counts = (f"{count:,} levels of {name}" for name, count in self.groups.items())
+        lines = self.model | {"data": ", ".join([f"{self.rows:,} rows", *counts])}
+        lines["fit"] = (
+            "restricted " * self.measure.startswith("restricted") + _TIERS[self.inference]
+        )
+        titles = [key.capitalize().replace("_", " ") + ":" for key in lines]
+        width = max(8, *map(len, titles))
+        return [f"{title:<{width}} {x}" for title, x in zip(titles, lines.values(), strict=True)]
 
     def _cells(self) -> list[list[str]]:
         spread = "std. error" if self.inference == "maximum" else "sd"
@@ -152,7 +173,9 @@ class Summary:
         lines = ["Priors:", *lines] if lines else []
         lines += [f"Note: {note}" for note in self.notes]
         error = f"Monte Carlo error {self.monte_carlo_error:.3f}"
-        lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
+        if self.inference != "prior":
+            lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
+        lines += [] if self.aic is None else [f"AIC: {self.aic:.2f}"]
         lines += [f"Verdict: {self.verdict}"]
         return lines + [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
 

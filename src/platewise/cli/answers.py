@@ -1,0 +1,161 @@
+"""The commands that put questions to a saved mixed model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from platewise import api
+from platewise.cli import cache, options, outputs
+from platewise.cli.options import Data, Json, Saved, Seed
+from platewise.cli.progress import progress_bar
+from platewise.errors import FileError
+from platewise.io import files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from platewise.mixed.result import MixedFit
+
+Table = Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")]
+Groups = Annotated[
+    str,
+    typer.Option(help="known: use the fitted groups. new: treat all as unseen. zero: no effects."),
+]
+Scale = Annotated[str, typer.Option(help="response, or link.")]
+
+
+def predict(
+    saved: Saved,
+    data: Data,
+    out: Table = None,
+    groups: Groups = "known",
+    scale: Scale = "response",
+    observation: Annotated[
+        bool, typer.Option("--observation", help="Give the limits of a new observation.")
+    ] = False,
+    seed: Seed = 0,
+) -> None:
+    """Print each row's expected response as CSV: mean, lower, upper."""
+    _check_table(out, saved, data)
+    fit = _load(saved)
+    how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
+    with progress_bar() as progress:
+        predictions = fit.predict(data, seed=seed, progress=progress, **how)
+    if unseen := predictions.attrs["rows_in_unseen_groups"]:
+        print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
+    _write(predictions, out)
+
+
+def simulate(
+    saved: Saved,
+    data: Data,
+    draws: Annotated[int, typer.Option(help="The number of data sets.")] = 100,
+    out: Table = None,
+    groups: Groups = "known",
+    seed: Seed = 0,
+) -> None:
+    """Print new responses as CSV, a column for each data set."""
+    _check_table(out, saved, data)
+    how: dict[str, Any] = {"groups": groups, "seed": seed}
+    _write(_load(saved).simulate(data, draws, **how), out)
+
+
+def effects(
+    saved: Saved,
+    data: Data,
+    predictor: Annotated[list[str] | None, typer.Option(help="By default, all of them.")] = None,
+    groups: Groups = "known",
+    scale: Scale = "response",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Print each predictor's effect on the expected response, averaged over the rows."""
+    how: dict[str, Any] = {"groups": groups, "scale": scale, "seed": seed}
+    _show(_load(saved).marginal_effects(predictor, data, **how).reset_index(), as_json)
+
+
+def groups(
+    saved: Saved,
+    icc: Annotated[
+        bool, typer.Option("--icc", help="Print intraclass correlations instead.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Print every group's effects."""
+    fit = _load(saved)
+    _show(fit.icc().reset_index(names="factor") if icc else fit.group_effects(), as_json)
+
+
+def compare(
+    saved: Annotated[list[Path], typer.Argument(metavar="FIT...", help="Two or more saved fits.")],
+    data: Annotated[
+        Path | None, typer.Option(help="For posteriors: the table they fitted.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare posteriors by cross-validation and evidence, or maxima by AIC and tests."""
+    cache.enable()
+    from platewise.mixed import comparison
+
+    table = comparison.compare({str(path): _load(path) for path in saved}, data)
+    _show(table.reset_index(names="fit"), as_json)
+
+
+def plot(
+    saved: Saved,
+    out: Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")],
+    data: Annotated[
+        Path | None, typer.Argument(metavar="[DATA]", help="For check and effect: a table.")
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            help="coefficients, groups, check, effect or convergence. By default, effect with a "
+            "predictor, check with DATA, and otherwise coefficients."
+        ),
+    ] = None,
+    predictor: Annotated[str | None, typer.Option(help="The one whose effect to draw.")] = None,
+) -> None:
+    """Draw a saved fit."""
+    outputs.check(out, outputs.PICTURES, saved, data)
+    kind = kind or ("effect" if predictor else "check" if data else "coefficients")
+    outputs.draw(_load(saved).plot(kind, data, predictor=predictor), out)
+
+
+COMMANDS = predict, simulate, effects, groups, compare, plot
+
+
+def _load(saved: Path) -> "MixedFit":
+    fit = api.load(saved)
+    from platewise.mixed.result import MixedFit
+
+    if not isinstance(fit, MixedFit):
+        raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
+    options.warn_of_verdict(fit)
+    return fit
+
+
+def _check_table(out: Path | None, *inputs: Path) -> None:
+    from platewise.io import sources
+
+    if out is not None:
+        sources.check_table_name(out)
+        files.check_output(out, *inputs)
+
+
+def _write(frame: "pd.DataFrame", out: Path | None) -> None:
+    from platewise.io import sources
+
+    sources.write_table({str(name): x for name, x in frame.items()}, out or sys.stdout.buffer)
+
+
+def _show(frame: "pd.DataFrame", as_json: bool) -> None:
+    from platewise.report.summary import json_ready, printable
+
+    if as_json:
+        print(json.dumps(json_ready({"rows": frame.to_dict("records")}), indent=2))
+    else:
+        print(printable(frame.to_string(index=False, na_rep="", float_format="{:.6g}".format)))

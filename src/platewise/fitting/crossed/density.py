@@ -1,0 +1,140 @@
+"""The log density of theta with all the effects integrated out, as a `Surface`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from platewise.fitting.crossed.propagation import Approximation, Propagation, Start
+from platewise.fitting.marginal import CHEAP_ROWS, Particles, Positions, Progress, Sweep, Vector
+from platewise.fitting.threads import in_parallel
+from platewise.model.crossed import Theta
+
+# In standard deviations. Further out the remainder was not measured, and is taken to level off.
+_REACH = 8.0
+
+
+class Ridge(NamedTuple):
+    """The remainder near `origin`, as a parabola in the one direction in which it changes."""
+
+    origin: Vector
+    direction: Vector
+    value: float = 0.0
+    slope: float = 0.0
+    curvature: float = 0.0
+
+    def __call__(self, position: Vector) -> tuple[float, Vector]:
+        share = math.tanh((position - self.origin) @ self.direction / _REACH)
+        distance = _REACH * share
+        value = self.value + distance * (self.slope + self.curvature * distance / 2)
+        return value, (self.slope + self.curvature * distance) * (1 - share**2) * self.direction
+
+
+@dataclasses.dataclass(frozen=True)
+class Density:
+    """It has no noise, so it ignores particles. Its views share `starts`, which `settle` changes.
+
+    Attributes:
+        for_theta: As `Programs.for_theta`.
+        restricted: Whether the fixed effects are integrated out too, under a flat prior. The
+            response must then be Gaussian, and their part of theta only finds their mode.
+    """
+
+    propagation: Propagation
+    for_theta: Callable[[Vector], jax.Array]
+    ridge: Ridge
+    restricted: bool
+    progress: Progress | None
+    starts: dict[int, Start] = dataclasses.field(default_factory=dict)
+    stage: str = ""
+    # Its values are about as exact as those of rows in single precision.
+    dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(np.float32))
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.propagation.model.fixed)
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.num_rows + self.propagation.pattern.num_shared**2 / 10 <= CHEAP_ROWS
+
+    def during(self, stage: str) -> "Density":
+        return dataclasses.replace(self, stage=stage)
+
+    def settle(self, sweep: Sweep) -> None:
+        self.starts.update(sweep.modes)
+
+    def theta(self, position: Vector) -> tuple[np.ndarray, Theta]:
+        """Return the output of `for_theta`, and the parameters in it."""
+        with jax.enable_x64():
+            table = np.asarray(self.for_theta(position))
+        size, width = self.propagation.model.fixed.shape[1], len(self.propagation.columns)
+        fixed, loadings, extras = np.split(table[1:, 0], [size, size + width**2])
+        return table, Theta(fixed, loadings.reshape(width, width), extras)
+
+    def approximate(self, position: Vector) -> tuple[np.ndarray, Approximation | None]:
+        """Return the output of `for_theta`, and the Gaussian if it could be found."""
+        table, theta = self.theta(position)
+        found = self.propagation.approximate(theta, self.starts.get(0))
+        return table, found if found is not None and found.converged else None
+
+    def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
+        self._report(0, 1)
+        return self._sweep(position, gradient)
+
+    def evaluate(
+        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
+    ) -> tuple[np.ndarray, Positions]:
+        def run(position: Vector) -> tuple[float, Vector]:
+            return self._sweep(position, gradient)[1:3]
+
+        values, slopes = zip(*self.over(run, positions), strict=True)
+        return np.array(values), np.array(slopes)
+
+    def over(self, function: Callable[[Vector], object], positions: Positions) -> list:
+        """Map over positions. Small arrays hold the interpreter, so threads would only wait."""
+        found = []
+        for each in (map if self.is_cheap else in_parallel)(function, list(positions)):
+            found.append(each)
+            self._report(len(found), len(positions))
+        return found
+
+    def _report(self, done: int, total: int) -> None:
+        if self.progress is not None:
+            self.progress(self.stage, done, total)
+
+    def _sweep(self, position: Vector, gradient: bool) -> Sweep:
+        (table, at), none = self.approximate(position), np.empty(0)
+        failed = Sweep(position, -np.inf, 0 * position, none, 0, none, none, {})
+        if at is None:
+            return failed
+        value, slope = self.ridge(position)
+        value, slope = value + table[0, 0] + at.value, slope + table[0, 1:]
+        if self.restricted:
+            at, log_volume = _without_fixed(self.propagation, at)
+            value += log_volume
+        if gradient:
+            slope += (
+                np.concatenate(list(map(np.ravel, self.propagation.gradient(at)))) @ table[1:, 1:]
+            )
+        if not np.isfinite([value, *slope]).all():
+            return failed
+        return failed._replace(value=float(value), gradient=slope, modes={0: at.following})
+
+
+def _without_fixed(propagation: Propagation, at: Approximation) -> tuple[Approximation, float]:
+    """Add the fixed effects' uncertainty to the Gaussian, and return their log volume."""
+    x, gaussian, precision = propagation.model.fixed, at.gaussian, at.sites.precision
+    if not x.size:
+        return at, 0.0
+    absorbed = gaussian.solve(np.column_stack([gaussian.gather(precision * each) for each in x.T]))
+    rest = x - gaussian.spread(absorbed)
+    root = np.linalg.inv(np.linalg.cholesky(rest.T * precision @ rest + absorbed.T @ absorbed))
+    absorbed, rest = absorbed @ root.T, rest @ root.T
+    with_eta = at.with_eta - np.einsum("enp,np->en", absorbed[propagation.pattern.index], rest)
+    sd = np.sqrt(at.sd**2 + np.sum(rest**2, axis=1))
+    log_volume = np.log(np.diag(root)).sum() + len(root) / 2 * math.log(2 * math.pi)
+    return at._replace(sd=sd, with_eta=with_eta), float(log_volume)

@@ -1,0 +1,175 @@
+"""Find the peak, add the remainder that is measured there, and correct the Gaussian around it."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from platewise.errors import ModelError
+from platewise.fitting import by_sweeps, correction, newton, peak, programs
+from platewise.fitting.crossed import remainder
+from platewise.fitting.crossed.density import Density, Ridge
+from platewise.fitting.crossed.propagation import Propagation
+from platewise.fitting.marginal import Particles, Positions, Progress, Sweep, Vector
+from platewise.fitting.newton import Curvature
+from platewise.fitting.peak import Effort, Peak, Value
+from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.verdict import Problem, graded
+from platewise.local.importance import BLOCK
+from platewise.model.crossed import Crossed, Globals
+
+_UNUSED = Particles(BLOCK, 0)
+_MOST_ROUNDS = 6
+# These are in standard deviations of theta.
+_DIFFERENCE, _NEGLIGIBLE, _STEADY = 0.25, 0.05, 0.5
+_RECHECKED = 8
+_FREE_WORK = 5e5
+_SIMPLIFY = "Drop or merge the levels that have very few rows, or simplify the model."
+
+
+class _Measured(NamedTuple):
+    """The remainder, its error, how far that error moves theta, and how far its series does."""
+
+    ridge: Ridge
+    error: float = 0.0
+    noise: float = 0.0
+    series_move: float = 0.0
+    particles: Particles = _UNUSED
+
+
+@jax.enable_x64()
+@threadpool_limits.wrap(1, "blas")
+def fit(
+    model: Crossed, of_theta: Globals, *, restricted: bool, seed: int, progress: Progress | None
+) -> Result:
+    """Return the posterior or, if theta has no prior, the maximum."""
+    rng, first = np.random.default_rng(seed), of_theta.starts[0]
+    for_theta = programs.compile_for_theta(of_theta.density, first)
+    plain = Density(Propagation(model), for_theta, Ridge(first, 0 * first), restricted, progress)
+    ml = of_theta.density.prior is None
+    tops = by_sweeps.contenders([_peak(plain, start) for start in of_theta.starts], ml=ml)
+    return by_sweeps.greatest([_finish(rng, plain, top, ml=ml) for top in tops])
+
+
+def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Peak:
+    target = target.during("Finding the peak")
+    here = target.sweep(start, _UNUSED)
+    if here.value == -np.inf:
+        raise ModelError(f"The likelihood cannot be computed where the search starts. {_SIMPLIFY}")
+    target.settle(here)
+    if guess is None:
+        rough = Curvature(np.eye(len(start)) / math.sqrt(target.propagation.pattern.groups))
+        guess = newton.curvature(target, start, _UNUSED, rough, attempts=1)
+
+    def remeasure(here: Sweep, guess: Curvature) -> Curvature:
+        return newton.curvature(target, here.position, _UNUSED, guess)
+
+    tolerance = peak.tolerance_for(target)
+    here, guess = peak.climb(target, here, guess, _UNUSED, Effort(), tolerance, remeasure)
+    return Peak(here.position, guess, _UNUSED, peak.unconverged(here, guess), here)
+
+
+def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -> Result:
+    target.settle(top.last)
+    measured, move = _Measured(target.ridge), 0.0
+    for _ in range(0 if target.propagation.model.is_gaussian else _MOST_ROUNDS):
+        measured = _measure(rng, target, top)
+        change = measured.ridge(top.position)[1] - target.ridge(top.position)[1]
+        target = dataclasses.replace(target, ridge=measured.ridge)
+        if (move := top.curvature.distance(change)) > _NEGLIGIBLE:
+            top = _peak(target, top.position, top.curvature)
+        else:
+            top = top._replace(position=top.position + top.curvature.step(change))
+        if move < _STEADY:
+            break
+    last = target.sweep(top.position, _UNUSED, gradient=False)
+    height = Value(last.value, measured.error, math.inf)
+    # Every sweep is a factorisation, so even a small theta is worth a surrogate.
+    effort = Effort(most_without_surrogate=0)
+    found = correction.conclude(rng, target, top, height, effort, ml=ml)
+
+    cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
+    problems = graded(move, _STEADY, 2 * _STEADY, cause, _SIMPLIFY)
+    cause = f"The Monte Carlo error of the estimate is {measured.noise:.2g} sd."
+    problems += graded(measured.noise, 0.2, 0.5, cause, _SIMPLIFY)
+    cause = (
+        "More than one factor has levels with very little data, and the series that allows for "
+        f"that moves the estimate by {measured.series_move:.2g} sd."
+    )
+    problems += graded(measured.series_move, 0.5, 1.5, cause, _SIMPLIFY)
+    if not ml and measured.ridge.slope > _NEGLIGIBLE:
+        problems += _check_ridge(target, found.draws[:_RECHECKED], measured.particles)
+    own = {"remainder": measured.ridge.value, "series_move": measured.series_move}
+    return Result(
+        None,
+        top.position if ml else found.draws.mean(axis=0),
+        top.curvature,
+        found.draws,
+        None,
+        "log_likelihood" if ml else "log_evidence",
+        found.value,
+        found.error,
+        found.tier,
+        diagnostics=own | found.diagnostics,
+        problems=problems + found.problems,
+        sweeps=Sweeps(target, _UNUSED),
+    )
+
+
+def _remainders(target: Density, particles: Particles, position: Vector) -> np.ndarray:
+    """Return two estimates of the part within groups, its variance, and the part between them."""
+    at, propagation = target.approximate(position)[1], target.propagation
+    if at is None:
+        return np.full(4, np.nan)
+    sets = particles, particles._replace(seed=particles.seed ^ 1)
+    first, second = (remainder.within_groups(propagation, at, each) for each in sets)
+    between = remainder.between_groups(propagation, at).sum()
+    return np.array([first.sum(), second.sum(), np.sum((first - second) ** 2) / 4, between])
+
+
+def _totals(target: Density, particles: Particles, positions: Positions) -> np.ndarray:
+    found = target.over(functools.partial(_remainders, target, particles), positions)
+    return np.array(found) @ [0.5, 0.5, 0, 1]
+
+
+def _measure(rng: np.random.Generator, target: Density, top: Peak) -> _Measured:
+    """Take differences of the remainder, with more particles until two sets agree on them."""
+    target, root = target.during("Correcting for short groups"), top.curvature.root
+    lengths = _DIFFERENCE / np.maximum(np.abs(root).max(axis=0), 1)
+    points = top.position + np.vstack([0 * lengths, (root * lengths).T])
+    count = BLOCK << int(np.clip(math.log2(_FREE_WORK / BLOCK / target.num_rows), 0, 4))
+    while True:
+        particles = peak.fresh(rng, count)
+        found = np.array(target.over(functools.partial(_remainders, target, particles), points))
+        if not np.isfinite(found).all():
+            return _Measured(target.ridge, math.inf, math.inf)
+        first, second, _, between = (found[1:] - found[0]).T / lengths
+        noise = float(np.linalg.norm(first - second)) / 2
+        if noise <= _NEGLIGIBLE or not Effort(particles=4096).allows(4 * count, target):
+            break
+        count *= 4
+    gradient = (first + second) / 2 + between
+    slope, value = float(np.linalg.norm(gradient)), float(found[0] @ [0.5, 0.5, 0, 1])
+    axis = gradient / (slope or 1)
+    ridge = Ridge(top.position, np.linalg.solve(root.T, axis), value, slope)
+    if slope > _NEGLIGIBLE:
+        length = 1 / max(np.abs(root @ axis).max(), 1)
+        ends = top.position + np.outer([-length, length], root @ axis)
+        back, ahead = (_totals(target, particles, ends) - value) / length
+        ridge = ridge._replace(slope=(ahead - back) / 2, curvature=(ahead + back) / length)
+        if not math.isfinite(ridge.curvature):
+            return _Measured(target.ridge, math.inf, math.inf)
+    series_move = float(np.linalg.norm(between))
+    return _Measured(ridge, math.sqrt(found[0, 2]), noise, series_move, particles)
+
+
+def _check_ridge(target: Density, draws: Positions, particles: Particles) -> list[Problem]:
+    target = target.during("Checking with fresh draws")
+    errors = _totals(target, particles, draws) - [target.ridge(each)[0] for each in draws]
+    spread = float(errors.std(ddof=1))
+    cause = f"Over the posterior, the correction for short groups is off by {spread:.2g}."
+    return graded(spread, 0.2, 0.5, cause, _SIMPLIFY)

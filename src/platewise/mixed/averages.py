@@ -1,0 +1,115 @@
+"""Averages of the expected response over a table: marginal effects, contrasts and curves."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from platewise.errors import DataError, ModelError, nearest, require_choice
+from platewise.fitting.threads import in_parallel
+from platewise.io.table import Table
+from platewise.mixed import expressions, prediction
+from platewise.mixed.prediction import Known
+from platewise.mixed.predictor import GroupChoice, Predictor
+from platewise.montecarlo.streams import stream
+
+_WORK, _FEWEST_DRAWS = 2e7, 256
+_STEP = 1e-6
+
+
+class Averages:
+    """Draws of the mean over a table's rows. All of them share their draws of the effects."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        table: Table,
+        known: Known,
+        *,
+        groups: GroupChoice,
+        scale: str,
+        seed: int,
+    ) -> None:
+        require_choice("scale", scale, ("response", "link"))
+        if (new := predictor.rows(table, groups)) is None:
+            raise DataError("No row of the table has every column that a prediction needs.")
+        self._predictor, self.table, self._scale = predictor, new.table, scale
+        self._groups: GroupChoice = groups
+        count = max(int(_WORK / len(new.table)), _FEWEST_DRAWS)
+        self._count = min(count - count % 2, predictor.num_draws)
+        self._known = prediction.joint_samplers(
+            stream(seed, "joint effects"), new, known, self._count
+        )
+
+    def at(self, values: Mapping[str, Any]) -> np.ndarray:
+        """Average with some predictors set to the same value in every row, or to an array."""
+        predictor, table = self._predictor, self.table
+        for name, value in values.items():
+            self._require_predictor(name)
+            table = table.assigned(name, value)
+        new = predictor.rows(table, self._groups)
+        if new is None or len(new.table) < len(table):
+            raise DataError("A predictor cannot be set to a missing value.")
+
+        @np.errstate(over="ignore")
+        def total(rows: np.ndarray) -> np.ndarray:
+            drawing = predictor.draw(new, rows, self._known, self._count)
+            if self._scale == "link":
+                return drawing.eta.sum(axis=0)
+            return prediction.population_mean(predictor, drawing).sum(axis=0)
+
+        return np.sum([*in_parallel(total, list(new.batches(self._count)))], axis=0) / len(table)
+
+    def levels(self, name: str) -> list[Any] | None:
+        """Return the values of a predictor that is a factor or has only two, or else None."""
+        self._require_predictor(name)
+        state = self._predictor.state
+        for variable in self._predictor.formula.variables:
+            inner = variable.argument(0) if variable.call in expressions.FACTOR_CALLS else variable
+            learned = state.get(variable.text, {})
+            if isinstance(inner.node, ast.Name) and inner.node.id == name and "levels" in learned:
+                numeric = learned["numeric"]
+                return [ast.literal_eval(x) if numeric else x for x in learned["levels"]]
+        if self.table.is_boolean(name):
+            return [False, True]
+        if any(key.startswith(f"{name} has ") for key in state):
+            return self.table.labels(name).levels
+        return [0, 1] if np.unique(self.table.numbers(name)).tolist() == [0, 1] else None
+
+    def effects(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each level's difference from the first, or else the slope."""
+        if (levels := self.levels(name)) is not None:
+            first = self.at({name: levels[0]})
+            yield from ((f"{x} - {levels[0]}", self.at({name: x}) - first) for x in levels[1:])
+            return
+        values, has_steps = self.table.numbers(name), self._has_steps(name)
+        step = 1 if has_steps else _STEP * (values.std() + 1e-3 * np.abs(values).max() or 1)
+        change = self.at({name: values + step}) - self.at({name: values})
+        yield "+1" if has_steps else "slope", change / step
+
+    def _has_steps(self, name: str) -> bool:
+        """Tell whether a number enters through a comparison, and so has no slope."""
+        nodes = (node for each in self._predictor.formula.variables for node in ast.walk(each.node))
+        inside = (x for node in nodes if isinstance(node, ast.Compare) for x in ast.walk(node))
+        return any(isinstance(each, ast.Name) and each.id == name for each in inside)
+
+    def _require_predictor(self, name: str) -> None:
+        if name not in (names := self._predictor.formula.predictors):
+            raise ModelError(f"{name!r} is not a predictor. {nearest(str(name), names)}")
+
+
+def intraclass(predictor: Predictor, mean_response: float) -> dict[str, np.ndarray]:
+    """Return draws of each factor's share of the variance on the link's scale."""
+    family = predictor.family
+    if not predictor.groupings or family.residual_variance is None or predictor.formula.sides:
+        raise ModelError(
+            "An intraclass correlation needs a group term, no dispersion formula, and a family "
+            "whose rows have a variance on the link's scale."
+        )
+    # For orthonormal columns, the mean variance of a row's z'b is a sum of squares.
+    squares = np.sum(np.linalg.solve(predictor.to_orthonormal, predictor.loadings) ** 2, axis=2)
+    extras = (each.coefficients[:, 0] for each in predictor.linears[1:])
+    total = squares.sum(axis=1) + family.residual_variance(mean_response, *extras)
+    pairs = zip(predictor.groupings, predictor.spans, strict=True)
+    return {grouping.name: squares[:, span].sum(axis=1) / total for grouping, span in pairs}

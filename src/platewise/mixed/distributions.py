@@ -1,0 +1,159 @@
+"""A prior for one number, from text or from a NumPyro distribution. Text is matched, never run."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from platewise.errors import ModelError, nearest
+
+# NumPyro's name for each, and the parameters that the text gives in order.
+_WRITTEN = {
+    "Normal": ("loc", "scale"),
+    "StudentT": ("df", "loc", "scale"),
+    "Cauchy": ("loc", "scale"),
+    "Logistic": ("loc", "scale"),
+    "HalfNormal": ("scale",),
+    "HalfCauchy": ("scale",),
+    "HalfStudentT": ("df", "loc", "scale"),
+    "Exponential": ("rate",),
+    "Gamma": ("concentration", "rate"),
+    "InverseGamma": ("concentration", "rate"),
+    "LogNormal": ("loc", "scale"),
+    "Beta": ("concentration1", "concentration0"),
+    "Uniform": ("low", "high"),
+    "LKJ": ("concentration",),
+}
+RANGES = {"identity": (-math.inf, math.inf), "log": (0.0, math.inf), "logit": (0.0, 1.0)}
+_LEAST_MASS = 0.01
+
+
+class Normal(NamedTuple):
+    location: float
+    scale: float
+
+    def __str__(self) -> str:
+        return f"Normal({self.location:.6g}, {self.scale:.4g})"
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.normal(self.location, self.scale, count)
+
+
+class HalfStudent(NamedTuple):
+    scale: float
+
+    def __str__(self) -> str:
+        return f"half Student-t(3, 0, {self.scale:.4g})"
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.scale * np.abs(rng.standard_t(3, count))
+
+
+class Lkj(NamedTuple):
+    """Under LKJ, a partial correlation is a symmetric beta variable, whose shape adds `later`."""
+
+    concentration: float
+    later: float = 0.0
+
+    def __str__(self) -> str:
+        return f"LKJ({self.concentration:g})"
+
+    @property
+    def shape(self) -> float:
+        return self.concentration + self.later
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return 2 * rng.beta(self.shape, self.shape, count) - 1
+
+
+class Cut(NamedTuple):
+    """A NumPyro distribution, cut down to a parameter's `limits`, which hold `mass` of it."""
+
+    distribution: Any
+    limits: tuple[float, float]
+    mass: float
+
+    def __str__(self) -> str:
+        name = type(self.distribution).__name__
+        fields = _WRITTEN.get(name, self.distribution.arg_constraints)
+        values = ", ".join(f"{float(getattr(self.distribution, each)):.6g}" for each in fields)
+        return f"{name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        import jax
+
+        key, tries = jax.random.key(int(rng.integers(2**31))), (int(2 * count / self.mass),)
+        drawn = np.asarray(self.distribution.sample(key, tries), float)
+        return drawn[(self.limits[0] < drawn) & (drawn < self.limits[1])][:count]
+
+
+Distribution = Normal | HalfStudent | Lkj | Cut
+
+
+def read(given: Any, name: str, link: str) -> Distribution:
+    """Return the prior of the parameter `name`. The link `correlation` takes LKJ alone."""
+    kind, numbers = _parsed(given, name) if isinstance(given, str) else (type(given).__name__, [])
+    if kind.startswith("LKJ") != (link == "correlation"):
+        raise ModelError(f"LKJ is the prior of correlations, and of nothing else. See {name!r}.")
+    if link == "correlation":
+        concentration = numbers[0] if numbers else float(given.concentration)
+        if not concentration > 0:
+            raise ModelError(f"The prior of {name!r} needs a concentration above 0.")
+        return Lkj(concentration)
+    if (kind, link) == ("Normal", "identity") and numbers and numbers[1] > 0:
+        return Normal(*numbers)
+    if kind == "HalfStudentT" and link == "identity":
+        raise ModelError(f"The prior of {name!r} must allow negative values.")
+
+    from numpyro import distributions
+
+    if numbers:
+        maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
+        given = maker(*numbers, validate_args=False)
+    if not isinstance(given, distributions.Distribution) or given.shape() or given.is_discrete:
+        raise ModelError(
+            f"The prior of {name!r} must be text such as 'Normal(0, 1)', or a NumPyro distribution "
+            "of one continuous number."
+        )
+    return _cut(given, name, RANGES[link])
+
+
+def _parsed(text: str, name: str) -> tuple[str, list[float]]:
+    found = re.fullmatch(r"\s*([A-Za-z][A-Za-z _-]*)\(([^()]*)\)\s*", text)
+    if found is None:
+        raise ModelError(f"Cannot read the prior {text!r} of {name!r}. Write it like Normal(0, 1).")
+    letters = re.sub("[ _-]", "", found[1])
+    kind = {each.lower(): each for each in _WRITTEN}.get(letters.lower())
+    if kind is None:
+        raise ModelError(f"There is no prior called {found[1]!r}. {nearest(letters, _WRITTEN)}")
+    try:
+        numbers = [float(each) for each in found[2].split(",")]
+    except ValueError:
+        numbers = []
+    if len(numbers) != len(_WRITTEN[kind]) or not np.isfinite(numbers).all():
+        usage = f"{kind}({', '.join(_WRITTEN[kind])})"
+        raise ModelError(f"The prior of {name!r} must be {usage} with plain numbers, not {text!r}.")
+    return kind, numbers
+
+
+def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
+    try:
+        distribution.validate_args()
+    except ValueError as error:
+        raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
+    low = float(getattr(distribution.support, "lower_bound", -math.inf))
+    high = float(getattr(distribution.support, "upper_bound", math.inf))
+    if low > limits[0] or high < limits[1]:
+        raise ModelError(
+            f"The prior of {name!r} must allow every value from {limits[0]:g} to {limits[1]:g}, "
+            f"but it runs from {low:g} to {high:g}."
+        )
+    try:
+        mass = float(distribution.cdf(limits[1])) if high > limits[1] else 1.0
+        mass -= float(distribution.cdf(limits[0])) if low < limits[0] else 0.0
+    except NotImplementedError as error:
+        raise ModelError(f"The prior of {name!r} allows values that it cannot take.") from error
+    if not mass >= _LEAST_MASS:
+        raise ModelError(f"The prior of {name!r} lies almost wholly on values that it cannot take.")
+    return Cut(distribution, limits, mass)

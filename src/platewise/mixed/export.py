@@ -1,0 +1,69 @@
+"""A mixed model's draws, for ArviZ."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from platewise.mixed import prediction
+from platewise.mixed.design import Grouping
+from platewise.mixed.fitted import Fitted
+from platewise.montecarlo.streams import stream
+from platewise.report import arviz
+from platewise.report.arviz import Variable
+
+if TYPE_CHECKING:
+    import xarray
+
+_MOST_ROWS_UNASKED = 20_000
+
+
+def tree(
+    fitted: Fitted,
+    count: int,
+    data: Any,
+    unit: str,
+    coords: Mapping[str, Any] | None,
+    dims: Mapping[str, Sequence[str]] | None,
+    seed: int,
+) -> "xarray.DataTree":
+    predictor, rng, labels = fitted.predictor, stream(seed, "joint effects"), {}
+    columns = zip(fitted.summary.parameters, fitted.draws[:count].T, strict=True)
+    variables = {name: Variable(column.copy(), {}) for name, column in columns}
+    joint = [each.joint(rng, count) for each in fitted.effects()]
+    for j, (grouping, span) in enumerate(zip(predictor.groupings, predictor.spans, strict=True)):
+        which = f"({grouping.name})" * (len(joint) > 1)
+        name = f"group_effects{which}" + "_" * (f"group_effects{which}" in variables)
+        draws = np.einsum("ef,gfs->sge", predictor.to_orthonormal[span, span], joint[j].draws)
+        variables[name] = Variable(draws, {0: _dimension(grouping), 1: f"effect{which}"})
+        labels[_dimension(grouping)] = list(map(":".join, zip(*grouping.labels(), strict=True)))
+        labels[f"effect{which}"] = predictor.effect_names[j]
+    groups = {"posterior": variables}
+    is_at_hand = fitted.table is not None and fitted.summary.rows <= _MOST_ROWS_UNASKED
+    if data is not None or is_at_hand or unit != "rows":
+        from platewise.mixed import pointwise
+
+        new, name, along = fitted.training_rows(data), predictor.formula.response.text, "row"
+        while along in labels:
+            along += "_"
+        labels[along], by_row = new.table.rows, {0: along}
+        values = np.vstack(
+            [*pointwise.batches(predictor, new, lambda: [*joint], unit, count, seed)]
+        )
+        if unit != "rows":
+            along = _dimension(
+                predictor.groupings[pointwise.independent_factor(predictor, new, unit)]
+            )
+        drawn = prediction.simulate(predictor, new.table, lambda: [*joint], "known", count, seed)
+        observed = predictor.response(new.table).values + bool(predictor.family.levels)
+        drawn, observed = drawn[new.table.rows].T, observed.copy()
+        if predictor.family.support not in ("real", "positive", "unit"):
+            drawn, observed = drawn.astype(int), observed.astype(int)
+        groups["log_likelihood"] = {name: Variable(values.T, {0: along})}
+        groups["posterior_predictive"] = {name: Variable(drawn, by_row)}
+        groups[arviz.OBSERVED] = {name: Variable(observed[None], by_row)}
+    return arviz.tree(fitted.summary, groups, labels, coords, dims)
+
+
+def _dimension(grouping: Grouping) -> str:
+    return "effect_group" if grouping.name == "effect" else grouping.name

@@ -1,0 +1,121 @@
+"""Links between a mean and the linear predictor eta.
+
+Here and in the families, JAX is imported only when a likelihood is traced, so that a saved fit
+predicts without it.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Function = Callable[[Any], Any]
+
+
+class Link(NamedTuple):
+    """An increasing map, in NumPy. The inverse of a probability's link is a distribution function.
+
+    Attributes:
+        log_below: For a probability p, log p in JAX.
+        log_above: log (1 - p).
+        variance: The variance of that distribution.
+    """
+
+    forward: Function
+    inverse: Function
+    log_below: Any = None
+    log_above: Any = None
+    variance: float = math.nan
+
+
+@functools.cache
+def fast_softplus() -> Function:
+    """Return log(1 + exp(x)), from one exp and one log. `jax.nn.softplus` is slower."""
+    import jax
+    import jax.numpy as jnp
+
+    @jax.custom_jvp
+    def softplus(x: Any) -> Any:
+        return jnp.maximum(x, 0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
+
+    softplus.defjvps(lambda tangent, _, x: tangent * jax.lax.logistic(x))
+    return softplus
+
+
+def log_complement(log_p: Any) -> Any:
+    """Return log(1 - p). Each branch gets an input for which its derivatives are finite."""
+    import jax.numpy as jnp
+
+    near_one = log_p > -1
+    close, far = jnp.where(near_one, jnp.minimum(log_p, -1e-60), -1), jnp.where(near_one, -1, log_p)
+    return jnp.where(near_one, jnp.log(-jnp.expm1(close)), jnp.log1p(-jnp.exp(far)))
+
+
+def log_tail(link: str, eta: Any, is_above: Any) -> Any:
+    """Return `log_above` or `log_below`, from one evaluation if the link is symmetric."""
+    import jax.numpy as jnp
+
+    chosen = LINKS[link]
+    if link != "cloglog":
+        return chosen.log_below(jnp.where(is_above, -eta, eta))
+    return jnp.where(is_above, chosen.log_above(jnp.where(is_above, eta, 0)), chosen.log_below(eta))
+
+
+def _log_logistic(eta: Any) -> Any:
+    import jax
+
+    return jax.nn.log_sigmoid(eta)
+
+
+def _log_normal_below(eta: Any) -> Any:
+    from jax.scipy.special import log_ndtr
+
+    return log_ndtr(eta)
+
+
+def _log_extreme_above(eta: Any) -> Any:
+    import jax.numpy as jnp
+
+    return -jnp.exp(eta)
+
+
+def _log_extreme_below(eta: Any) -> Any:
+    import jax.numpy as jnp
+
+    return log_complement(-jnp.exp(jnp.clip(eta, -30, 30))) + jnp.minimum(eta + 30, 0)
+
+
+def _special(name: str, x: Any) -> Any:
+    from scipy import special
+
+    return getattr(special, name)(x)
+
+
+LINKS = {
+    "identity": Link(np.asarray, np.asarray),
+    "log": Link(np.log, np.exp),
+    "logit": Link(
+        lambda p: np.log(p) - np.log1p(-p),
+        lambda eta: 1 / (1 + np.exp(-eta)),
+        _log_logistic,
+        lambda eta: _log_logistic(-eta),
+        math.pi**2 / 3,
+    ),
+    "probit": Link(
+        functools.partial(_special, "ndtri"),
+        functools.partial(_special, "ndtr"),
+        _log_normal_below,
+        lambda eta: _log_normal_below(-eta),
+        1.0,
+    ),
+    "cloglog": Link(
+        lambda p: np.log(-np.log1p(-p)),
+        lambda eta: -np.expm1(-np.exp(eta)),
+        _log_extreme_below,
+        _log_extreme_above,
+        math.pi**2 / 6,
+    ),
+}
+OF_PROBABILITY = "logit", "probit", "cloglog"

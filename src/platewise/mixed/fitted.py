@@ -1,0 +1,91 @@
+"""All that a mixed model's fit holds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from platewise.errors import DataError
+from platewise.io.table import Table
+from platewise.mixed import design
+from platewise.mixed.families import Response
+from platewise.mixed.prediction import Known
+from platewise.mixed.predictor import Predictor, Rows
+from platewise.report.summary import Parameter, Summary
+
+
+class Signature(NamedTuple):
+    """A few sums over the training rows, by which to know them again.
+
+    Attributes:
+        response: The mean response, the number of rows, and sums that depend on their order.
+        design: Such sums of the kept fixed columns and the groups.
+    """
+
+    response: list[float]
+    design: list[float]
+
+    @staticmethod
+    def of(
+        response: Response, x: np.ndarray, kept: np.ndarray, groups: list[np.ndarray]
+    ) -> "Signature":
+        probe, (values, *others) = np.arange(len(x)) * 0.618034 % 1, response
+        sums = [probe @ values, *(probe.sum() if each is None else probe @ each for each in others)]
+        design = [*(probe @ x)[kept], *(probe @ each for each in groups)]
+        return Signature(list(map(float, [response.mean, len(x), *sums])), list(map(float, design)))
+
+    def has_response_of(self, other: "Signature") -> bool:
+        return _are_close(self.response, other.response)
+
+
+def _are_close(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-9, atol=1e-9)
+
+
+class Fitted(NamedTuple):
+    """The parts of a fit.
+
+    Attributes:
+        draws: Those of the reported parameters.
+        effects: Gives each factor's effects. They cost more sweeps, so they wait until needed.
+        signature: None for a file of version 1.
+        table: The training table, unless the fit was loaded or the table is large.
+        profile: Gives the profile limits of a maximum that was not loaded.
+    """
+
+    summary: Summary
+    draws: np.ndarray
+    predictor: Predictor
+    effects: Known
+    signature: Signature | None
+    table: Table | None = None
+    profile: Callable[[], dict[str, Parameter]] | None = None
+
+    @property
+    def is_prior(self) -> bool:
+        return self.summary.inference == "prior"
+
+    def read(self, data: Any) -> Table:
+        """Read a table or, given None, return the training table."""
+        if data is not None:
+            return self.predictor.formula.read(data)
+        if self.table is None:
+            raise DataError("This needs the data. A saved fit holds no rows, nor does a large one.")
+        return self.table
+
+    def training_rows(self, data: Any) -> Rows:
+        """Prepare the training rows, and refuse any others."""
+        predictor = self.predictor
+        new = predictor.rows(design.training_rows(predictor.formula, self.read(data))[0], "known")
+        assert new is not None
+        assert new.columns[0] is not None
+        x, own = new.columns[0][:, :-1], self.signature
+        found = Signature.of(
+            predictor.response(new.table), x, np.ones(x.shape[1], bool), new.groups
+        )
+        same = len(x) == self.summary.rows and all(each.min() >= 0 for each in new.groups)
+        if not (same and (own is None or all(map(_are_close, own, found)))):
+            raise DataError(
+                "This needs the table that was fitted, with its rows in the same order."
+            )
+        return new

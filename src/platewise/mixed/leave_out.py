@@ -1,0 +1,63 @@
+"""Cross-validation from one fit, by Pareto-smoothed importance sampling (Vehtari et al., 2017)."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.montecarlo import weights
+from platewise.report.summary import printable
+
+_DOUBTFUL = 0.7
+# Weights whose logarithms span less than this have no tail to smooth.
+_EVEN = 2.0
+
+
+class LeaveOut(NamedTuple):
+    """How well each row, or each group, is predicted by the others.
+
+    Attributes:
+        unit: `rows`, or the grouping factor.
+        values: Each one's log predictive density.
+        pareto_k: Above 0.7, that value is likely to be too high. It is 0 for even weights.
+    """
+
+    unit: str
+    values: np.ndarray
+    pareto_k: np.ndarray
+
+    @staticmethod
+    def of(unit: str, log_likelihoods: Iterable[np.ndarray]) -> "LeaveOut":
+        return LeaveOut(unit, *np.hstack([_smoothed(batch) for batch in log_likelihoods]))
+
+    @property
+    def elpd(self) -> float:
+        """The expected log predictive density of as many new ones."""
+        return float(self.values.sum())
+
+    @property
+    def standard_error(self) -> float:
+        return math.sqrt(len(self.values) * self.values.var(ddof=1))
+
+    @property
+    def doubtful(self) -> int:
+        return int(np.sum(~(self.pareto_k <= _DOUBTFUL)))
+
+    def __repr__(self) -> str:
+        return printable(
+            f"Leaving out {self.unit}: elpd {self.elpd:.1f} (standard error "
+            f"{self.standard_error:.1f}). {self.doubtful:,} of {len(self.values):,} have a Pareto "
+            f"k above {_DOUBTFUL}."
+        )
+
+
+@np.errstate(all="ignore")
+def _smoothed(log_likelihoods: np.ndarray) -> np.ndarray:
+    least = log_likelihoods.min(axis=1)
+    values = least - np.log(np.exp(least[:, None] - log_likelihoods).mean(axis=1))
+    shapes = np.where(np.isfinite(least), 0, np.inf)
+    for index in np.flatnonzero((np.ptp(log_likelihoods, axis=1) > _EVEN) & np.isfinite(least)):
+        smooth, shapes[index] = weights.pareto_smooth(-log_likelihoods[index])
+        values[index] = np.logaddexp.reduce(log_likelihoods[index] + np.log(smooth))
+    return np.array([values, shapes])

@@ -1,0 +1,89 @@
+"""A row's log-likelihood, with its weight and with the linear predictors of the family's extras."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from platewise.errors import ModelError
+from platewise.mixed.families import Family, Response
+
+
+class Observed(NamedTuple):
+    """What the likelihood reads of the rows, apart from eta.
+
+    Attributes:
+        y: The family's columns.
+        weight: The weights, or None.
+        sides: For each extra, its columns and offset, or None if it is one number.
+    """
+
+    y: Any
+    weight: Any
+    sides: tuple[Any, ...]
+
+
+def observe(family: Family, response: Response, sides: list[Any]) -> tuple[Observed, np.ndarray]:
+    """Return the rows, and each one's terms that `of_row` leaves out."""
+    y, constant = family.columns(response)
+    constant = constant * (1 if response.weights is None else response.weights)
+    return Observed(y, response.weights, tuple(sides)), np.broadcast_to(constant, len(response[0]))
+
+
+@functools.cache
+def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
+    """Return the same function for every fit of a family, so that they share programs."""
+
+    def log_likelihood(row: Observed, eta: Array, coefficients: Any) -> Array:
+        extras, at = [], 0
+        for side in row.sides:
+            if side is None:
+                extras.append(coefficients[at])
+            else:
+                own = coefficients[at : at + len(side[0])] if len(side[0]) else 0
+                extras.append(jnp.sum(side[0] * own) + side[1])
+            at += 1 if side is None else len(side[0])
+        value = family.log_likelihood(row.y, eta, *extras)
+        return value if row.weight is None else row.weight * value
+
+    return log_likelihood
+
+
+@functools.cache
+def of_grouped_row(family: Family) -> Callable[..., Array]:
+    """Return the `row_likelihood` of a `Hierarchy`."""
+
+    def log_likelihood(row: dict[str, Any], z: tuple[Array, ...], theta: dict[str, Any]) -> Array:
+        eta = jnp.sum(row["fixed"] * theta["fixed"])
+        eta = eta if row["offset"] is None else eta + row["offset"]
+        blocks = zip(row["group"], theta["loadings"], strict=True)
+        slopes = [jnp.sum(values * column) for values, columns in blocks for column in columns]
+        for slope, coordinate in zip(slopes, z, strict=False):
+            eta = eta + slope * coordinate
+        return of_row(family)(row["observed"], eta, theta["extras"])
+
+    return log_likelihood
+
+
+def standard_normal(z: tuple[Array, ...], _: Any) -> Array:
+    return jnp.asarray(-0.5 * sum(each * each for each in z) - len(z) / 2 * math.log(2 * math.pi))
+
+
+@jax.enable_x64()
+def check(family: Family, observed: Observed, coefficients: np.ndarray) -> None:
+    """Refuse a family whose log-likelihood JAX cannot trace."""
+    row = jax.tree.map(lambda column: column[0], observed)
+    try:
+        shape = jax.eval_shape(of_row(family), row, np.float64(0), coefficients).shape
+    except Exception as error:
+        raise ModelError(
+            f"The log_likelihood of {family.name!r} must take y, eta and each extra, and be "
+            f"written in JAX. It failed: {str(error).splitlines()[0]}"
+        ) from error
+    if shape:
+        raise ModelError(f"The log_likelihood of {family.name!r} must return one number.")

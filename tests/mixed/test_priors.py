@@ -1,0 +1,73 @@
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import platewise as pw
+
+RNG = np.random.default_rng(0)
+DATA = {"y": RNG.poisson(3, 60), "x": RNG.normal(5, 2, 60), "g": np.arange(60) % 6}
+
+
+def test_the_prior_alone_has_the_given_distributions():
+    priors = {
+        "Intercept": "student_t(4, 1, 2)",
+        "slopes": dist.Normal(3, 0.5),
+        "sd": "Normal(0.5, 1)",
+        "sd(x|g)": dist.Exponential(2),
+        "cor": "LKJ(3)",
+        "zi": "Beta(2, 5)",
+    }
+    options = {"family": "zero_inflated_negative_binomial", "priors": priors, "prior_only": True}
+    fit = pw.fit("y ~ x + (1 + x | g)", DATA, **options)
+    expected = [stats.t(4, 1, 2), stats.norm(3, 0.5), stats.truncnorm(-0.5, np.inf, 0.5)]
+    expected += [stats.expon(scale=0.5), stats.beta(3, 3, -1, 2), stats.lognorm(2, scale=np.e)]
+    for (_, draws), each in zip(fit.draws().items(), [*expected, stats.beta(2, 5)], strict=True):
+        assert stats.kstest(draws, each.cdf).pvalue > 1e-4
+    assert fit.summary().priors["sd(Intercept|g)"] == "Normal(0.5, 1), truncated"
+
+
+def test_prior_predictive_draws_have_the_variance_of_their_parts():
+    priors = {"Intercept": "Normal(2, 1)", "sd": "HalfNormal(2)", "sigma": "HalfNormal(1)"}
+    fit = pw.fit("y ~ 1 + (1 | g)", DATA, priors=priors, prior_only=True)
+    for groups in ("known", "new"):
+        y = fit.simulate(num_draws=2048, groups=groups).to_numpy() - 2
+        # Rows 0 and 6 share their group, and row 1 has another.
+        for row, expected in ((0, 6), (6, 5), (1, 1)):
+            products = y[0] * y[row]
+            assert abs(products.mean() - expected) < 5 * products.std() / np.sqrt(2048)
+
+
+def test_the_posterior_and_evidence_under_given_priors_match_a_grid():
+    y, priors = DATA["y"][:12], {"Intercept": "Cauchy(0, 0.3)", "shape": dist.Normal(1.0, 3.0)}
+    summary = pw.fit("y ~ 1", {"y": y}, family="negative_binomial", priors=priors).summary()
+    eta, shape = np.arange(-2, 4, 0.01)[:, None], np.arange(0.01, 20, 0.02)
+    log_joint = sum(stats.nbinom.logpmf(each, shape, shape / (shape + np.exp(eta))) for each in y)
+    log_joint += stats.cauchy.logpdf(eta, 0, 0.3) + stats.truncnorm.logpdf(
+        shape, -1 / 3, np.inf, 1, 3
+    )
+    expected = special.logsumexp(log_joint, b=0.01 * 0.02)
+    assert abs(summary.value - expected) < 4 * summary.monte_carlo_error + 0.005
+    for found, grid in zip(summary.parameters.values(), (eta, shape), strict=True):
+        assert abs(found.estimate - np.sum(special.softmax(log_joint) * grid)) < 0.1 * found.sd
+
+
+@pytest.mark.parametrize(
+    ("priors", "message"),
+    [
+        ({"X": "Normal(0, 1)"}, "Did you mean 'x'"),
+        ({"x": "Nromal(0, 1)"}, "Did you mean 'Normal'"),
+        ({"x": "Normal(0)"}, r"Normal\(loc, scale\)"),
+        ({"x": "Normal(0, print(1))"}, "Cannot read"),
+        ({"x": "Normal(0, -1)"}, "not valid"),
+        ({"x": "HalfNormal(1)"}, "must allow every value"),
+        ({"x": dist.Normal(np.zeros(2))}, "one continuous number"),
+        ({"x": 3}, "must be text"),
+        ({"sd": "Normal(-9, 1)"}, "almost wholly"),
+        ({"cor": "Normal(0, 1)"}, "LKJ"),
+        (["x"], "dictionary"),
+    ],
+)
+def test_a_bad_prior_is_refused(priors, message):
+    with pytest.raises(pw.ModelError, match=message):
+        pw.fit("y ~ x + (1 + x | g)", DATA, priors=priors)
