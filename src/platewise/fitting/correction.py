@@ -67,7 +67,7 @@ def correct(
     if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top)):
         return confirmed
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
-    if len(peak.position) > effort.most_without_surrogate:
+    if len(peak.position) > emulation.SMALL or effort.dear_sweeps:
         found = emulation.emulate(rng, target, peak, top, NUM_DRAWS, effort)
         if found.passed:
             return Posterior(*found[:3], "surrogate", particles, found.diagnostics, [])
@@ -128,7 +128,7 @@ def _importance(
 ) -> tuple[Posterior, skewed.Skewed]:
     """Adapt the proposal in rounds, weighting all rounds' draws against their mixture."""
     target = target.during("Importance sampling")
-    batch, wanted = (512, 2000) if target.is_cheap else (256, 400)
+    batch, wanted = (512, 1000 if effort.dear_sweeps else 2000) if target.is_cheap else (256, 400)
     proposals, points, values = [], np.empty((0, len(proposal.mean))), np.empty(0)
     while True:
         proposals.append(proposal)

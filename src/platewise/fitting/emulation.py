@@ -16,12 +16,18 @@ from platewise.fitting.surface import Surface
 from platewise.montecarlo import skewed, surrogate, weights
 from platewise.montecarlo.surrogate import Surrogate
 
+SMALL = 12
+"""Beyond a theta of this size, importance sampling needs too many draws to be tried first."""
+
 _CHAINS = 512
 _SHARING = 32
 _FEWEST_IN_A_ROUND = 128
 # Every fourth point is moved this much further out, so that the tails are learned too.
 _OUTWARD = 1.4
 _LIMITS = {"surrogate_shift": 0.1, "surrogate_stretch": 0.1, "log_weight_sd": 0.7}
+# Importance sampling is better in the tails, so where it works a surrogate must be all but exact.
+_STRICT_SHARE, _STRICT_ROUNDS = 0.3, 2
+_MOST_DRIFT = 0.25
 
 
 class Emulated(NamedTuple):
@@ -39,13 +45,17 @@ def emulate(
 ) -> Emulated:
     """Add rounds until the surrogate passes, and return `count` draws of it."""
     target, size = target.during("Fitting a surrogate"), len(peak.position)
-    batch = _SHARING * -(-max(_FEWEST_IN_A_ROUND, 2 * size) // _SHARING)
+    share, rounds = (
+        (1, effort.surrogate_rounds) if size > SMALL else (_STRICT_SHARE, _STRICT_ROUNDS)
+    )
+    fewest = _FEWEST_IN_A_ROUND // (1 if size > SMALL or target.is_cheap else 2)
+    batch = _SHARING * -(-max(fewest, 2 * size) // _SHARING)
     anchor = target.sweep(peak.position, fresh(rng, 8 * peak.particles.number))
     centre, covariance = peak.position, peak.curvature.covariance
     pool = centre + rng.standard_normal((_CHAINS, size)) @ peak.curvature.root.T
     typical = np.arange(batch) % 4 > 0
     model, points, gradients, scores = None, np.empty((0, size)), np.empty((0, size)), {}
-    for number in range(effort.surrogate_rounds):
+    for number in range(rounds):
         new = centre + (pool[:batch] - centre) * np.where(typical, 1, _OUTWARD)[:, None]
         # More particles are the other thing that a surrogate which keeps failing may need.
         particles = fewer(peak.particles, target).number << max(number // 3 - 1, 0)
@@ -55,13 +65,14 @@ def emulate(
             break
         if model is not None:
             scores = _score(model, new[typical], values[typical], slopes[typical])
-        passed = bool(scores) and all(scores[name] <= _LIMITS[name] for name in _LIMITS)
+        passed = bool(scores) and all(scores[name] <= share * _LIMITS[name] for name in _LIMITS)
         points, gradients = np.r_[points, new[finite]], np.r_[gradients, slopes[finite]]
         root = from_precision(np.linalg.inv(covariance)).root
         model = surrogate.fit(centre, root, points, gradients)
         each = -(-(count if passed else 2 * batch) // _CHAINS)
-        pool = surrogate.sample(rng, model, pool[:_CHAINS], each)
-        if passed:
+        tested, pool = pool, surrogate.sample(rng, model, pool[:_CHAINS], each)
+        # The refit is itself untested, and may have opened a tail where no sweep has been.
+        if passed and _drift(tested, pool) <= _MOST_DRIFT:
             value, error = _log_evidence(rng, model, pool, new[typical], values[typical])
             diagnostics = scores | {"surrogate_sweeps": len(points)}
             draws = rng.permutation(pool)[:count]
@@ -70,6 +81,13 @@ def emulate(
             )
         centre, covariance = pool.mean(axis=0), _covariance(pool, root)
     return Emulated(pool, math.nan, math.nan, scores, False)
+
+
+def _drift(before: Positions, after: Positions) -> float:
+    """Return the largest change of a mean, in sd, or of the log of an sd."""
+    sd = before.std(axis=0)
+    changes = (after.mean(axis=0) - before.mean(axis=0)) / sd, np.log(after.std(axis=0) / sd)
+    return float(np.abs(changes).max())
 
 
 def _covariance(pool: Positions, root: np.ndarray) -> np.ndarray:

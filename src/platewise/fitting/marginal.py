@@ -112,8 +112,12 @@ class Marginal:
     def groups(self) -> np.ndarray:
         return np.concatenate([part.groups for part in self.parts])
 
-    @functools.cached_property
+    @property
     def num_rows(self) -> int:
+        return self._num_rows
+
+    @functools.cached_property
+    def _num_rows(self) -> int:
         return int(self.sizes[self.groups].sum())
 
     @property

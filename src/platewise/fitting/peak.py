@@ -33,8 +33,8 @@ class Effort:
     steps: int = 300
     surrogate_rounds: int = 12
     importance_draws: int = 8192
-    # Importance sampling needs exponentially many draws as theta grows.
-    most_without_surrogate: int = 12
+    # Where a sweep is a factorisation, a small theta tries a surrogate too, and takes fewer draws.
+    dear_sweeps: bool = False
     chain_iterations: int = 1000
 
     def allows(self, count: int, target: Surface) -> bool:

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from platewise.errors import ModelError, require_choice
 from platewise.fitting import peak
 from platewise.fitting.crossed import effects
-from platewise.fitting.crossed.propagation import Propagation
+from platewise.fitting.crossed.propagation import Propagation, Tolerance
 from platewise.fitting.programs import jit
 from platewise.mixed import likelihood, prediction
 from platewise.mixed.prediction import Known
@@ -85,7 +85,7 @@ def of_groups(
     values, start = np.empty((unit.max() + 1, count)), None
     for draw in range(count):
         theta = Theta(np.empty(0), predictor.loadings[draw][np.ix_(places, places)], extras[draw])
-        if (at := propagation.approximate(theta, start, offsets[:, draw])) is None:
+        if (at := propagation.approximate(theta, start, Tolerance(), offsets[:, draw])) is None:
             raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
         values[:, draw] = effects.group_values(propagation, at, unit, peak.fresh(rng, _PARTICLES))
         start = start or at.following

@@ -8,13 +8,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from platewise.fitting.crossed.propagation import Approximation, Propagation, Start
+from platewise.fitting import newton
+from platewise.fitting.crossed.elimination import inverse_root
+from platewise.fitting.crossed.propagation import Approximation, Propagation, Start, Tolerance
+from platewise.fitting.crossed.rows import Sites
 from platewise.fitting.marginal import CHEAP_ROWS, Particles, Positions, Progress, Sweep, Vector
+from platewise.fitting.newton import Curvature
 from platewise.fitting.threads import in_parallel
 from platewise.model.crossed import Theta
 
+UNUSED = Particles(1, 0)
 # In standard deviations. Further out the remainder was not measured, and is taken to level off.
 _REACH = 8.0
+_MOST_SLOPES = 2**24
 
 
 class Ridge(NamedTuple):
@@ -33,9 +39,44 @@ class Ridge(NamedTuple):
         return value, (self.slope + self.curvature * distance) * (1 - share**2) * self.direction
 
 
+@dataclasses.dataclass
+class Memory:
+    """Where the sites start from: where they settled at `origin`, moved along any `slopes`.
+
+    Attributes:
+        slopes: The derivatives of their forces and precisions in theta.
+        visited: While those are being measured, each position with its sites.
+    """
+
+    origin: Vector | None = None
+    start: Start | None = None
+    slopes: np.ndarray | None = None
+    visited: list[tuple[Vector, Sites]] | None = None
+
+    def start_for(self, position: Vector) -> Start | None:
+        if self.start is None or self.slopes is None:
+            return self.start
+        (at, force, precision), step = self.start.sites, position - self.origin
+        push, stiffening = np.tensordot(step.astype(np.float32), self.slopes, 1)
+        # A long step would take a precision through zero, so it is shortened for that row.
+        share = 1 / np.maximum(np.abs(stiffening) / (0.7 * np.abs(precision) + 1e-300), 1)
+        sites = Sites(at, force + share * push, precision + share * stiffening)
+        return self.start._replace(sites=sites)
+
+    def learn_slopes(self) -> None:
+        """Regress the visited sites on their positions."""
+        visited, self.visited = self.visited or [], None
+        if self.start is None or self.origin is None or len(visited) <= len(self.origin):
+            return
+        positions, own = np.array([position for position, _ in visited]), self.start.sites
+        changes = [np.subtract(sites.moved(own.at)[1:], own[1:]) for _, sites in visited]
+        weights = np.linalg.pinv(positions - positions.mean(axis=0))
+        self.slopes = np.tensordot(weights, changes, 1).astype(np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Density:
-    """It has no noise, so it ignores particles. Its views share `starts`, which `settle` changes.
+    """It has no noise, so it ignores particles. Its views share one `memory`.
 
     Attributes:
         for_theta: As `Programs.for_theta`.
@@ -48,7 +89,8 @@ class Density:
     ridge: Ridge
     restricted: bool
     progress: Progress | None
-    starts: dict[int, Start] = dataclasses.field(default_factory=dict)
+    memory: Memory = dataclasses.field(default_factory=Memory)
+    tolerance: Tolerance = Tolerance()  # noqa: RUF009
     stage: str = ""
     # Its values are about as exact as those of rows in single precision.
     dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(np.float32))
@@ -65,7 +107,21 @@ class Density:
         return dataclasses.replace(self, stage=stage)
 
     def settle(self, sweep: Sweep) -> None:
-        self.starts.update(sweep.modes)
+        self.memory.origin, self.memory.start = sweep.position, sweep.modes[0]
+
+    def to_within(self, move: float, share: float = 0.0) -> "Density":
+        return dataclasses.replace(self, tolerance=Tolerance(move, share))
+
+    def curvature(self, here: Sweep, guess: Curvature) -> Curvature:
+        """Measure the Hessian at a settled sweep and, on the way, how the sites follow theta."""
+        is_worthwhile = self.num_rows * len(here.position) <= _MOST_SLOPES
+        if is_worthwhile and not self.propagation.model.is_gaussian:
+            self.memory.visited, self.memory.slopes = [], None
+        # Central differences are of second order, and worth sites that are as exact.
+        exact = self.to_within(1e-6, 0.02 if self.is_cheap else 0.1)
+        found = newton.curvature(exact, here.position, UNUSED, guess)
+        self.memory.learn_slopes()
+        return found
 
     def theta(self, position: Vector) -> tuple[np.ndarray, Theta]:
         """Return the output of `for_theta`, and the parameters in it."""
@@ -78,8 +134,12 @@ class Density:
     def approximate(self, position: Vector) -> tuple[np.ndarray, Approximation | None]:
         """Return the output of `for_theta`, and the Gaussian if it could be found."""
         table, theta = self.theta(position)
-        found = self.propagation.approximate(theta, self.starts.get(0))
-        return table, found if found is not None and found.converged else None
+        found = self.propagation.approximate(theta, self.memory.start_for(position), self.tolerance)
+        if found is None or not found.converged:
+            return table, None
+        if self.memory.visited is not None:
+            self.memory.visited.append((position, found.following.sites))
+        return table, found
 
     def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
         self._report(0, 1)
@@ -132,7 +192,7 @@ def _without_fixed(propagation: Propagation, at: Approximation) -> tuple[Approxi
         return at, 0.0
     absorbed = gaussian.solve(np.column_stack([gaussian.gather(precision * each) for each in x.T]))
     rest = x - gaussian.spread(absorbed)
-    root = np.linalg.inv(np.linalg.cholesky(rest.T * precision @ rest + absorbed.T @ absorbed))
+    root = inverse_root(rest.T * precision @ rest + absorbed.T @ absorbed)
     absorbed, rest = absorbed @ root.T, rest @ root.T
     with_eta = at.with_eta - np.einsum("enp,np->en", absorbed[propagation.pattern.index], rest)
     sd = np.sqrt(at.sd**2 + np.sum(rest**2, axis=1))

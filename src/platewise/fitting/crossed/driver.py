@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 from platewise.errors import ModelError
 from platewise.fitting import by_sweeps, correction, newton, peak, programs
 from platewise.fitting.crossed import remainder
-from platewise.fitting.crossed.density import Density, Ridge
+from platewise.fitting.crossed.density import UNUSED, Density, Ridge
 from platewise.fitting.crossed.propagation import Propagation
-from platewise.fitting.marginal import Particles, Positions, Progress, Sweep, Vector
+from platewise.fitting.marginal import Particles, Positions, Progress, Vector
 from platewise.fitting.newton import Curvature
 from platewise.fitting.peak import Effort, Peak, Value
 from platewise.fitting.result import Result, Sweeps
@@ -22,7 +22,6 @@ from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
 from platewise.model.crossed import Crossed, Globals
 
-_UNUSED = Particles(BLOCK, 0)
 _MOST_ROUNDS = 6
 # These are in standard deviations of theta.
 _DIFFERENCE, _NEGLIGIBLE, _STEADY = 0.25, 0.05, 0.5
@@ -38,7 +37,7 @@ class _Measured(NamedTuple):
     error: float = 0.0
     noise: float = 0.0
     series_move: float = 0.0
-    particles: Particles = _UNUSED
+    particles: Particles = UNUSED
 
 
 @jax.enable_x64()
@@ -56,21 +55,18 @@ def fit(
 
 
 def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Peak:
-    target = target.during("Finding the peak")
-    here = target.sweep(start, _UNUSED)
+    tolerance = peak.tolerance_for(target)
+    target = target.during("Finding the peak").to_within(tolerance, 0.1)
+    here = target.sweep(start, UNUSED)
     if here.value == -np.inf:
         raise ModelError(f"The likelihood cannot be computed where the search starts. {_SIMPLIFY}")
     target.settle(here)
     if guess is None:
         rough = Curvature(np.eye(len(start)) / math.sqrt(target.propagation.pattern.groups))
-        guess = newton.curvature(target, start, _UNUSED, rough, attempts=1)
-
-    def remeasure(here: Sweep, guess: Curvature) -> Curvature:
-        return newton.curvature(target, here.position, _UNUSED, guess)
-
-    tolerance = peak.tolerance_for(target)
-    here, guess = peak.climb(target, here, guess, _UNUSED, Effort(), tolerance, remeasure)
-    return Peak(here.position, guess, _UNUSED, peak.unconverged(here, guess), here)
+        # With the sites held still, this is a first guess that takes one step for each parameter.
+        guess = newton.curvature(target.to_within(math.inf), start, UNUSED, rough, attempts=1)
+    here, guess = peak.climb(target, here, guess, UNUSED, Effort(), tolerance, target.curvature)
+    return Peak(here.position, guess, UNUSED, peak.unconverged(here, guess), here)
 
 
 def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -> Result:
@@ -80,17 +76,19 @@ def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -
         measured = _measure(rng, target, top)
         change = measured.ridge(top.position)[1] - target.ridge(top.position)[1]
         target = dataclasses.replace(target, ridge=measured.ridge)
-        if (move := top.curvature.distance(change)) > _NEGLIGIBLE:
+        if (move := top.curvature.distance(change)) > _NEGLIGIBLE * (1 if target.is_cheap else 4):
             top = _peak(target, top.position, top.curvature)
         else:
             top = top._replace(position=top.position + top.curvature.step(change))
         if move < _STEADY:
             break
-    last = target.sweep(top.position, _UNUSED, gradient=False)
+    last = target.to_within(0.01).sweep(top.position, UNUSED)
+    if not top.problems:
+        top = top._replace(position=top.position + top.curvature.step(last.gradient))
+        top = top._replace(problems=peak.unconverged(last, top.curvature))
+    target = target.to_within(0.05 if target.is_cheap else 0.2)
     height = Value(last.value, measured.error, math.inf)
-    # Every sweep is a factorisation, so even a small theta is worth a surrogate.
-    effort = Effort(most_without_surrogate=0)
-    found = correction.conclude(rng, target, top, height, effort, ml=ml)
+    found = correction.conclude(rng, target, top, height, Effort(dear_sweeps=True), ml=ml)
 
     cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
     problems = graded(move, _STEADY, 2 * _STEADY, cause, _SIMPLIFY)
@@ -116,7 +114,7 @@ def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -
         found.tier,
         diagnostics=own | found.diagnostics,
         problems=problems + found.problems,
-        sweeps=Sweeps(target, _UNUSED),
+        sweeps=Sweeps(target.to_within(0.02), UNUSED),
     )
 
 

@@ -51,7 +51,7 @@ def _near(
 ) -> np.ndarray:
     """The mean is L L' Z' force. A change in L L' adds c to it, and the rows push back on that."""
     (squares, with_fixed, forces), pattern, own = products, at.gaussian.pattern, at.theta.loadings
-    change = loadings @ np.swapaxes(loadings, 1, 2) - own @ own.T
+    change = loadings @ loadings.mT - own @ own.T
     added = _times(pattern, change, np.broadcast_to(forces[:, None], noise.shape))
     pushed = squares @ added + with_fixed @ (fixed - at.theta.fixed).T
     back = at.gaussian.solve(_times(pattern, own.T[None], pushed))

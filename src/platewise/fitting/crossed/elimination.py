@@ -18,14 +18,13 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
 from scipy.sparse.csgraph import connected_components
 
 from platewise.errors import ModelError
 from platewise.model.crossed import Factor
 
 MOST_COUPLED = 6000
-_ALWAYS_DENSE = 128
+_ALWAYS_DENSE, _SMALLEST_HALVED = 128, 40
 _NUMBERS_AT_ONCE = 2**19
 
 
@@ -121,7 +120,7 @@ class Gaussian:
         for i, j in itertools.combinations_with_replacement(range(width), 2):
             total = _totals(pattern.group, weighted[i] * local[j], pattern.groups)
             blocks[:, i, j] = blocks[:, j, i] = total + (i == j)
-        self.local_root = np.linalg.inv(np.linalg.cholesky(blocks))
+        self.local_root = inverse_root(blocks)
 
         cells, entries = len(pattern.cells[0]), len(pattern.entries[0])
         raw = np.array([_totals(pattern.cell_of, each * shared, cells) for each in weighted])
@@ -181,14 +180,14 @@ class Gaussian:
     def _selected(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Work out the inverse of H wherever H itself is not zero."""
         pattern, width = self.pattern, len(self.pattern.local)
-        shared = self._assembled([np.swapaxes(root, -1, -2) @ root for root in self._roots])
+        shared = self._assembled([root.mT @ root for root in self._roots])
         products = _on_pattern(self._coupling, shared).reshape(width, -1)
         sums = [
             [_totals(pattern.cells[0], left * right, pattern.groups) for right in self._values]
             for left in products
         ]
-        inner = np.eye(width) + np.moveaxis(sums, -1, 0)
-        local = np.swapaxes(self.local_root, 1, 2) @ inner @ self.local_root
+        inner = np.eye(width) + np.moveaxis(np.array(sums), -1, 0)
+        local = self.local_root.mT @ inner @ self.local_root
         return local, -np.einsum("cji,jc->ic", self._cell_roots, products), shared[pattern.entries]
 
     def _by_group(self, product: str, local: np.ndarray) -> np.ndarray:
@@ -202,6 +201,21 @@ class Gaussian:
         return sparse.csr_array((np.concatenate([each.ravel() for each in blocks]), tuple(places)))
 
 
+def inverse_root(matrices: np.ndarray) -> np.ndarray:
+    """Invert the Cholesky factors of a stack of matrices, by halves.
+
+    Products are faster than LAPACK's triangular inverse, and let other threads run.
+    """
+    if matrices.shape[-1] <= _SMALLEST_HALVED:
+        return np.linalg.inv(np.linalg.cholesky(matrices))
+    half, root = matrices.shape[-1] // 2, np.zeros_like(matrices)
+    root[..., :half, :half] = first = inverse_root(matrices[..., :half, :half])
+    below = matrices[..., half:, :half] @ first.mT
+    root[..., half:, half:] = second = inverse_root(matrices[..., half:, half:] - below @ below.mT)
+    root[..., half:, :half] = -second @ (below @ first)
+    return root
+
+
 def _squares(members: np.ndarray) -> np.ndarray:
     """Return the row and the column of every entry of some blocks."""
     return np.reshape(np.broadcast_arrays(members[:, :, None], members[:, None]), (2, -1))
@@ -213,13 +227,12 @@ def _inverse_roots(pattern: Pattern, own: np.ndarray, eliminated: Any) -> list[n
         matrix = (-eliminated).toarray()
         matrix[pattern.entries] += own
         matrix.flat[:: len(matrix) + 1] += 1
-        invert: Any = lapack.dtrtri  # pyright: ignore[reportAttributeAccessIssue]
-        return [invert(np.linalg.cholesky(matrix).T, overwrite_c=True)[0].T]
+        return [inverse_root(matrix)]
     matrix, roots = sparse.csr_array((own, pattern.entries), eliminated.shape) - eliminated, []
     for members in pattern.blocks:
         size = members.shape[1]
         blocks = matrix[*_squares(members)].reshape(-1, size, size) + np.eye(size)
-        roots.append(np.linalg.inv(np.linalg.cholesky(blocks)))
+        roots.append(inverse_root(blocks))
     return roots
 
 

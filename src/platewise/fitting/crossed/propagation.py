@@ -26,9 +26,17 @@ from platewise.model.crossed import Crossed, Theta
 
 _MOST_ITERATIONS = 80
 _MOST_NODES = 120
-# In standard deviations: the sites' remaining move, and its share of their first.
-_TOLERANCE, _SHARE, _ROUNDING = 0.05, 0.03, 1e-6
 _VARIANCE_RATIOS = 0.2, 5.0
+
+
+class Tolerance(NamedTuple):
+    """An iteration ends once the sites' move is below `move`, or below a `share` of their first.
+
+    A move is a bound, and a loose one, on the error of theta's gradient in standard deviations.
+    """
+
+    move: float = 0.05
+    share: float = 0.0
 
 
 class Start(NamedTuple):
@@ -93,7 +101,11 @@ class Propagation:
             return jax.tree.map(np.asarray, jit(program)(self._likelihood, *arguments))
 
     def approximate(
-        self, theta: Theta, start: Start | None, shift: np.ndarray | float = 0.0
+        self,
+        theta: Theta,
+        start: Start | None,
+        tolerance: Tolerance,
+        shift: np.ndarray | float = 0.0,
     ) -> Approximation | None:
         """Iterate from `start` or, failing that, from the mode. None means an overflow.
 
@@ -104,7 +116,7 @@ class Propagation:
         for each in [None] if start is None or self.model.is_gaussian else [start, None]:
             with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
                 first = each or Start(self._at_mode(theta, a, offset), 3)
-                found = self._iterate(theta, a, offset, first)
+                found = self._iterate(theta, a, offset, first, tolerance)
             if found is not None and found.converged:
                 break
         return found
@@ -138,7 +150,7 @@ class Propagation:
         return Sites(eta, force, np.maximum(precision, 0))
 
     def _iterate(
-        self, theta: Theta, a: np.ndarray, offset: np.ndarray, start: Start
+        self, theta: Theta, a: np.ndarray, offset: np.ndarray, start: Start, tolerance: Tolerance
     ) -> Approximation | None:
         (sites, count), moves, share, found = start, [], 1.0, None
         for _ in range(_MOST_ITERATIONS):
@@ -165,8 +177,8 @@ class Propagation:
             following = Sites(
                 sites.at, sites.force + share * push, sites.precision + share * stiffening
             )
-            done = moves[-1] < max(min(_TOLERANCE, _SHARE * moves[0]), _ROUNDING)
-            done = done or self.model.is_gaussian
+            enough = max(tolerance.move, min(tolerance.share * moves[0], 1))
+            done = self.model.is_gaussian or moves[-1] < enough
             state = gaussian, u, sites, sd, with_eta, log_means, moments
             found, sites = Approximation(theta, *state, Start(following, count), done), following
             if done:

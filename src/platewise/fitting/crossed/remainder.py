@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from platewise.fitting.crossed import rows
+from platewise.fitting.crossed.elimination import inverse_root
 from platewise.fitting.crossed.propagation import Approximation, Propagation
 from platewise.local.importance import BLOCK, Particles
 from platewise.montecarlo import lattice, logistic
@@ -56,7 +57,7 @@ def between_groups(propagation: Propagation, at: Approximation) -> np.ndarray:
         covariance = [[at.gaussian.covariance(i, j) for j in span] for i in span]
         one_row = np.zeros(count, np.intp)
         one_row[level] = np.arange(len(level))
-        roots = np.linalg.inv(np.linalg.cholesky(np.array(covariance)[..., one_row].T))
+        roots = inverse_root(np.array(covariance)[..., one_row].T)
         # Two rows' correlation through this level is the product of their `ties`.
         ties = np.einsum("nij,jn->in", roots[level], at.with_eta[span]) / at.sd
         # Pairs that also share a level of a larger factor have been counted there.
