@@ -97,7 +97,7 @@ def read(given: Any, name: str, link: str) -> Distribution:
     if kind.startswith("LKJ") != (link == "correlation"):
         raise ModelError(f"LKJ is the prior of correlations, and of nothing else. See {name!r}.")
     if link == "correlation":
-        concentration = numbers[0] if numbers else float(given.concentration)
+        concentration = numbers[0] if isinstance(given, str) else float(given.concentration)
         if not concentration > 0:
             raise ModelError(f"The prior of {name!r} needs a concentration above 0.")
         return Lkj(concentration)

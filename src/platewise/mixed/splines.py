@@ -26,5 +26,5 @@ def basis(x: np.ndarray, knots: list[float], *, degree: int, natural: bool) -> n
         return spline(x)
     ends = [knots[0], knots[-1]]
     unbent = np.linalg.qr(spline(ends, 2).T, "complete").Q[:, 2:]
-    inside = np.clip(x, *ends)
+    inside = np.clip(x, knots[0], knots[-1])
     return (spline(inside) + (x - inside)[:, None] * spline(inside, 1)) @ unbent
