@@ -73,7 +73,7 @@ CASES = {
 
 def contest(name: str, folder: Path, options: dict[str, Any], started: float, path: Path) -> None:
     from platewise.deep.recipe import Recipe
-    from platewise.deep.spectrum import Spectrum
+    from platewise.deep.training import examined
 
     case, copies, advance = CASES[name], [], Recipe.advance
     train, validation, test = case.splits(folder)
@@ -88,12 +88,12 @@ def contest(name: str, folder: Path, options: dict[str, Any], started: float, pa
     copies.append((time.time() - started, fit.fitted.decoder.theta))
     fit.save(path.with_suffix(".pw"))
 
-    rng, none, fits = np.random.default_rng(0), np.zeros((1, 0), np.float32), []
+    fits = []
     for _, theta in copies:
         decoder = dataclasses.replace(fit.fitted.decoder, theta=theta)
-        jacobian = decoder.mean_jacobian(rng, none) * fit.fitted.scaling.units[1][:, None]
-        parts = {"typical_curvature": decoder.typical_curvature(rng, none), "decoder": decoder}
-        fits.append(pw.DeepFit(fit.fitted._replace(spectrum=Spectrum.of(jacobian), **parts)))
+        typical, spectrum = examined(decoder, fit.fitted.scaling, np.zeros((1, 0), np.float32), 0)
+        parts = {"decoder": decoder, "typical_curvature": typical, "spectrum": spectrum}
+        fits.append(pw.DeepFit(fit.fitted._replace(**parts)))
     curve = [each.evaluate(validation[:VALIDATION], **QUICK).values.mean() for each in fits]
     best, summary = fits[int(np.argmax(curve))], fit.summary()
     found = {

@@ -89,13 +89,21 @@ def fit(
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
 
     theta = checks.best[0] if checks is not None and checks.falls else ascent.theta
-    decoder, rng = Decoder(joint, theta, spec.latent), np.random.default_rng([seed, 1])
-    spectrum = Spectrum.of(decoder.mean_jacobian(rng, data.covariates) * scaling.units[1][:, None])
-    typical = decoder.typical_curvature(rng, data.covariates)
+    decoder = Decoder(joint, theta, spec.latent)
+    typical, spectrum = examined(decoder, scaling, data.covariates, seed)
     report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
     report = dataclasses.replace(report, problems=problems + leaks + report.problems)
     split = held_out.Split("" if leaks else digest, kept_out.tolist())
     return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report, split))
+
+
+def examined(
+    decoder: Decoder, scaling: Scaling, covariates: np.ndarray, seed: int
+) -> tuple[np.ndarray, Spectrum]:
+    """Return a decoder's typical curvature, and its spectrum in the user's units."""
+    rng = np.random.default_rng([seed, 1])
+    spectrum = Spectrum.of(decoder.mean_jacobian(rng, covariates) * scaling.units[1][:, None])
+    return decoder.typical_curvature(rng, covariates), spectrum
 
 
 def _usual_batch_size(examples: int) -> int:

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError
 from platewise.fitting import stacks
-from platewise.fitting.moments import Moments, directions
+from platewise.fitting.moments import Moments, directions, renewed
 from platewise.fitting.programs import jit
 from platewise.model.space import PyTree
 
@@ -170,14 +170,12 @@ class Ascent:
         """Take at most `most` steps, and fewer if they are slow."""
         started = time.monotonic()
         count = 1 if self._pace is None else math.ceil(_SEGMENT_SECONDS / self._pace)
-        # The roots that whiten are renewed at ages of 1, 2, 4 and so on, and then regularly.
-        age = self.step - self.head_start
-        gap = min(1 << max(age, 1).bit_length() - 1, stacks.SEGMENT) if age >= 0 else stacks.SEGMENT
-        shares = self._shares(min(count, most, gap - age % gap), started)
-        if age > 0 and age % gap == 0:
-            carried, moments, usual = self.state
-            moments = jax.tree.map(lambda _, own: own.refreshed(), carried[:2], moments)
-            self.state = State(carried, moments, usual)
+        carried, moments, usual = self.state
+        moments, wait = renewed(moments, self.step)
+        self.state, shares = (
+            State(carried, moments, usual),
+            self._shares(min(count, most, wait), started),
+        )
         ready = time.monotonic()
         plan = self._plan(self.step + np.arange(len(shares) - 1), shares[:-1])
         key = np.random.SeedSequence(self.seed).generate_state(2)
@@ -221,7 +219,7 @@ class Ascent:
         else:
             # Adam's first steps are all of full length, whatever the gradient.
             rate = self.learning_rate * np.minimum((ages + 1) / _WARM_UP, 1) * cooling(shares)
-        rates = rate, self.dial(steps, shares), self.decay * rate * ~held
+        rates = rate, self.dial(steps, shares), self.decay * rate
         rate, setting, decay = np.array(rates, np.float32)
         plan = _Plan(batch.astype(np.int32), steps.astype(np.uint32), rate, setting, decay, held)
         return stacks.padded(plan), np.int32(len(steps))

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from platewise.fitting.stacks import SEGMENT
 from platewise.model.space import PyTree
 
 _MOMENTUM = 0.9
@@ -71,6 +72,17 @@ class Moments(NamedTuple):
 
 def _blend(old: Array, new: Array, memory: float) -> Array:
     return memory * old + (1 - memory) * new
+
+
+def renewed(moments: PyTree, step: int) -> tuple[PyTree, int]:
+    """Refresh the roots at steps 1, 2, 4 and so on, and then regularly. Say when to come again."""
+    each, structure = jax.tree.flatten(moments, lambda node: isinstance(node, Moments))
+    if all(own.gram is None for own in each):
+        return moments, SEGMENT
+    gap = min(1 << max(step, 1).bit_length() - 1, SEGMENT)
+    if step % gap == 0:
+        moments = structure.unflatten([own.refreshed() for own in each])
+    return moments, gap - step % gap
 
 
 def directions(gradient: PyTree, moments: PyTree) -> tuple[PyTree, PyTree]:

@@ -174,7 +174,7 @@ def _convergence(fitted: Fitted) -> Figure:
     labels, shares = [], []
     for key, (label, limit, is_floor) in _CHECKS.items():
         if key in found:
-            labels.append(f"{label}: {found[key]:.3g}")
+            labels.append(f"{label}: {found[key]:.4g}")
             shares.append(limit / max(found[key], 1e-9) if is_floor else max(found[key], 0) / limit)
     colours = ["C0" if share <= 1 else "C3" for share in shares]
     checks.barh(labels, np.minimum(shares, 2), 0.5, color=colours)
