@@ -39,7 +39,7 @@ class Signature(NamedTuple):
 
 
 def _are_close(first: list[float], second: list[float]) -> bool:
-    return len(first) == len(second) and np.allclose(first, second, rtol=1e-9, atol=1e-9)
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-8, atol=1e-8)
 
 
 class Fitted(NamedTuple):

@@ -54,7 +54,7 @@ def fit(
     given = None if ml else {} if options.priors is None else options.priors
     mixed = model.build(matrices, outcome, family, list(counts), given)
     signature = Signature.of(outcome, matrices.mean.columns.values, mixed.fixed.kept, groups)
-    remarks += notes.omissions(len(table) - len(complete), dropped, mixed.names.left_out)
+    remarks += notes.omissions(formula, len(table) - len(complete), dropped, mixed.names.left_out)
     remarks += notes.lookalike_levels(state)
     remarks += notes.one_sided_levels(formula, complete, state, outcome, family)
     if not ml:

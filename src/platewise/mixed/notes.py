@@ -14,12 +14,17 @@ from platewise.mixed.formula import Formula
 _FEW_GROUPS = 5
 
 
-def omissions(num_rows: int, gaps: dict[str, int], columns: list[str]) -> list[str]:
+def omissions(
+    formula: Formula, num_rows: int, gaps: dict[str, int], columns: list[str]
+) -> list[str]:
     """Say which rows and columns were left out."""
     notes = []
-    if gaps:
+    if num_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
-        notes.append(f"Dropped {num_rows:,} of the rows for missing values: {counts}.")
+        causes = [f"missing values: {counts}"] * bool(gaps) + ["a weight of 0"] * len(
+            formula.weights
+        )
+        notes.append(f"Dropped {num_rows:,} of the rows for {', or '.join(causes)}.")
     if columns:
         names = listed(columns, most=50)
         notes.append(f"Left out as constant, empty or a combination of earlier columns: {names}.")
