@@ -8,6 +8,8 @@ from scipy import optimize, special, stats
 from threadpoolctl import threadpool_limits
 
 import platewise as pw
+from platewise.fitting.crossed import driver
+from platewise.fitting.crossed.density import UnsettledError
 from platewise.fitting.crossed.elimination import Gaussian, Pattern
 from platewise.model.crossed import Factor
 
@@ -169,3 +171,42 @@ def test_a_nested_groups_likelihood_has_all_its_effects_integrated_out():
             covariance = outer**2 + inner**2 * same + sigma**2 * np.eye(len(rows))
             expected = stats.multivariate_normal.logpdf(rows.strength - mean, cov=covariance)
             assert found.sel(batch=batch)[0, draw] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def mostly_zeros():
+    rng, a = np.random.default_rng(1), np.repeat(np.arange(60), 4)
+    table = {
+        "y": rng.poisson(np.exp(2 * rng.normal(size=60) - 1)[a]),
+        "a": a,
+        "b": np.arange(240) % 5,
+    }
+    return table, pw.fit("y ~ 1 + (1 | a)", table, family="poisson")
+
+
+@pytest.mark.parametrize("settles", [True, False])
+def test_a_factor_of_no_variance_changes_nothing_even_for_groups_of_zeros(
+    settles, mostly_zeros, monkeypatch
+):
+    def unsettled(*_):
+        raise UnsettledError
+
+    if not settles:
+        monkeypatch.setattr(driver, "_peak", unsettled)
+    (table, one), priors = mostly_zeros, {"sd(Intercept|b)": "HalfNormal(0.001)"}
+    two = pw.fit("y ~ 1 + (1 | a) + (1 | b)", table, family="poisson", priors=priors)
+    assert (two.verdict, two.summary().inference == "joint") == ("ok", not settles)
+    expected, found = one.summary().to_frame(), two.summary().to_frame()[:2]
+    assert (found - expected)[["estimate", "sd"]].abs().div(expected.sd, axis=0).max(
+        axis=None
+    ) < 0.15
+    zeros = np.bincount(table["a"], table["y"])[table["a"]] == 0
+    for ask in (lambda fit: fit.predict()["mean"], lambda fit: fit.loo().values):
+        assert ask(two)[zeros].mean() == pytest.approx(ask(one)[zeros].mean(), rel=0.06)
+
+
+def test_a_maximum_whose_sites_never_settle_is_refused_with_the_cause():
+    rng, g = np.random.default_rng(0), np.arange(200) // 2
+    table = {"y": 2 * rng.normal(size=100)[g] + 0.1 * rng.standard_cauchy(200), "a": g // 5, "b": g}
+    with pytest.raises(pw.ModelError, match="too far from Gaussian"):
+        pw.fit("y ~ 1 + (1 | a/b)", table, family="student_t", ml=True)

@@ -134,3 +134,20 @@ def test_a_plot_shows_names_as_they_are(kind, sleepstudy, tmp_path):
     figure = fit.plot(kind)
     figure.savefig(tmp_path / "plot.png")
     assert all(axes.has_data() for axes in figure.axes)
+
+
+def test_a_slope_that_is_infinite_is_refused(sleepstudy):
+    fit = pw.fit("Reaction ~ sqrt(Days)", sleepstudy, ml=True)
+    with pytest.raises(pw.DataError, match="infinite"):
+        fit.marginal_effects()
+
+
+def test_reml_fits_compare_only_with_the_same_fixed_columns(sleepstudy):
+    formula, weeks = "Reaction ~ Days + (1 | Subject)", sleepstudy.assign(Days=sleepstudy.Days / 7)
+    with pytest.raises(pw.ModelError, match="share their fixed effects"):
+        pw.compare([pw.fit(formula, table, reml=True) for table in (sleepstudy, weeks)])
+
+
+def test_a_longer_polynomial_is_tested_against_a_shorter_one(sleepstudy):
+    table = pw.compare([pw.fit(f"Reaction ~ poly(Days, {n})", sleepstudy, ml=True) for n in (3, 1)])
+    assert table.df.iloc[1] == 2

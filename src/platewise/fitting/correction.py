@@ -21,6 +21,7 @@ from platewise.fitting.verdict import Problem, graded
 from platewise.montecarlo import chains, lattice, skewed, weights
 
 NUM_DRAWS = 4096
+CORRECTED = "surrogate", "importance", "mcmc"
 _CHAINS = 16
 _BRIDGED = 512
 _RECHECKED = 32

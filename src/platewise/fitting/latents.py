@@ -101,6 +101,19 @@ def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points s
     return found[:, :, np.argsort(target.groups)]
 
 
+def regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
+    """Halve the draws again and again, along the loading that is least certain for its size."""
+    typical = np.sqrt(np.mean(np.sum(loadings**2, axis=2, keepdims=True), axis=0))
+    features = (loadings / typical).reshape(len(loadings), -1)
+    found = np.zeros(len(features), np.int64)
+    for level in range(halvings):
+        for region in range(2**level):
+            members = np.flatnonzero(found == region)
+            widest = features[members, features[members].var(axis=0).argmax()]
+            found[members[np.argsort(widest)[len(members) // 2 :]]] += 2**level
+    return found
+
+
 def _particles(part: Part, estimate: Estimate) -> tuple[np.ndarray, ...]:
     arrays = estimate.z, estimate.log_weights
     return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)

@@ -39,6 +39,8 @@ class Result(NamedTuple):
         tier: `maximum`, `variational`, `mode`, `joint`, or the tier of the correction.
         diagnostics: The numbers behind the verdict.
         problems: The checks that failed.
+        factor_effects: For several factors: takes a seed and a count, and draws each factor's
+            effects as (level, effect, draw), paired with the first `draws`.
         sweeps: A log-concave model always has these.
         settled: Whether the searches for the peak and the groups' modes converged. If not,
             double precision may help.
@@ -57,6 +59,7 @@ class Result(NamedTuple):
     problems: list[Problem]
     sweeps: Sweeps | None = None
     settled: bool = True
+    factor_effects: Callable[[int, int], list[np.ndarray]] | None = None
 
     def local_draws(
         self, seed: int, num_draws: int, new: Groups | None = None

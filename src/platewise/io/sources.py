@@ -63,7 +63,9 @@ def load(table: Any, wanted: Wanted | None) -> Source:
             raise FileError(f"{str(path)!r} is a spreadsheet. Save it as CSV or Parquet.")
         return (_parquet if path.suffix.lower() in _PARQUET else _csv)(path, wanted)
     if isinstance(table, Mapping) or (hasattr(table, "iloc") and hasattr(table, "columns")):
-        return _from_columns([(str(name), column) for name, column in table.items()], wanted)
+        source = _from_columns([(str(name), column) for name, column in table.items()], wanted)
+        # A data frame has rows even with no columns.
+        return source if source.names else source._replace(num_rows=len(table))
     if hasattr(table, "__arrow_c_stream__") and hasattr(table, "schema"):
         arrow = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
         return _from_arrow(arrow, arrow.column_names, wanted)

@@ -47,6 +47,8 @@ class Averages:
         predictor, table = self._predictor, self.table
         for name, value in values.items():
             self._require_predictor(name)
+            if np.shape(value) not in ((), (len(table),)):
+                raise ModelError(f"{name!r} must be set to one value, not {value!r}.")
             table = table.assigned(name, value)
         new = predictor.rows(table, self._groups)
         if new is None or len(new.table) < len(table):
@@ -85,7 +87,12 @@ class Averages:
             return
         values, has_steps = self.table.numbers(name), self._has_steps(name)
         step = 1 if has_steps else _STEP * (values.std() + 1e-3 * np.abs(values).max() or 1)
-        change = self.at({name: values + step}) - self.at({name: values})
+        base = self.at({})
+        change = self.at({name: values + step}) - base
+        if not has_steps:
+            halved = 2 * (self.at({name: values + step / 2}) - base)
+            if np.abs(halved - change).mean() > 0.01 * np.abs(change).mean():
+                raise DataError(f"The slope in {name!r} is infinite in some row. Use a contrast.")
         yield "+1" if has_steps else "slope", change / step
 
     def _has_steps(self, name: str) -> bool:

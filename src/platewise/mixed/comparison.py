@@ -1,6 +1,7 @@
 """Several fits of one response, in one table."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from platewise.errors import DataError, ModelError, listed
+from platewise.mixed.fitted import are_close
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.result import MixedFit
 
@@ -26,7 +28,9 @@ def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None)
         fits.values() if isinstance(fits, Mapping) else fits if isinstance(fits, Sequence) else []
     )
     if len(every) < 2 or not all(isinstance(fit, MixedFit) for fit in every):
-        raise ModelError("compare takes a list or a dictionary of two or more mixed-model fits.")
+        raise ModelError(
+            "compare takes two or more different mixed-model fits, as a list or a dictionary."
+        )
     names = list(fits) if isinstance(fits, Mapping) else _labels(every)
     measures = {fit.summary().measure for fit in every}
     if len(measures) > 1 or "bound" in measures or any(x.fitted.is_prior for x in every):
@@ -39,8 +43,8 @@ def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None)
         own = fit.fitted.signature
         if not (own and first and own.has_response_of(first)):
             raise DataError(
-                f"{listed([names[0], name])} are not known to share their response and rows. Drop "
-                "the rows that any model lacks a value for, and fit them again."
+                f"{listed([names[0], name])} are not known to share their response, rows and "
+                "weights. If a model lacks values, drop those rows from all of them."
             )
     named = dict(zip(names, every, strict=True))
     table = _posteriors(named, data) if measures == {"log_evidence"} else _maxima(named)
@@ -85,8 +89,8 @@ def _maxima(fits: dict[str, MixedFit]) -> pd.DataFrame:
 
     ordered = sorted(fits, key=lambda name: len(fits[name].summary().parameters))
     if fits[ordered[0]].summary().measure != "log_likelihood":
-        sizes = ((x, x.fitted.predictor.linears[0].kept.sum()) for x in fits.values())
-        if len({frozenset(list(x.summary().parameters)[:size]) for x, size in sizes}) > 1:
+        designs = [_fixed_design(fit) for fit in fits.values()]
+        if not all(are_close(each, designs[0]) for each in designs):
             raise ModelError("REML fits compare only if they share their fixed effects. Use `ml`.")
     rows = {}
     for place, name in enumerate(ordered):
@@ -101,6 +105,16 @@ def _maxima(fits: dict[str, MixedFit]) -> pd.DataFrame:
             test = {"chi_square": gain, "df": added, "p_value": float(chdtrc(added, gain))}
             rows[name] |= {"against": within[-1]} | test
     return pd.DataFrame(list(rows.values()), pd.Index(ordered))
+
+
+def _fixed_design(fit: MixedFit) -> list[float]:
+    sums = fit.fitted.signature.design if fit.fitted.signature else []
+    return sorted(sums[: fit.fitted.predictor.linears[0].kept.sum()])
+
+
+def _plain(name: str) -> tuple[str, ...]:
+    """Neither the order of an interaction nor a polynomial's degree changes a column."""
+    return tuple(sorted(re.sub(r"(poly\(.+?),[^,()]*\)", r"\1)", name).split(":")))
 
 
 def _is_within(small: MixedFit, large: MixedFit) -> bool:
@@ -121,6 +135,8 @@ def _is_within(small: MixedFit, large: MixedFit) -> bool:
         for f in sides
     ]
     constants = {f"{extra.name}_Intercept": extra.name for extra in families[1].extras}
-    few, many = ({constants.get(x, x) for x in fit.summary().parameters} for fit in (small, large))
+    few, many = (
+        {_plain(constants.get(x, x)) for x in fit.summary().parameters} for fit in (small, large)
+    )
     is_alike = families[1].name in widened and families[0].link == families[1].link
     return is_alike and offsets[0] == offsets[1] and few < many

@@ -35,10 +35,10 @@ class Signature(NamedTuple):
         return Signature(list(map(float, [response.mean, len(x), *sums])), list(map(float, design)))
 
     def has_response_of(self, other: "Signature") -> bool:
-        return _are_close(self.response, other.response)
+        return are_close(self.response, other.response)
 
 
-def _are_close(first: list[float], second: list[float]) -> bool:
+def are_close(first: list[float], second: list[float]) -> bool:
     return len(first) == len(second) and np.allclose(first, second, rtol=1e-8, atol=1e-8)
 
 
@@ -84,7 +84,7 @@ class Fitted(NamedTuple):
             predictor.response(new.table), x, np.ones(x.shape[1], bool), new.groups
         )
         same = len(x) == self.summary.rows and all(each.min() >= 0 for each in new.groups)
-        if not (same and (own is None or all(map(_are_close, own, found)))):
+        if not (same and (own is None or all(map(are_close, own, found)))):
             raise DataError(
                 "This needs the table that was fitted, with its rows in the same order."
             )

@@ -88,6 +88,8 @@ def of_groups(
         if (at := propagation.approximate(theta, start, Tolerance(), offsets[:, draw])) is None:
             raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
         values[:, draw] = effects.group_values(propagation, at, unit, peak.fresh(rng, _PARTICLES))
+        # With one factor, the particles mend whatever the sites have left undone.
+        values[:, draw] += 0 if at.converged or len(inside) == 1 else np.nan
         start = start or at.following
     return values + np.bincount(unit, constants)[:, None]
 

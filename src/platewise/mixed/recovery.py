@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from platewise.fitting import latents
+from platewise.fitting.correction import CORRECTED
 from platewise.fitting.marginal import Marginal
 from platewise.fitting.result import Result
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
@@ -18,7 +19,6 @@ from platewise.montecarlo.streams import stream
 _MOST_DRAWN = 2000
 # Effects that have no compact form get fewer draws once those would take 64 MB.
 _MOST_NUMBERS, _FEWEST_DRAWS = 2**24, 256
-_CORRECTED = "surrogate", "importance", "mcmc"
 
 
 def plan(
@@ -42,34 +42,20 @@ def plan(
             blocks = (loadings[:, e - w : e, e - w : e] for e, w in zip(ends, widths, strict=True))
             pairs = zip(blocks, counts, strict=True)
             found = [(x @ rng.standard_normal((*x.shape[:2], n))).T for x, n in pairs]
-        elif result.draw_locals is not None:
-            found = [(loadings @ result.local_draws(seed, count)).T]
+        elif result.factor_effects is not None:
+            found = result.factor_effects(seed, count)
         else:
-            found = _of_several_factors(result, parameters, count, seed)
+            found = [(loadings @ result.local_draws(seed, count)).T]
         return [Drawn((parameters.unit * each).astype(np.float32, copy=False)) for each in found]
 
     return count, functools.cache(drawn)
-
-
-def _of_several_factors(
-    result: Result, parameters: Parameters, count: int, seed: int
-) -> list[np.ndarray]:
-    from platewise.fitting.crossed import effects
-    from platewise.fitting.crossed.density import Density
-
-    assert result.sweeps is not None
-    target, draws = result.sweeps.target, result.draws[:count]
-    assert isinstance(target, Density)
-    halvings = 6 if target.is_cheap else 3 if result.tier in _CORRECTED else 0
-    regions = _regions(parameters.inner_loadings(draws), halvings)
-    return effects.draws(seed, target, draws, regions)
 
 
 def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
     assert result.sweeps is not None
     particles, draws = result.sweeps.particles, result.draws[:NUM_DRAWS]
-    size, corrected = len(target.groups) * sum(parameters.blocks), result.tier in _CORRECTED
+    size, corrected = len(target.groups) * sum(parameters.blocks), result.tier in CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
     if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
@@ -77,7 +63,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
 
     # The effects are far from linear in a scale that the data leave uncertain.
     halvings = 0 if not corrected else 4 if size <= 50_000 else 3
-    regions = _regions(loadings, halvings)
+    regions = latents.regions(loadings, halvings)
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if corrected else [result.centre])
     count, axes = max(4 * particles.number, 64), result.shape.root
@@ -85,19 +71,6 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     mean, slope, root, skew = (np.stack(each) for each in zip(*expansions, strict=True))
     deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope, root, skew, regions, deviations)
-
-
-def _regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
-    """Halve the draws again and again, along the loading that is least certain for its size."""
-    typical = np.sqrt(np.mean(np.sum(loadings**2, axis=2, keepdims=True), axis=0))
-    features = (loadings / typical).reshape(len(loadings), -1)
-    regions = np.zeros(len(features), np.int64)
-    for level in range(halvings):
-        for region in range(2**level):
-            members = np.flatnonzero(regions == region)
-            widest = features[members, features[members].var(axis=0).argmax()]
-            regions[members[np.argsort(widest)[len(members) // 2 :]]] += 2**level
-    return regions
 
 
 def _expand(

@@ -144,7 +144,7 @@ class MixedFit(Fit):
         over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
         if predictors is None:
             predictors = list(dict.fromkeys(x for each in formula.variables for x in each.columns))
-        names = [predictors] if isinstance(predictors, str) else predictors
+        names: Any = [predictors] if np.ndim(predictors) == 0 else predictors
         found = {(name, label): draws for name in names for label, draws in over.effects(name)}
         index = pd.MultiIndex.from_tuples(list(found), names=["predictor", "change"])
         return _described(found.values(), index)
@@ -200,7 +200,7 @@ class MixedFit(Fit):
 
         fitted, count = self.fitted, self.fitted.predictor.num_draws
         if self._summary.aic is not None or fitted.is_prior:
-            raise ModelError("Leaving out needs a posterior. Compare maxima by their AIC.")
+            raise ModelError("Leaving out needs a posterior, and not ml, reml or prior_only.")
         new = fitted.training_rows(data)
         if unit != "rows":
             count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))

@@ -173,7 +173,7 @@ class Summary:
         lines = ["Priors:", *lines] if lines else []
         lines += [f"Note: {note}" for note in self.notes]
         error = f"Monte Carlo error {self.monte_carlo_error:.3f}"
-        if self.inference != "prior":
+        if not math.isnan(self.value):
             lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
         lines += [] if self.aic is None else [f"AIC: {self.aic:.2f}"]
         lines += [f"Verdict: {self.verdict}"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from platewise.errors import ModelError
 from platewise.fitting import newton
 from platewise.fitting.crossed.elimination import inverse_root
 from platewise.fitting.crossed.propagation import Approximation, Propagation, Start, Tolerance
@@ -21,6 +22,18 @@ UNUSED = Particles(1, 0)
 # In standard deviations. Further out the remainder was not measured, and is taken to level off.
 _REACH = 8.0
 _MOST_SLOPES = 2**24
+_MOST_FAILURES, _MOST_FAILED_SHARE = 6, 0.1
+
+
+class UnsettledError(ModelError):
+    """The sites have failed to settle at too many values of theta to go on."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The effects are too far from Gaussian to be integrated out, as happens where a short "
+            "group's rows conflict under a heavy-tailed family. Fit the posterior of at most "
+            "20,000 rows, which can turn to MCMC, or use one grouping factor."
+        )
 
 
 class Ridge(NamedTuple):
@@ -46,12 +59,15 @@ class Memory:
     Attributes:
         slopes: The derivatives of their forces and precisions in theta.
         visited: While those are being measured, each position with its sites.
+        tries: How many approximations have been tried, of which `failures` did not settle.
     """
 
     origin: Vector | None = None
     start: Start | None = None
     slopes: np.ndarray | None = None
     visited: list[tuple[Vector, Sites]] | None = None
+    tries: int = 0
+    failures: int = 0
 
     def start_for(self, position: Vector) -> Start | None:
         if self.start is None or self.slopes is None:
@@ -135,7 +151,11 @@ class Density:
         """Return the output of `for_theta`, and the Gaussian if it could be found."""
         table, theta = self.theta(position)
         found = self.propagation.approximate(theta, self.memory.start_for(position), self.tolerance)
+        self.memory.tries += 1
         if found is None or not found.converged:
+            self.memory.failures += 1
+            if self.memory.failures > _MOST_FAILURES + _MOST_FAILED_SHARE * self.memory.tries:
+                raise UnsettledError
             return table, None
         if self.memory.visited is not None:
             self.memory.visited.append((position, found.following.sites))

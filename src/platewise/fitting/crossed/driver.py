@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from platewise.errors import ModelError
 from platewise.fitting import by_sweeps, correction, newton, peak, programs
-from platewise.fitting.crossed import remainder
-from platewise.fitting.crossed.density import UNUSED, Density, Ridge
+from platewise.fitting.crossed import effects, joint, remainder
+from platewise.fitting.crossed.density import UNUSED, Density, Ridge, UnsettledError
 from platewise.fitting.crossed.propagation import Propagation
 from platewise.fitting.marginal import Particles, Positions, Progress, Vector
 from platewise.fitting.newton import Curvature
@@ -27,7 +26,7 @@ _MOST_ROUNDS = 6
 _DIFFERENCE, _NEGLIGIBLE, _STEADY = 0.25, 0.05, 0.5
 _RECHECKED = 8
 _FREE_WORK = 5e5
-_SIMPLIFY = "Drop or merge the levels that have very few rows, or simplify the model."
+_SIMPLIFY = "Fit the posterior of at most 20,000 rows, which can turn to MCMC, or drop a factor."
 
 
 class _Measured(NamedTuple):
@@ -38,6 +37,16 @@ class _Measured(NamedTuple):
     noise: float = 0.0
     series_move: float = 0.0
     particles: Particles = UNUSED
+
+    @property
+    def problems(self) -> list[Problem]:
+        cause = f"The Monte Carlo error of the estimate is {self.noise:.2g} sd."
+        problems = graded(self.noise, 0.2, 0.5, cause, _SIMPLIFY)
+        cause = (
+            "The rows say little about the effects of a factor other than the largest, and the "
+            f"series that allows for that moves the estimate by {self.series_move:.2g} sd."
+        )
+        return problems + graded(self.series_move, 0.5, 1.5, cause, _SIMPLIFY)
 
 
 @jax.enable_x64()
@@ -50,8 +59,15 @@ def fit(
     for_theta = programs.compile_for_theta(of_theta.density, first)
     plain = Density(Propagation(model), for_theta, Ridge(first, 0 * first), restricted, progress)
     ml = of_theta.density.prior is None
-    tops = by_sweeps.contenders([_peak(plain, start) for start in of_theta.starts], ml=ml)
-    return by_sweeps.greatest([_finish(rng, plain, top, ml=ml) for top in tops])
+    has_chains = not (ml or model.is_gaussian) and plain.num_rows <= joint.MOST_ROWS
+    try:
+        tops = by_sweeps.contenders([_peak(plain, start) for start in of_theta.starts], ml=ml)
+        found = [_finish(rng, plain, top, ml=ml, has_chains=has_chains) for top in tops]
+    except UnsettledError:
+        if not has_chains:
+            raise
+        return joint.fit(rng, plain, of_theta)
+    return by_sweeps.greatest(found)
 
 
 def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Peak:
@@ -59,7 +75,7 @@ def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Pea
     target = target.during("Finding the peak").to_within(tolerance, 0.1)
     here = target.sweep(start, UNUSED)
     if here.value == -np.inf:
-        raise ModelError(f"The likelihood cannot be computed where the search starts. {_SIMPLIFY}")
+        raise UnsettledError
     target.settle(here)
     if guess is None:
         rough = Curvature(np.eye(len(start)) / math.sqrt(target.propagation.pattern.groups))
@@ -69,11 +85,16 @@ def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Pea
     return Peak(here.position, guess, UNUSED, peak.unconverged(here, guess), here)
 
 
-def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -> Result:
+def _finish(
+    rng: np.random.Generator, target: Density, top: Peak, *, ml: bool, has_chains: bool
+) -> Result:
+    """If the fit `has_chains` to turn to, it gives up at the first check that it fails."""
     target.settle(top.last)
     measured, move = _Measured(target.ridge), 0.0
     for _ in range(0 if target.propagation.model.is_gaussian else _MOST_ROUNDS):
         measured = _measure(rng, target, top)
+        if has_chains and measured.problems:
+            raise UnsettledError
         change = measured.ridge(top.position)[1] - target.ridge(top.position)[1]
         target = dataclasses.replace(target, ridge=measured.ridge)
         if (move := top.curvature.distance(change)) > _NEGLIGIBLE * (1 if target.is_cheap else 4):
@@ -88,19 +109,18 @@ def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -
         top = top._replace(problems=peak.unconverged(last, top.curvature))
     target = target.to_within(0.05 if target.is_cheap else 0.2)
     height = Value(last.value, measured.error, math.inf)
-    found = correction.conclude(rng, target, top, height, Effort(dear_sweeps=True), ml=ml)
+    # Chains on everything at once are far sooner done than chains whose every step is a sweep.
+    effort = Effort(dear_sweeps=True, chain_iterations=0 if has_chains else Effort.chain_iterations)
+    found = correction.conclude(rng, target, top, height, effort, ml=ml)
 
     cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
     problems = graded(move, _STEADY, 2 * _STEADY, cause, _SIMPLIFY)
-    cause = f"The Monte Carlo error of the estimate is {measured.noise:.2g} sd."
-    problems += graded(measured.noise, 0.2, 0.5, cause, _SIMPLIFY)
-    cause = (
-        "More than one factor has levels with very little data, and the series that allows for "
-        f"that moves the estimate by {measured.series_move:.2g} sd."
-    )
-    problems += graded(measured.series_move, 0.5, 1.5, cause, _SIMPLIFY)
+    problems += measured.problems
     if not ml and measured.ridge.slope > _NEGLIGIBLE:
         problems += _check_ridge(target, found.draws[:_RECHECKED], measured.particles)
+    if has_chains and (problems or found.problems):
+        raise UnsettledError
+    halvings = 6 if target.is_cheap else 3 if found.tier in correction.CORRECTED else 0
     own = {"remainder": measured.ridge.value, "series_move": measured.series_move}
     return Result(
         None,
@@ -115,6 +135,7 @@ def _finish(rng: np.random.Generator, target: Density, top: Peak, *, ml: bool) -
         diagnostics=own | found.diagnostics,
         problems=problems + found.problems,
         sweeps=Sweeps(target.to_within(0.02), UNUSED),
+        factor_effects=functools.partial(effects.draws, target, found.draws, halvings),
     )
 
 

@@ -24,7 +24,7 @@ from platewise.fitting.crossed.rows import Nodes, Sites
 from platewise.fitting.programs import jit
 from platewise.model.crossed import Crossed, Theta
 
-_MOST_ITERATIONS = 80
+_MOST_ITERATIONS, _PATIENCE = 80, 25
 _MOST_NODES = 120
 _VARIANCE_RATIOS = 0.2, 5.0
 
@@ -94,11 +94,11 @@ class Propagation:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
         function, data = Partial(model.row_likelihood), jax.device_put(model.rows)
-        self._likelihood = Partial(rows.of_every_row, function, data)
+        self.likelihood = Partial(rows.of_every_row, function, data)
 
     def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
         with jax.enable_x64():
-            return jax.tree.map(np.asarray, jit(program)(self._likelihood, *arguments))
+            return jax.tree.map(np.asarray, jit(program)(self.likelihood, *arguments))
 
     def approximate(
         self,
@@ -181,7 +181,7 @@ class Propagation:
             done = self.model.is_gaussian or moves[-1] < enough
             state = gaussian, u, sites, sd, with_eta, log_means, moments
             found, sites = Approximation(theta, *state, Start(following, count), done), following
-            if done:
+            if done or (len(moves) > _PATIENCE and moves[-1] > moves[-_PATIENCE] / 2):
                 break
         return found
 

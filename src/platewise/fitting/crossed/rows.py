@@ -64,6 +64,12 @@ def _bounded_exp(log_ratio: Array) -> Array:
     return jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, _MOST_LOG_RATIO)))
 
 
+def log_ratios(likelihood: Likelihood, extras: Array, sites: Sites, shifts: Array) -> Array:
+    """Return each row's log ratio, for each column of `shifts` from `sites.at`."""
+    found = jax.vmap(lambda shift: _log_ratio(likelihood, extras, sites, shift), 1, 1)(shifts)
+    return jnp.where(jnp.isnan(found), -jnp.inf, found)
+
+
 def tilt(
     likelihood: Likelihood, extras: Array, sites: Sites, sd: Array, nodes: Nodes
 ) -> tuple[Array, ...]:
