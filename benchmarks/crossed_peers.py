@@ -3,6 +3,7 @@
 Usage: crossed_peers.py gpboost|nuts FAMILY CSV
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -74,4 +75,6 @@ if __name__ == "__main__":
     groups = np.column_stack([pd.factorize(table[name])[0] for name in "ab"])
     x = np.column_stack([np.ones(len(table)), table.drop(columns=["y", "a", "b"])])
     fit = {"gpboost": fit_gpboost, "nuts": fit_nuts}[tool]
-    print(json.dumps(fit(family, table.y.to_numpy(float), x, groups)))
+    with contextlib.redirect_stdout(sys.stderr):
+        answer = fit(family, table.y.to_numpy(float), x, groups)
+    print(json.dumps(answer))

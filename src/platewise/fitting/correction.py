@@ -65,7 +65,7 @@ def correct(
     rng: np.random.Generator, target: Surface, peak: Peak, top: Value, effort: Effort
 ) -> Posterior:
     """Return the posterior, given the peak and the log density there."""
-    if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top)):
+    if not peak.problems and (confirmed := _confirm_gaussian(rng, target, peak, top, effort)):
         return confirmed
     proposal, particles = skewed.symmetric(peak.position, peak.curvature.covariance), peak.particles
     if len(peak.position) > emulation.SMALL or effort.dear_sweeps:
@@ -93,12 +93,12 @@ def correct(
 
 
 def _confirm_gaussian(
-    rng: np.random.Generator, target: Surface, peak: Peak, top: Value
+    rng: np.random.Generator, target: Surface, peak: Peak, top: Value, effort: Effort
 ) -> Posterior | None:
     """Accept the Gaussian, shifted to the true mean, if probes find little else wrong.
 
     More probes measure the residuals better, and so can accept larger ones. That is worth
-    their cost only where importance sampling is slow.
+    their cost only where importance sampling is slow, and no surrogate comes first.
     """
     target, found = target.during("Probing the Gaussian"), None
     shape = from_precision(np.linalg.inv(peak.curvature.covariance))
@@ -109,7 +109,7 @@ def _confirm_gaussian(
         found = more if found is None else found.extend(more)
         if found.spread <= limit and np.abs(found.shift).max() <= 1:
             break
-        if found.spread > 1.5 * limits[-1] or limit == limits[-1]:
+        if found.spread > (1 if effort.dear_sweeps else 1.5) * limits[-1] or limit == limits[-1]:
             return None
     assert found is not None
     log_volume = np.linalg.slogdet(shape.root)[1] + len(peak.position) / 2 * math.log(2 * math.pi)

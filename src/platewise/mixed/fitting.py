@@ -129,12 +129,15 @@ def _run(
     seed: int,
     how: dict[str, Any],
 ) -> Result:
-    ml = mixed.parameters.ml
+    ml, single = mixed.parameters.ml, mixed.suits_single_precision(outcome, groups)
     if len(groups) > 1 or reml:
         from platewise.fitting.crossed import driver
 
         result = driver.fit(
-            *mixed.crossed(groups), restricted=reml, seed=seed, progress=how["progress"]
+            *mixed.crossed(groups, single=single),
+            restricted=reml,
+            seed=seed,
+            progress=how["progress"],
         )
     else:
         how |= {
@@ -142,7 +145,6 @@ def _run(
             "log_concave": mixed.family.log_concave or not groups,
         }
         run = functools.partial(engine.run, mixed.hierarchy(), ml=ml, seed=seed, **how)
-        single = mixed.suits_single_precision(outcome, groups)
         result = run(mixed.data(groups, np.float32 if single else np.float64))
         if single and not result.settled:
             result = run(mixed.data(groups, np.float64))

@@ -89,7 +89,7 @@ class MixedModel(NamedTuple):
         group = groups[0] if groups else np.arange(len(self.rows["fixed"])) // _ROWS_IN_A_STAND_IN
         return Groups(jax.tree.map(lambda x: x.astype(dtype, copy=False), self.rows), group)
 
-    def crossed(self, groups: list[np.ndarray]) -> tuple[Crossed, Globals]:
+    def crossed(self, groups: list[np.ndarray], *, single: bool) -> tuple[Crossed, Globals]:
         """Return a model of any number of grouping factors."""
         widths = np.cumsum([len(each) for each in self.names.effects.values()])
         columns = np.split(np.hstack(self.rows["group"]).T.copy(), widths[:-1])
@@ -99,7 +99,9 @@ class MixedModel(NamedTuple):
         space = unconstrain(self.starts[0], None, "global")[0]
         derive = Partial(Parameters.for_factors, self.parameters)
         density = GlobalDensity(space, self.log_prior(), derive)
-        return Crossed(self.rows["fixed"], offset, factors, *rest), Globals(density, self.starts)
+        return Crossed(self.rows["fixed"], offset, factors, *rest, single), Globals(
+            density, self.starts
+        )
 
 
 def build(

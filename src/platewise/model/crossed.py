@@ -39,6 +39,7 @@ class Crossed(NamedTuple):
         rows: A pytree of arrays whose first axis is the row.
         row_likelihood: `row_likelihood(row, eta, extras)`.
         is_gaussian: Whether that is quadratic in eta.
+        allows_single: Whether it is accurate in single precision.
     """
 
     fixed: Float[np.ndarray, "rows columns"]
@@ -47,6 +48,7 @@ class Crossed(NamedTuple):
     rows: PyTree
     row_likelihood: Callable[..., Array]
     is_gaussian: bool
+    allows_single: bool = False
 
 
 class Globals(NamedTuple):

@@ -21,6 +21,7 @@ from jax.tree_util import Partial
 from platewise.fitting.crossed import rows
 from platewise.fitting.crossed.elimination import Gaussian, Pattern
 from platewise.fitting.crossed.rows import Nodes, Sites
+from platewise.fitting.marginal import CHEAP_ROWS
 from platewise.fitting.programs import jit
 from platewise.model.crossed import Crossed, Theta
 
@@ -83,8 +84,9 @@ class Approximation(NamedTuple):
 def _nodes(count: int) -> Nodes:
     points, weights = np.polynomial.hermite_e.hermegauss(count)
     near = np.abs(points) < 10
-    parts = points[near], np.log(weights[near] / weights.sum())
-    return Nodes(near.sum(), *(np.resize(each, _MOST_NODES) for each in parts))
+    padding, log_weights = (0, _MOST_NODES - near.sum()), np.log(weights[near] / weights.sum())
+    log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
+    return Nodes(near.sum(), np.pad(points[near], padding), log_weights)
 
 
 class Propagation:
@@ -93,12 +95,26 @@ class Propagation:
     def __init__(self, model: Crossed) -> None:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
-        function, data = Partial(model.row_likelihood), jax.device_put(model.rows)
+        # On few rows it would save little, and the search would end less exactly.
+        is_single = model.allows_single and len(model.fixed) > CHEAP_ROWS
+        self.dtype = np.float32 if is_single else np.float64
+        function, data = Partial(model.row_likelihood), self.on_device(model.rows)
         self.likelihood = Partial(rows.of_every_row, function, data)
 
-    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+    def on_device(self, tree: Any) -> Any:
+        """Copy a pytree, with its floating-point arrays in the rows' precision."""
+
+        def cast(leaf: Any) -> Any:
+            return leaf.astype(self.dtype, copy=False) if leaf.dtype == np.float64 else leaf
+
         with jax.enable_x64():
-            return jax.tree.map(np.asarray, jit(program)(self.likelihood, *arguments))
+            return jax.device_put(jax.tree.map(cast, tree))
+
+    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        given = arguments if self.dtype == np.float64 else self.on_device(arguments)
+        with jax.enable_x64():
+            found = jit(program)(self.likelihood, *given)
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
 
     def approximate(
         self,
@@ -153,6 +169,8 @@ class Propagation:
         self, theta: Theta, a: np.ndarray, offset: np.ndarray, start: Start, tolerance: Tolerance
     ) -> Approximation | None:
         (sites, count), moves, share, found = start, [], 1.0, None
+        # Rounding would hide the likelihood's curvature over a narrower variance.
+        narrowest = 1e-4 if self.dtype == np.float32 else 1e-8
         for _ in range(_MOST_ITERATIONS):
             try:
                 gaussian = Gaussian(self.pattern, a, sites.precision)
@@ -163,13 +181,17 @@ class Propagation:
             u = gaussian.solve(gaussian.gather(sites.moved(offset).force))
             sites, with_eta = sites.moved(offset + gaussian.spread(u)), gaussian.with_eta()
             size = np.abs(sites.precision)
-            variance = np.einsum("en,en->n", a, with_eta) + 1e-8 / (1 + size)
+            variance = np.maximum(np.einsum("en,en->n", a, with_eta), narrowest / (1 + size))
             sd, count = np.sqrt(variance), self._enough_nodes(count, variance, size)
             log_means, *moments = self.run(rows.tilt, theta.extras, sites, sd, _nodes(count))
             ratio = np.clip(moments[1] - moments[0] ** 2, *_VARIANCE_RATIOS)
             push, stiffening = moments[0] / (ratio * sd), (1 / ratio - 1) / variance
-            squares = (push**2 + stiffening**2 * variance) / (size + 0.1 * size.mean() + 1e-9)
-            moves.append(math.sqrt(squares.sum()))
+            per_force = 1 / (size + 0.1 * size.mean() + 1e-9)
+            moves.append(math.sqrt((push**2 + stiffening**2 * variance) @ per_force))
+            rounding = 3 * np.finfo(self.dtype).eps * (1 + size + np.abs(sites.force))
+            # A first move is taken even if it is lost in that, as its sum over rows may not be.
+            noise = math.sqrt(rounding**2 / variance @ per_force) if len(moves) > 1 else 0
+            least = max(tolerance.move, noise)
             if not math.isfinite(moves[-1] + log_means.sum()):
                 return found
             if len(moves) > 1 and moves[-1] > (1 - share / 4) * moves[-2]:
@@ -177,7 +199,7 @@ class Propagation:
             following = Sites(
                 sites.at, sites.force + share * push, sites.precision + share * stiffening
             )
-            enough = max(tolerance.move, min(tolerance.share * moves[0], 1))
+            enough = max(least, min(tolerance.share * moves[0], 1))
             done = self.model.is_gaussian or moves[-1] < enough
             state = gaussian, u, sites, sd, with_eta, log_means, moments
             found, sites = Approximation(theta, *state, Start(following, count), done), following

@@ -11,7 +11,6 @@ cumulants k of their weighted, standardised eta.
 import itertools
 import math
 
-import jax
 import numpy as np
 
 from platewise.fitting.crossed import rows
@@ -29,9 +28,8 @@ def within_groups(propagation: Propagation, at: Approximation, particles: Partic
         "nij,jn->in", gaussian.local_root[pattern.group], gaussian.a[pattern.local]
     )
     identity = np.arange(pattern.groups, dtype=np.uint32)
-    with jax.enable_x64():
-        design = gaussian.a, pattern.index, whitened, pattern.group, identity
-        constant = jax.device_put((at.theta.extras, at.sites, at.log_means, design))
+    design = gaussian.a, pattern.index, whitened, pattern.group, identity
+    constant = propagation.on_device((at.theta.extras, at.sites, at.log_means, design))
     step, width = lattice.lattice_step(count, size), logistic.logistic_width(count, size)
     standard, sums = np.zeros((pattern.size, BLOCK)), []
     for numbers in np.arange(count, dtype=np.uint32).reshape(-1, BLOCK):

@@ -17,7 +17,8 @@ from platewise.montecarlo import logistic
 
 Likelihood = Callable[[Array, Array], Array]
 
-_MOST_LOG_RATIO = 300
+NODES_AT_ONCE = 4
+_MOST_LOG_RATIO = 70
 
 
 class Sites(NamedTuple):
@@ -33,7 +34,7 @@ class Sites(NamedTuple):
 
 
 class Nodes(NamedTuple):
-    """The first `count` of these integrate against a standard normal."""
+    """The first `count` of these integrate against a standard normal. The rest have no weight."""
 
     count: Any
     points: Any
@@ -80,13 +81,15 @@ def tilt(
     """
     centre = likelihood(sites.at, extras)
 
-    def add(node: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        point = nodes.points[node]
-        log_ratio = _log_ratio(likelihood, extras, sites, sd * point) - centre
-        weight = _bounded_exp(log_ratio + nodes.log_weights[node])
-        return tuple(total + weight * point**power for power, total in enumerate(sums))
+    def weights(point: Array, log_weight: Array) -> Array:
+        return _bounded_exp(_log_ratio(likelihood, extras, sites, sd * point) - centre + log_weight)
 
-    total, *sums = lax.fori_loop(0, nodes.count, add, (jnp.zeros_like(sd),) * 5)
+    def add(block: Array, sums: Array) -> Array:
+        points, log_weights = (x.reshape(-1, NODES_AT_ONCE)[block] for x in nodes[1:])
+        return sums + jnp.vander(points, 5, True).T @ jax.vmap(weights)(points, log_weights)
+
+    blocks, zeros = -(-nodes.count // NODES_AT_ONCE), jnp.zeros((5, len(sd)), sd.dtype)
+    total, *sums = lax.fori_loop(0, blocks, add, zeros)
     return centre + jnp.log(total), *(each / total for each in sums)
 
 
