@@ -201,6 +201,7 @@ class MixedFit(Fit):
         fitted, count = self.fitted, self.fitted.predictor.num_draws
         if self._summary.aic is not None or fitted.is_prior:
             raise ModelError("Leaving out needs a posterior, and not ml, reml or prior_only.")
+        require_whole_number("seed", seed, least=0)
         new = fitted.training_rows(data)
         if unit != "rows":
             count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))
