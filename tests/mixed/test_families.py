@@ -161,7 +161,6 @@ REAL = {
     ("student_t", "identity"): SLEEP,
     ("lognormal", "log"): SLEEP,
     ("gamma", "log"): SLEEP,
-    ("gumbel", "identity"): SLEEP,
     ("negative_binomial", "log"): TICKS,
     ("zero_inflated_poisson", "log"): TICKS,
     ("hurdle_poisson", "log"): TICKS,
@@ -186,8 +185,7 @@ def real_table(package, name, *columns):
 def test_the_maximum_on_a_real_table_matches_quadrature(name, link):
     table = real_table(*REAL[name, link])
     table["y"] = table.y / 100 if name == "beta" else table.y
-    family = GUMBEL if name == "gumbel" else name
-    fit = pw.fit("y ~ x + (1 | g)", table, family=family, link=link, ml=True)
+    fit = pw.fit("y ~ x + (1 | g)", table, family=name, link=link, ml=True)
     y, x = table.y.to_numpy(float)[:, None] - (name == "ordinal"), table.x.to_numpy()
 
     def function(p):
@@ -232,9 +230,16 @@ def test_a_formula_with_no_groups_is_least_squares(sleepstudy):
     assert found.sd == pytest.approx(line.stderr * np.sqrt(178 / 180), rel=1e-3)
 
 
-def test_a_fit_of_your_own_family_is_loaded_with_that_family(tmp_path):
+def test_a_fit_of_your_own_family_matches_quadrature_and_is_loaded_with_that_family(tmp_path):
     table = real_table(*SLEEP)
     fit = pw.fit("y ~ x + (1 | g)", table, family=GUMBEL, ml=True)
+    y, x = table.y.to_numpy()[:, None], table.x.to_numpy()
+
+    def function(p):
+        density = SCIPY["gumbel", "identity"]
+        return log_likelihood(lambda eta: density(y, eta, p[3]), p[0] + p[1] * x, p[2], table.g)
+
+    assert_is_the_maximum(fit, function)
     fit.save(path := tmp_path / "fit.pw")
     pd.testing.assert_frame_equal(pw.load(path, family=GUMBEL).predict(table), fit.predict(table))
     with pytest.raises(pw.ModelError, match="family="):
