@@ -77,6 +77,7 @@ def test_a_step_changes_only_the_groups_that_it_visits(double_precision):
         assert np.flatnonzero([np.any(a != b) for a, b in zip(old, new, strict=True)]) == [2]
 
 
+@pytest.mark.slow
 def test_the_gap_tends_to_the_divergence_of_q_and_the_correction_removes_it():
     # Nearly collinear predictors correlate theta's posterior, which a diagonal q cannot follow.
     data = examples.linear_data([1, 2, 3] * 4)

@@ -86,6 +86,7 @@ def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
     assert any(cause in problem.cause for problem in problems)
 
 
+@pytest.mark.slow
 def test_the_verdict_turns_when_more_particles_would_move_the_estimate(monkeypatch):
     monkeypatch.setattr(peak, "first_count", lambda target: 4)
     monkeypatch.setattr(peak, "BLOCK", 4)
@@ -99,6 +100,7 @@ def test_a_parameter_that_nothing_identifies_is_unreliable():
     assert verdict(engine.run(model, SHORT_GROUPS, ml=True).problems) == "unreliable"
 
 
+@pytest.mark.slow
 def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
     model = dataclasses.replace(
         BINARY,

@@ -74,6 +74,7 @@ def test_groups_with_heavy_tails_and_outliers():
     assert_matches_quadrature(model, pw.Groups(y, group))
 
 
+@pytest.mark.slow
 def test_a_large_skewed_theta_goes_through_a_surrogate_and_matches_quadrature():
     # Seven unrelated copies of BINARY, so that each pair of theta has a grid of its own.
     parts = [examples.binary_data([2, 3, 4, 6] * 8, 1.5, seed) for seed in range(7)]

@@ -41,7 +41,7 @@ def test_sleepstudy_has_its_published_deviance(sleep_ml):
         ("binary-10k", 2000, 13),
         ("counts-1", 31_000, 15),
         ("counts-3-skewed", 300, 7),
-        ("binary-4", 600, 7),
+        pytest.param("binary-4", 600, 7, marks=pytest.mark.slow),
     ],
 )
 def test_maximum_likelihood_matches_quadrature(name, groups, nodes):

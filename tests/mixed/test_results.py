@@ -69,6 +69,7 @@ def test_the_compact_form_keeps_the_skew_and_the_tie_to_theta():
     assert found.upper - found.lower == pytest.approx(width, rel=4 * QUANTILE_ERROR / 2.8)
 
 
+@pytest.mark.slow
 def test_many_groups_with_an_uncertain_scale_get_the_exact_mixture():
     table = examples.simulate("gaussian", [3] * 2100, sd=0.0).assign(y=lambda t: t.y - t.x / 2)
     fit = pw.fit("y ~ 1 + (1 | g)", table)
