@@ -5,6 +5,7 @@ import dataclasses
 import examples
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from examples import BINARY
 from jax.scipy import stats as jax_stats
 from jax.scipy.stats import norm
