@@ -59,6 +59,11 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     return f"Choose from {listed(choices, most=20)}."
 
 
+def excerpt(text: str, *, most: int = 80) -> str:
+    """Quote a text, or the start of a long one."""
+    return repr(text if len(text) <= most else text[:most] + "...")
+
+
 def listed(names: Iterable[str], *, most: int = 5) -> str:
     """Quote the first few names, and count the rest."""
     names = list(names)

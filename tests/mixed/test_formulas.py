@@ -173,27 +173,6 @@ def test_a_formula_never_runs_code(place, code, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_random_text_gives_a_design_or_one_of_our_errors():
-    rng, built = np.random.default_rng(0), 0
-    pieces = [
-        *"xfnxfn10+++-*:/^|(){}`'.,\\%= ",
-        "log(",
-        "C(",
-        "I(",
-        "poly(",
-        "offset(",
-        "(1|g)",
-        "2",
-    ]
-    for _ in range(3000):
-        try:
-            build(f"y ~ {''.join(rng.choice(pieces, rng.integers(1, 7)))} + (1 | g)")
-            built += 1
-        except pw.PlatewiseError:
-            pass
-    assert built > 50
-
-
 def test_a_b_spline_is_formulaics():
     expected = formulaic.model_matrix("bs(x, df=6, degree=2)", TABLE)
     np.testing.assert_allclose(

@@ -11,9 +11,10 @@ from formulaic.parser.types import Factor, Term
 from platewise.errors import DataError, FormulaError, listed
 from platewise.io import labels
 from platewise.io.table import Table
-from platewise.mixed import expressions, variables
-from platewise.mixed.expressions import State
-from platewise.mixed.formula import Formula, Side, Terms
+from platewise.mixed import expressions, limits, sizes, variables
+from platewise.mixed.expansion import Terms
+from platewise.mixed.expressions import Expression, State
+from platewise.mixed.formula import Formula, Side
 
 
 class Matrix(NamedTuple):
@@ -129,6 +130,7 @@ def training_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]
 def learn_state(formula: Formula, table: Table) -> State:
     """Decide which variables are factors. The first call of `matrices` learns the rest."""
     state: State = {}
+    contrasts = 0
     for variable in formula.variables:
         if variables.is_boolean(variable, table):
             state[variable.text] = {"boolean": True}
@@ -138,15 +140,21 @@ def learn_state(formula: Formula, table: Table) -> State:
                 raise DataError(
                     f"{variable.text} is {levels[0]!r} in every row. Remove it from the formula."
                 )
+            # Each contrast is a column somewhere, and the levels of many wide factors fill memory.
+            contrasts += len(levels) - 1
+            if contrasts > limits.MOST_COLUMNS + limits.MOST_EFFECTS_IN_ALL:
+                raise sizes.too_many_columns(((variable,),), state)
     return state
 
 
+@np.errstate(all="ignore")
 def matrices(formula: Formula, table: Table, state: State) -> Matrices:
     """Build the design of a table's rows, none of which may have a missing value."""
-    values = {each.text: variables.values(each, table, state) for each in formula.variables}
+    sizes.require_room(formula, state, len(table))
+    values = {each.text: _values(each, table, state) for each in formula.variables}
     blocks: dict[tuple[str, ...], list[Matrix]] = {each: [] for each in formula.groupings}
     for term in formula.mean.group_terms:
-        names, columns = _encode(term.terms, values, len(table))
+        names, columns = _encode(term.terms, values, table)
         single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
         blocks[term.grouping] += [Matrix(names, columns)] if term.correlated else single
         names = [name for block in blocks[term.grouping] for name in block.names]
@@ -157,19 +165,28 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
             )
 
     def regression(side: Side) -> Regression:
-        offsets = [expressions.numbers(each, table, state) for each in side.offsets]
-        offset = np.sum(offsets, axis=0) if offsets else None
-        return Regression(_encode(side.fixed, values, len(table)), offset)
+        offset = None
+        for each in side.offsets:
+            offset = expressions.numbers(each, table, state) + (0 if offset is None else offset)
+        return Regression(_encode(side.fixed, values, table), offset)
 
     sides = {role: regression(side) for role, side in formula.sides.items()}
     return Matrices(regression(formula.mean), list(blocks.values()), sides)
 
 
-def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
+def _values(variable: Expression, table: Table, state: State) -> Any:
+    try:
+        return variables.values(variable, table, state)
+    except np.linalg.LinAlgError as error:
+        raise DataError(f"The values in {variable.text} are too extreme. Rescale them.") from error
+
+
+def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
     """Have formulaic code the factors and multiply out the terms, from ready-made values."""
     if not terms:
-        return Matrix([], np.zeros((num_rows, 0)))
-    intercept = [Factor("1", eval_method="literal")]
+        return Matrix([], np.zeros((len(table), 0)))
+    # formulaic knows a factor by its text, and a column may be called 1. None has a back quote.
+    intercept = [Factor("1 #`", eval_method="literal")]
     lookups = [[Factor(each.text, eval_method="lookup") for each in term] for term in terms]
     ordered: Any = formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups])
     spec = formulaic.ModelSpec(
@@ -177,6 +194,8 @@ def _encode(terms: Terms, values: dict[str, Any], num_rows: int) -> Matrix:
         na_action="ignore",  # type: ignore[arg-type]
         output="numpy",
     )
-    encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(num_rows)), context=values)
+    encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(len(table))), context=values)
     names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
-    return Matrix(names, np.asarray(encoded, np.float64))
+    columns = np.asarray(encoded, np.float64)
+    expressions.require_moderate(names, columns, table)
+    return Matrix(names, columns)

@@ -1,12 +1,15 @@
 """A prior for one number, from text or from a NumPyro distribution. Text is matched, never run."""
 
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from platewise.errors import ModelError, nearest
+from platewise.errors import ModelError, excerpt, nearest
+from platewise.mixed.limits import LARGEST_IN_A_PRIOR, MOST_PRIOR_CHARACTERS
 
 # NumPyro's name for each, and the parameters that the text gives in order.
 _WRITTEN = {
@@ -64,7 +67,8 @@ class Lkj(NamedTuple):
         return self.concentration + self.later
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return 2 * rng.beta(self.shape, self.shape, count) - 1
+        inside = np.nextafter(1, 0)
+        return np.clip(2 * rng.beta(self.shape, self.shape, count) - 1, -inside, inside)
 
 
 class Cut(NamedTuple):
@@ -83,9 +87,16 @@ class Cut(NamedTuple):
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         import jax
 
-        key, tries = jax.random.key(int(rng.integers(2**31))), (int(2 * count / self.mass),)
-        drawn = np.asarray(self.distribution.sample(key, tries), float)
-        return drawn[(self.limits[0] < drawn) & (drawn < self.limits[1])][:count]
+        with jax.enable_x64():
+            key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")
+            drawn = np.asarray(self.distribution.sample(key, (int(2 * count / self.mass),)), float)
+        low, high = self.limits
+        kept = drawn[(low <= drawn) & (drawn <= high)][:count]
+        if len(kept) < count:
+            raise ModelError(f"The prior {self} is too extreme to draw from.")
+        # A vague prior's draws round to the ends of the range, where the link is infinite.
+        largest, least = LARGEST_IN_A_PRIOR, 1 / LARGEST_IN_A_PRIOR
+        return np.clip(kept, max(low + least, -largest), min(np.nextafter(high, 0), largest))
 
 
 Distribution = Normal | HalfStudent | Lkj | Cut
@@ -97,29 +108,44 @@ def read(given: Any, name: str, link: str) -> Distribution:
     if kind.startswith("LKJ") != (link == "correlation"):
         raise ModelError(f"LKJ is the prior of correlations, and of nothing else. See {name!r}.")
     if link == "correlation":
-        concentration = numbers[0] if isinstance(given, str) else float(given.concentration)
-        if not concentration > 0:
-            raise ModelError(f"The prior of {name!r} needs a concentration above 0.")
+        if np.ndim(concentration := numbers[0] if numbers else given.concentration):
+            raise ModelError(f"The prior of {name!r} needs one concentration.")
+        concentration = float(concentration)
+        if not 0 < concentration <= LARGEST_IN_A_PRIOR:
+            raise ModelError(f"The prior of {name!r} needs a finite concentration above 0.")
         return Lkj(concentration)
     if (kind, link) == ("Normal", "identity") and numbers and numbers[1] > 0:
         return Normal(*numbers)
     if kind == "HalfStudentT" and link == "identity":
         raise ModelError(f"The prior of {name!r} must allow negative values.")
 
+    import jax
+
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        return _cut(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
+
+
+def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
     from numpyro import distributions
 
     if numbers:
         maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
-        given = maker(*numbers, validate_args=False)
+        with _as_invalid(name):
+            given = maker(*map(np.float64, numbers), validate_args=False)
     if not isinstance(given, distributions.Distribution) or given.shape() or given.is_discrete:
         raise ModelError(
             f"The prior of {name!r} must be text such as 'Normal(0, 1)', or a NumPyro distribution "
             "of one continuous number."
         )
-    return _cut(given, name, RANGES[link])
+    return given
 
 
 def _parsed(text: str, name: str) -> tuple[str, list[float]]:
+    if len(text) > MOST_PRIOR_CHARACTERS:
+        raise ModelError(
+            f"The prior of {name!r}, {excerpt(text)}, is longer than the limit of "
+            f"{MOST_PRIOR_CHARACTERS:,} characters."
+        )
     found = re.fullmatch(r"\s*([A-Za-z][A-Za-z _-]*)\(([^()]*)\)\s*", text)
     if found is None:
         raise ModelError(f"Cannot read the prior {text!r} of {name!r}. Write it like Normal(0, 1).")
@@ -134,14 +160,26 @@ def _parsed(text: str, name: str) -> tuple[str, list[float]]:
     if len(numbers) != len(_WRITTEN[kind]) or not np.isfinite(numbers).all():
         usage = f"{kind}({', '.join(_WRITTEN[kind])})"
         raise ModelError(f"The prior of {name!r} must be {usage} with plain numbers, not {text!r}.")
+    largest = LARGEST_IN_A_PRIOR
+    if not all(each == 0 or 1 / largest <= abs(each) <= largest for each in numbers):
+        raise ModelError(
+            f"The numbers in the prior {text!r} of {name!r} must be 0, or from {1 / largest:g} to "
+            f"{largest:g} in size."
+        )
     return kind, numbers
 
 
-def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
+@contextlib.contextmanager
+def _as_invalid(name: str) -> Iterator[None]:
     try:
-        distribution.validate_args()
+        yield
     except ValueError as error:
         raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
+
+
+def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
+    with _as_invalid(name):
+        distribution.validate_args()
     low = float(getattr(distribution.support, "lower_bound", -math.inf))
     high = float(getattr(distribution.support, "upper_bound", math.inf))
     if low > limits[0] or high < limits[1]:

@@ -6,14 +6,16 @@ tables below, and then walked.
 
 import ast
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from platewise.errors import DataError, FormulaError, nearest
+from platewise.errors import DataError, FormulaError, excerpt, nearest
 from platewise.io.table import Table
+from platewise.mixed import limits
 
 _ELEMENTWISE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     prefix + name: getattr(np, name)
@@ -31,6 +33,14 @@ _OPERATORS: dict[type, Any] = {
     **{ast.Lt: np.less, ast.LtE: np.less_equal, ast.Gt: np.greater, ast.GtE: np.greater_equal},
     **{ast.Eq: np.equal, ast.NotEq: np.not_equal},
 }
+
+QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*\"""")
+# Python warns of these as it parses: a number that runs into a keyword, and what a string with
+# a prefix or an escaped quote may hide. No documented expression has one.
+_WARNED_OF = re.compile(
+    r"(?<!\w)\d\w*(\.\w*)?(and|else|for|i[fns]|not|or)|\b(?i:r?[bft]|[bft]r)'|\\"
+)
+_ESCAPE = re.compile(r"""\\([\\'"abfnrtvxNuU\n]|(?![4-7][0-7]{2})[0-7])?""")
 
 State = dict[str, Any]
 """What each stateful call learned from the training rows, by its text. It is plain JSON."""
@@ -68,23 +78,61 @@ def column(name: str) -> Expression:
 
 def parse(text: str) -> Expression:
     """Parse an expression, refusing everything outside the documented list."""
+    node, aliases = _syntax_tree(text)
+    checker = _Checker(text, aliases)
+    node = checker.check(node, outermost=True)
+    return Expression(text.strip(), node, tuple(checker.columns))
+
+
+def tidied(text: str) -> str:
+    """Respace an expression as Python would, so that one variable has one name."""
+    tree, aliases = _syntax_tree(text)
+    aliases |= {name: name for name in aliases.values()}
+    functions = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in aliases and node not in functions:
+            node.id = f"`{aliases[node.id]}`"
+    return ast.unparse(tree)
+
+
+def _syntax_tree(text: str) -> tuple[ast.expr, dict[str, str]]:
+    """Return a tree that is shallow enough to walk, and the quoted names that it has aliases of."""
     names: dict[str, str] = {}
 
     def placeholder(found: re.Match[str]) -> str:
-        if not found[0].startswith("`"):
-            return found[0]
-        return names.setdefault(found[0][1:-1], f"_quoted_{len(names)}_")
+        if found[0].startswith("`"):
+            return names.setdefault(found[0][1:-1], f"_quoted_{len(names)}_")
+        is_raw = re.search(r"\b[rR]$", text[max(found.start() - 2, 0) : found.start()])
+        # A backslash that escapes nothing stands for itself, but Python would warn of it.
+        return found[0] if is_raw else _ESCAPE.sub(lambda x: x[0] if x[1] else r"\\", found[0])
 
+    plain, shown = QUOTED.sub(placeholder, text).strip(), excerpt(text.strip())
+    unreadable = FormulaError(
+        f"Cannot read {shown}. Put a name with spaces or symbols in `back quotes`."
+    )
+    too_deep = FormulaError(
+        f"{shown} is more than {limits.MOST_OPERATIONS} operations deep, which is the limit. "
+        "Compute it as a column of the table."
+    )
+    if "" in names or _WARNED_OF.search(QUOTED.sub("''", plain)):
+        raise unreadable
     try:
-        plain = re.sub(r"""`[^`]+`|'[^']*'|"[^"]*\"""", placeholder, text)
-        node = ast.parse(plain.strip(), mode="eval").body
-        checker = _Checker(text, {alias: name for name, alias in names.items()})
-        node = checker.check(node, outermost=True)
-    except (SyntaxError, RecursionError, MemoryError, OverflowError) as error:
-        raise FormulaError(
-            f"Cannot read {text.strip()!r}. Put a name with spaces or symbols in `back quotes`."
-        ) from error
-    return Expression(text.strip(), node, tuple(checker.columns))
+        tree = ast.parse(plain, mode="eval").body
+    except (RecursionError, MemoryError) as error:
+        raise too_deep from error
+    except (SyntaxError, ValueError) as error:
+        raise unreadable from error
+    level: list[ast.AST] = [tree]
+    for _ in range(limits.MOST_OPERATIONS + 2):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        if not level:
+            break
+    else:
+        raise too_deep
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value > 1e308:
+            raise FormulaError(f"A number in {shown} is too large.")
+    return tree, {alias: name for name, alias in names.items()}
 
 
 @dataclasses.dataclass
@@ -99,8 +147,7 @@ class _Checker:
             self.columns[name] = None
             return ast.Name(name)
         match node:
-            case ast.Constant(value=int() | float() as value):
-                float(value)
+            case ast.Constant(value=int() | float()):
                 return node
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return ast.UnaryOp(op, self.check(operand))
@@ -149,10 +196,20 @@ def numbers(expression: Expression, table: Table, state: State) -> np.ndarray:
     """Evaluate to one finite number for each row. Calls that `state` lacks are learned."""
     with np.errstate(all="ignore"):
         values = np.broadcast_to(_evaluate(expression.node, table, state), len(table))
-    if not np.isfinite(values).all():
-        position = np.argmin(np.isfinite(values))
-        raise DataError(f"{expression.text} is {values[position]} in {table.place(position)}.")
+    require_moderate([expression.text], values[:, None], table)
     return values
+
+
+def require_moderate(names: list[str], columns: np.ndarray, table: Table) -> None:
+    """Refuse a value that is not a number, or whose square could not be summed."""
+    largest = limits.LARGEST_VALUE
+    if not (-largest <= columns.min(initial=0) and columns.max(initial=0) <= largest):
+        row, column = np.argwhere(~(np.abs(columns) <= largest))[0]
+        value = columns[row, column]
+        advice = f" Beyond {largest:g} it is too large to compute with. Rescale it."
+        raise DataError(
+            f"{names[column]} is {value:g} in {table.place(row)}.{advice * math.isfinite(value)}"
+        )
 
 
 def _evaluate(node: ast.expr, table: Table, state: State) -> Any:

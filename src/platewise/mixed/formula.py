@@ -1,24 +1,17 @@
 """A formula split into its response, fixed terms, offsets and group terms."""
 
-import ast
 import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import formulaic
-from formulaic.errors import FormulaicError
-
-from platewise.errors import FormulaError
+from platewise.errors import FormulaError, excerpt
 from platewise.io.table import Table
-from platewise.mixed import expressions, variables
+from platewise.mixed import expansion, expressions, limits
+from platewise.mixed.expansion import Terms
 from platewise.mixed.expressions import Expression
 
-Terms = tuple[tuple[Expression, ...], ...]
-"""Each term is a product of expressions. The empty product is the intercept."""
-
-_QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*\"""")
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -92,6 +85,12 @@ class Formula:
 
 def parse(formula: str, **options: str) -> Formula:
     """Parse and check a formula and its options, without evaluating any of them."""
+    for role, text in ({"formula": formula} | options).items():
+        if len(text) > limits.MOST_CHARACTERS:
+            raise FormulaError(
+                f"The {role} has {len(text):,} characters, and the limit is "
+                f"{limits.MOST_CHARACTERS:,}."
+            )
     halves = _split(_with_python_powers(formula), "~")
     if len(halves) != 2 or not all(half.strip() for half in halves):
         raise FormulaError(f"{formula!r} is not of the form 'response ~ terms + (1 | group)'.")
@@ -114,7 +113,13 @@ def _side(text: str) -> Side:
     fixed, offsets, groups = [], [], []
     for sign, piece in _signed_pieces(text):
         if "|" in _masked(piece):
-            groups += _group_terms(sign, piece)
+            for term in _group_terms(sign, piece):
+                groups.append(term)
+                if len(groups) > limits.MOST_EFFECTS_IN_ALL:
+                    raise FormulaError(
+                        f"There are more than {limits.MOST_EFFECTS_IN_ALL} group terms, which is "
+                        "the limit on their effects in all."
+                    )
         elif (opening := re.match(r"offset\s*(?=\()", piece)) and _is_enclosed(
             inside := piece[opening.end() :]
         ):
@@ -130,11 +135,11 @@ def _side(text: str) -> Side:
         alike = by_factor.setdefault(frozenset(term.grouping), [])
         alike.append(dataclasses.replace(term, grouping=alike[0].grouping) if alike else term)
     in_order = tuple(term for alike in by_factor.values() for term in alike)
-    return Side(_terms(" ".join(fixed) or "1"), tuple(offsets), in_order)
+    return Side(_terms(" ".join(fixed) or "1", limits.MOST_TERMS), tuple(offsets), in_order)
 
 
-def _group_terms(sign: str, piece: str) -> list[GroupTerm]:
-    """Return one term or, for `a/b`, those of `a` and `a:b`."""
+def _group_terms(sign: str, piece: str) -> Iterator[GroupTerm]:
+    """Yield one term or, for `a/b`, those of `a` and `a:b`."""
     sides = _split(piece[1:-1], "|") if _is_enclosed(piece) else []
     correlated = len(sides) == 2
     if sign == "-" or not (correlated or (len(sides) == 3 and not sides[1])):
@@ -148,45 +153,21 @@ def _group_terms(sign: str, piece: str) -> list[GroupTerm]:
             f"The right of the bar in {piece!r} must name a column, as in (1 | g), (1 | a:b) or "
             "(1 | a/b)."
         )
-    if not sides[0].strip() or not (terms := _terms(sides[0])):
+    if not sides[0].strip() or not (terms := _terms(sides[0], limits.MOST_EFFECTS_IN_ALL)):
         raise FormulaError(f"{piece!r} has no effects. Write (1 | g) for an intercept.")
-    return [
-        GroupTerm(terms, correlated, tuple(dict.fromkeys(name.strip("`") for name in names)))
-        for names in itertools.accumulate(nests)
-    ]
+    for names in itertools.accumulate(nests):
+        yield GroupTerm(terms, correlated, tuple(dict.fromkeys(name.strip("`") for name in names)))
 
 
-def _terms(text: str) -> Terms:
-    """Expand `a * b` and the like with formulaic, whose parser evaluates nothing."""
+def _terms(text: str, most: int) -> Terms:
     if found := re.search(r"%in%|(?<![\w.])\.(?![\w.])", _masked(text)):
         raise FormulaError(f"{found[0]!r} is not supported. Write the terms out, as in a + a:b.")
-    try:
-        expanded = formulaic.Formula.from_spec(text)
-    except (FormulaicError, SyntaxError, RecursionError, ValueError, TypeError) as error:
-        reason = str(error).split("\n")[0]
-        raise FormulaError(f"Cannot read the terms {text.strip(' +')!r}: {reason}") from error
-    if not isinstance(expanded, formulaic.SimpleFormula):
-        raise FormulaError(f"Cannot read the terms {text.strip(' +')!r}.")
-    return tuple(
-        tuple(_variable(factor.expr, factor.eval_method.value) for factor in term.factors)
-        if term.degree
-        else ()
-        for term in expanded
-    )
-
-
-def _variable(text: str, kind: str) -> Expression:
-    expression = expressions.column(text) if kind == "lookup" else expressions.parse(text)
-    if not expression.columns or expression.call == "cbind":
-        raise FormulaError(f"{text!r} cannot be part of a term. Put arithmetic inside I().")
-    if isinstance(expression.node, ast.Call):
-        variables.options(expression)
-    return expression
+    return expansion.expand(text, most)
 
 
 def _masked(text: str) -> str:
     """Blank out whatever is quoted, so that its punctuation is not taken for syntax."""
-    return _QUOTED.sub(lambda found: "_" * len(found[0]), text)
+    return expressions.QUOTED.sub(lambda found: "_" * len(found[0]), text)
 
 
 def _with_python_powers(text: str) -> str:
@@ -209,6 +190,11 @@ def _outside_brackets(text: str) -> Iterator[tuple[int, str]]:
             yield index, character
         if character in _CLOSER:
             expected.append(_CLOSER[character])
+        if len(expected) > limits.MOST_BRACKETS:
+            raise FormulaError(
+                f"The brackets in {excerpt(text.strip())} are nested more than "
+                f"{limits.MOST_BRACKETS} deep, which is the limit."
+            )
     if expected:
         raise FormulaError(f"A closing {expected[-1]} is missing from {text.strip()!r}.")
 

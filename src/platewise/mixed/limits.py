@@ -1,0 +1,36 @@
+"""How large a formula and its design may be. Each is checked before the work that it bounds."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+MOST_CHARACTERS = 100_000
+MOST_BRACKETS = 50
+MOST_OPERATIONS = 250
+MOST_TERMS = 5_000
+MOST_COLUMNS = 5_000
+# formulaic takes seconds to code this many factors without their margins, and then far longer.
+MOST_FACTORS_WITHOUT_MARGINS = 8
+MOST_EFFECTS = 64
+MOST_EFFECTS_IN_ALL = 128
+MOST_PRIOR_CHARACTERS = 1_000
+LARGEST_VALUE = 1e150
+# The squares and reciprocal squares of a prior's numbers must be finite.
+LARGEST_IN_A_PRIOR = 1e100
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+def memory() -> float:
+    """Return the most bytes that this process could ever have, or infinity if that is unknown."""
+    found = [math.inf]
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        found += [resource.getrlimit(cap)[0] for cap in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            found.append(int(Path(path).read_text()))
+    return min(each for each in found if each > 0)
