@@ -1,23 +1,31 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, overload
 
 from platewise.deep.spec import DeepLatent
-from platewise.errors import FileError, ModelError, PlatewiseError
+from platewise.errors import FileError, ModelError
 from platewise.fitting.budget import Budget
+from platewise.io import files
 
 if TYPE_CHECKING:
     from platewise.deep.result import DeepFit
+    from platewise.deep.summary import DeepSummary
     from platewise.fitting.methods import AnyMethod
     from platewise.interop.numpyro_model import NumPyroModel
     from platewise.interop.result import HierarchyFit
+    from platewise.io.archive import Contents
     from platewise.io.files import PathLike
     from platewise.mixed.families import Family
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
     from platewise.model.hierarchy import Hierarchy
+    from platewise.report.summary import Summary
+
+# The argument of `load` that takes the user's code, for each kind of fit.
+_CODE = {"mixed": "family", "deep": "decoder", "hierarchy": "model", "numpyro": "model"}
 
 
 @overload
@@ -115,7 +123,9 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     if isinstance(model, DeepLatent):
         from platewise.deep import training
 
-        return training.fit(model, data, training.Options(**deep), seed=seed, **options)
+        trained = training.fit(model, data, training.Options(**deep), seed=seed, **options)
+        trained.input_files = files.paths_among(data, covariates)
+        return trained
     if deep:
         raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
     if isinstance(model, str):
@@ -128,7 +138,9 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             from platewise.mixed import fitting, formula
 
             parsed, own = formula.parse(model, **texts), fitting.Options(**mixed)
-        return fitting.fit(parsed, table.result(), own, ml=bool(ml), seed=seed, **options)
+        fitted = fitting.fit(parsed, table.result(), own, ml=bool(ml), seed=seed, **options)
+        fitted.input_files = files.paths_among(data)
+        return fitted
 
     from platewise.interop import hierarchy
 
@@ -146,28 +158,68 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 
 
 def load(
-    path: "PathLike", *, decoder: Any = None, family: "Family | None" = None
-) -> "MixedFit | DeepFit":
+    path: "PathLike",
+    *,
+    model: "Hierarchy | NumPyroModel | None" = None,
+    decoder: Any = None,
+    family: "Family | None" = None,
+) -> "MixedFit | HierarchyFit | DeepFit":
     """Read a fit that `save` wrote. Nothing in the file is run as code.
 
-    A deep fit whose decoder was an Equinox module needs a `decoder` with the same layers, and a
-    fit of your own `family` needs that again.
-    """
-    from platewise.io import archive
+    A file never holds your own code, so pass that again. It is run at a few points that the file
+    keeps, and refused if it gives other values than it did.
 
-    try:
-        document, arrays = archive.read(path)
-        if document["kind"] == "checkpoint":
-            raise FileError(f"{str(path)!r} is a checkpoint. Repeat its run to finish the fit.")
-        if document["kind"] == "deep":
+    Args:
+        path: The file.
+        model: The `Hierarchy`, or the result of `from_numpyro`, that was fitted.
+        decoder: A deep model's Equinox module. Its weights are replaced by the file's.
+        family: A mixed model's own `Family`.
+
+    Raises:
+        FileError: If the file is foreign, damaged, newer or over a limit.
+        ModelError: If code is missing, or is not what was fitted.
+    """
+    with _opened(path) as contents:
+        kind = contents.document["kind"]
+        for name, code in {"model": model, "decoder": decoder, "family": family}.items():
+            if code is not None and name != _CODE[kind]:
+                raise ModelError(f"This kind of fit takes no {name}=, only {_CODE[kind]}=.")
+        if kind == "deep":
             from platewise.deep import result, storage
 
-            return result.DeepFit(storage.read(document, arrays, decoder))
-        from platewise.mixed import result as mixed
-        from platewise.mixed.storage import read
+            return result.DeepFit(storage.read(contents, decoder))
+        if kind == "mixed":
+            from platewise.mixed.result import MixedFit
+            from platewise.mixed.storage import read
 
-        return mixed.MixedFit(read(document, arrays, family))
-    except PlatewiseError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise FileError(f"{str(path)!r} does not hold a whole fit.") from error
+            return MixedFit(read(contents, family))
+        if kind == "hierarchy":
+            from platewise.interop import hierarchy
+
+            return hierarchy.load(contents, model)
+        from platewise.interop import numpyro_model
+
+        return numpyro_model.load(contents, model)
+
+
+def saved_summary(path: "PathLike") -> "Summary | DeepSummary":
+    """Read the summary of any saved fit, which needs none of the user's code."""
+    with _opened(path) as contents:
+        if contents.document["kind"] == "deep":
+            from platewise.deep import storage
+
+            return storage.summary_of(contents.document)
+        from platewise.report import saved
+
+        return saved.summary_of(contents.document)
+
+
+@contextlib.contextmanager
+def _opened(path: "PathLike") -> Iterator["Contents"]:
+    from platewise.io import archive
+
+    contents = archive.read(path)
+    if contents.document["kind"] == "checkpoint":
+        raise FileError(f"{str(path)!r} is a checkpoint. Repeat its run to finish the fit.")
+    with archive.explaining(f"Cannot open {str(path)!r}"):
+        yield contents

@@ -51,7 +51,9 @@ def test_a_file_does_not_grow_with_the_rows(sleepstudy, sleep_ml, tmp_path):
         (lambda data: data[:-10], "cut short"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b"Reaction ~", b"reaction ~"), "checksum"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"9"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"9"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"2"'), "checksum"),
+        (lambda data: b"", "not a platewise fit"),
         (lambda data: b"a,b\n1,2\n", "not a platewise fit"),
         (lambda data: safetensors.numpy.save({"a": np.zeros(1)}), "not a platewise fit"),
     ],
@@ -64,11 +66,25 @@ def test_a_spoilt_file_is_refused_by_name(saved, spoil, message):
 
 
 def test_a_saved_formula_is_checked_like_any_other(saved):
-    document, arrays = archive.read(saved)
+    document, arrays, _ = archive.read(saved)
     document["summary"]["formula"] = "Reaction ~ print(Days) + (1 + Days | Subject)"
     archive.write(saved, document, arrays)
     with pytest.raises(pw.FormulaError, match="not allowed"):
         pw.load(saved)
+
+
+def test_a_fit_is_never_saved_over_its_own_table(sleepstudy, tmp_path):
+    sleepstudy.to_csv(path := tmp_path / "sleep.csv")
+    fit = pw.fit("Reaction ~ Days + (1 + Days | Subject)", path, ml=True)
+    with pytest.raises(pw.FileError, match="is an input"):
+        fit.save(path)
+
+
+def test_a_fit_that_could_not_be_loaded_is_not_saved(saved, sleep_ml):
+    before, fitted = saved.read_bytes(), sleep_ml.fitted
+    with pytest.raises(pw.FileError, match=r"Cannot write .*'draws'"):
+        pw.MixedFit(fitted._replace(draws=fitted.draws[:, 1:])).save(saved)
+    assert saved.read_bytes() == before
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, sleep_ml, monkeypatch):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from platewise import api
-from platewise.cli import cache, options, outputs
+from platewise.cli import cache, endings, options, outputs
 from platewise.cli.options import Json, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.deep.spec import DeepLatent, method_of
@@ -97,11 +97,12 @@ def fit(
     if covariate and covariates is not None:
         raise ModelError("Give covariates as columns or as a file, not both.")
     inputs = [files.existing(each) for each in (data, start, covariates) if each is not None]
-    checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
-    for output in filter(None, (out, checkpoint)):
-        files.check_output(output, *inputs)
-    if checkpoint is not None and os.path.exists(checkpoint):
-        print("Carrying on from the checkpoint.", file=sys.stderr)
+    checkpoint = None if out is None else Path(os.path.expanduser(f"{out}.checkpoint"))
+    if out is not None and checkpoint is not None:
+        files.check_output(out, *inputs)
+        files.check_output(checkpoint, out, *inputs)
+        if os.path.exists(checkpoint):
+            print(f"Carrying on from {str(checkpoint)!r}.", file=sys.stderr)
     cache.enable()
     with progress_bar() as progress:
         result = api.fit(
@@ -116,7 +117,7 @@ def fit(
             seed=seed,
             progress=progress,
         )
-    options.save_and_show(result, out, as_json)
+    endings.keep(result, out, as_json)
     if checkpoint is not None:
         checkpoint.unlink(missing_ok=True)
 

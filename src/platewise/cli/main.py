@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from platewise import api
-from platewise.cli import answers, cache, deep, options
+from platewise.cli import answers, cache, deep, endings, options
 from platewise.cli.options import Data, Json, Out, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.errors import ModelError, PlatewiseError
@@ -123,13 +123,13 @@ def fit(
             formula, data, family=family, ml=ml, seed=seed, progress=progress, **chosen
         )
         result = result.with_profile() if profile else result
-    options.save_and_show(result, out, as_json)
+    endings.keep(result, out, as_json)
 
 
 @app.command()
 def summary(saved: Saved, as_json: Json = False) -> None:
     """Print the summary of a saved fit."""
-    options.show(api.load(saved).summary(), as_json)
+    options.show(api.saved_summary(saved), as_json)
 
 
 for command in answers.COMMANDS:
@@ -159,6 +159,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Importing JAX makes millions of objects that the collector would scan again and again.
     gc.set_threshold(200_000)
+    endings.end_quietly_on_signals()
     try:
         app(prog_name="platewise")
     except (PlatewiseError, OSError, MemoryError) as error:

@@ -19,6 +19,7 @@ from platewise.errors import require_whole_number
 from platewise.fitting.verdict import Verdict
 from platewise.io.files import PathLike
 from platewise.montecarlo.tempering import KEPT
+from platewise.report.fit import Savable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _ROUNDS = 2
 
 
-class DeepFit:
+class DeepFit(Savable):
     """What `platewise.fit` returns for a `DeepLatent`.
 
     A method's `x` is any data that `fit` takes, seen before or not. Its `covariates` are needed if
@@ -197,8 +198,7 @@ class DeepFit:
 
         return plots.draw(self, kind, x, options)
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one file, atomically."""
+    def _write(self, path: PathLike) -> None:
         storage.write(path, self.fitted)
 
     def _data(self, x: Any, covariates: Any) -> Data:

@@ -5,7 +5,6 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,7 +28,7 @@ from platewise.errors import DataError, ModelError, listed, require_positive, re
 from platewise.fitting.budget import Budget
 from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
-from platewise.io.files import PathLike
+from platewise.io.files import PathLike, paths_among
 
 _FIRST_CHECK_BY = 0.3
 
@@ -66,9 +65,13 @@ def fit(
     if options.regularisation is not None:
         require_positive("regularisation", options.regularisation, or_zero=True)
     name, chosen = method_of(method)
-    rng, start = np.random.default_rng(seed), options.start
+    rng, start, file = np.random.default_rng(seed), options.start, None
+    if options.checkpoint is not None:
+        file = Checkpoint.open(options.checkpoint, *paths_among(source, options.covariates))
     scaling, data, marginals, theta, problems = _begin(rng, spec, source, options)
     joint = model.model_of(scaling, marginals, theta)
+    if file is not None:
+        joint = dataclasses.replace(joint, force_type=file.force_type(joint.force_type))
 
     digest, earlier = checkpoints.fingerprint({}, data), start.fitted.split if start else None
     kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
@@ -76,16 +79,15 @@ def fit(
     task = Task(spec, scaling, joint, theta, data, rows, start is not None)
     recipe = Recipe.of(rng, task, chosen, size, budget, options.regularisation)
     checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
-    run, ascent, file = Run(recipe, checks, budget.started), recipe.ascent, None
-    if options.checkpoint is not None:
+    run, ascent = Run(recipe, checks, budget.started), recipe.ascent
+    if file is not None:
         rate = ascent.learning_rate
         rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
         settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
         settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
         settings |= {"decay": ascent.decay, "opening": recipe.ramp}
         identity = checkpoints.fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
-        file = Checkpoint(Path(options.checkpoint).expanduser(), identity)
-        file.resume(run)
+        file.resume(run, identity, joint.force_type)
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
 
     theta = checks.best[0] if checks is not None and checks.falls else ascent.theta
@@ -156,10 +158,10 @@ def _train(
             progress("Training", round(1000 * ascent.done), 1000)
         first = math.inf if recipe.opened is None else max(recipe.opened, ascent.head_start)
         due = checks.due(decoder, batch_size, first) if checks else math.inf
-        late = ascent.done >= 0.5
-        tally = recipe.advance(
-            int(min(due - ascent.step, SEGMENT)) if due > ascent.step else SEGMENT
-        )
+        # A stop at half way makes the late counts the same however fast the machine was.
+        half = math.inf if ascent.steps is None else -(-ascent.steps // 2)
+        stop, late = min(x for x in (due, half, math.inf) if x > ascent.step), ascent.done >= 0.5
+        tally = recipe.advance(int(min(stop - ascent.step, SEGMENT)))
         run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late
         if checks is not None and (ascent.step > first or ascent.done == 1):
             # Under a deadline, one early check tells how long to leave for the last.

@@ -39,19 +39,24 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The leaves of a model's keyword arguments, by name. Floating-point arrays are float64."""
+    """The leaves of a model's keyword arguments, by name. Floating-point arrays are float64.
+
+    `given` names the arguments that were not left to their defaults.
+    """
 
     leaves: dict[str, Any]
     structure: Any
     index: str | None
     rows: tuple[str, ...]
+    given: tuple[str, ...]
 
     @staticmethod
     def of(
         model: Callable[..., Any], data: Any, index: str | None, rows: tuple[str, ...]
     ) -> "Arguments":
         """Match the data to the model's signature, and check the arguments that are per row."""
-        keywords = _keywords(model, data)
+        defaults, given = _keywords(model, data)
+        keywords = defaults | given
         for name in (*rows, *([] if index is None else [index])):
             if name not in keywords:
                 raise DataError(f"The data have no argument {name!r}. {nearest(name, keywords)}")
@@ -61,7 +66,7 @@ class Arguments:
         per_row = [name for name in names if name.split(".")[0] in rows and name != index]
         if index is not None:
             _check_rows(leaves, index, per_row)
-        return Arguments(leaves, structure, index, tuple(per_row))
+        return Arguments(leaves, structure, index, tuple(per_row), tuple(given))
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -72,12 +77,12 @@ class Arguments:
     def group(self) -> np.ndarray | None:
         return None if self.index is None else self.leaves[self.index]
 
-    def like(self, other: "Arguments") -> "Arguments":
-        """Give each array the dtype that it has in `other`, where that changes no value."""
+    def like(self, dtypes: Mapping[str, str]) -> "Arguments":
+        """Give each array the dtype that it had in the fit, where that changes no value."""
         leaves = dict(self.leaves)
-        for name in self.arrays.keys() & other.arrays.keys():
+        for name in self.arrays.keys() & dtypes.keys():
             with np.errstate(invalid="ignore"):
-                cast = leaves[name].astype(other.leaves[name].dtype, copy=False)
+                cast = leaves[name].astype(dtypes[name], copy=False)
             if not np.array_equal(cast, leaves[name], equal_nan=True):
                 raise DataError(f"In the fit {name!r} held {cast.dtype}, which cannot hold these.")
             leaves[name] = cast
@@ -156,7 +161,8 @@ class Arguments:
             yield cut
 
 
-def _keywords(model: Callable[..., Any], data: Any) -> dict[str, Any]:
+def _keywords(model: Callable[..., Any], data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the model's defaults, and the data by name."""
     while isinstance(model, Messenger) and model.fn is not None:
         model = model.fn
     signature = inspect.signature(model)
@@ -182,7 +188,7 @@ def _keywords(model: Callable[..., Any], data: Any) -> dict[str, Any]:
     except TypeError as error:
         raise DataError(f"The model takes {listed(named, most=20)}: {error}.") from error
     defaults = {name: x.default for name, x in named.items() if x.default is not x.empty}
-    return defaults | dict(data)
+    return defaults, dict(data)
 
 
 def _is_list_of_numbers(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Fit an ordinary NumPyro model, and give the answer by the names of its sites."""
+"""Fit or load an ordinary NumPyro model, and give the answer by the names of its sites."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,18 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from platewise.errors import DataError, ModelError, listed
+from platewise.errors import DataError, ModelError
 from platewise.fitting import engine
 from platewise.interop.arguments import Arguments, row_names
 from platewise.interop.assembly import Assembly
 from platewise.interop.graph import Values
 from platewise.interop.likelihoods import SAFE_IN_SINGLE
+from platewise.interop.outline import Outline
 from platewise.interop.pieces import Pieces
 from platewise.interop.result import HierarchyFit
+from platewise.interop.storage import Loaded, Saved
 from platewise.interop.verify import Verifier
 from platewise.interop.whole import Whole
+from platewise.io.archive import Arrays, Contents
+from platewise.io.schema import conformed
 from platewise.model.groups import Groups
-from platewise.model.hierarchy import Hierarchy
+from platewise.model.hierarchy import Densities, Hierarchy, densities
 from platewise.model.space import Packing
 
 # Each comparison with the whole model compiles a program.
@@ -83,7 +87,34 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         draw = sites.latents(result.draws[:1], result.local_draws(seed, 1, None))
         verifier.at({key: value[0] for key, value in draw.items()})
     num_rows = whole.sizes.get("row", whole.sizes["group"])
-    return HierarchyFit(result, sites, num_rows, {model.plate: whole.sizes["group"]})
+    return HierarchyFit.of(result, sites, num_rows, {model.plate: whole.sizes["group"]})
+
+
+def load(contents: Contents, model: Any) -> HierarchyFit:
+    """Rebuild a saved fit around the model, once that is known to be the same."""
+    saved, arrays = Saved.read(contents), contents.arrays
+    outline: Outline = conformed(contents.document, {"outline": Outline})["outline"]
+    if not (
+        isinstance(model, NumPyroModel)
+        and (model.plate, model.index, set(model.rows)) == (*outline[:2], set(outline.rows))
+    ):
+        table = f", index={outline.index!r}, rows={list(outline.rows)}" * bool(outline.index)
+        raise ModelError(
+            "A file holds no code, so pass the model that was fitted, as "
+            f"model=from_numpyro(function, {outline.plate!r}{table})."
+        )
+    outline.check_model(model.function, contents.document["arguments"], arrays)
+
+    def for_new(data: Any) -> tuple[_Sites, Groups, Densities]:
+        pieces = outline.pieces(model.function, data)
+        outline.check_groups(pieces.whole, arrays)
+        assembly = Assembly.of(pieces, np.dtype(outline.precision).type)
+        hierarchy = assembly.hierarchy(pieces, Verifier(pieces).at_random_points())
+        sites = _Sites(model, pieces, assembly, hierarchy)
+        return sites, assembly.groups(pieces), densities(hierarchy, ml=saved.ml)
+
+    theta, z = (dict(saved.leaves[level]) for level in ("theta", "z"))
+    return HierarchyFit(saved.summary, theta, Loaded(saved, z, for_new))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,11 +142,7 @@ class _Sites:
         return {key: np.moveaxis(x, -1, 0).astype(np.float64) for key, x in draws.items()}
 
     def for_new(self, data: Any) -> tuple["_Sites", Groups]:
-        old = self.pieces
-        arguments = Arguments.of(self.model.function, data, self.model.index, self.model.rows)
-        whole = Whole.of(self.model.function, arguments.like(old.whole.arguments), self.model.plate)
-        _require_same_structure(old, whole)
-        pieces = Pieces.of(whole, old.cut)
+        pieces = self._outline().pieces(self.model.function, data)
         Verifier(pieces).at_random_points()
         if Assembly.of(pieces, self.assembly.dtype)[1:] != self.assembly[1:]:
             raise DataError(
@@ -132,6 +159,14 @@ class _Sites:
         # A deterministic site does not say which of its axes are a batch, so plates can mislead.
         agree = all(plates.get(at) == plate for at, plate in groups.items())
         return plates if agree else groups
+
+    def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
+        outline = self._outline()
+        arguments, arrays = outline.probed(self.pieces.whole, self.latents(theta, z[:, :, None]))
+        return {"kind": "numpyro", "outline": outline._asdict(), "arguments": arguments}, arrays
+
+    def _outline(self) -> Outline:
+        return Outline.of(self.pieces, self.model.rows, self.assembly.dtype)
 
     def _names(self, *, local: bool) -> list[str]:
         whole, names = self.pieces.whole, []
@@ -183,22 +218,3 @@ def _suits_single_precision(pieces: Pieces) -> bool:
     arrays = whole.arguments.split(pieces.cut).values()
     # A large count, or a predictor far from zero, makes a term the difference of large numbers.
     return all(np.square(x, dtype=float).mean(axis=0).max(initial=0) < 100 for x in arrays)
-
-
-def _require_same_structure(old: Pieces, new: Whole) -> None:
-    before, after = (
-        {name: site.role for name, site in whole.sites.items()} for whole in (old.whole, new)
-    )
-    if changed := sorted({name for name, _ in before.items() ^ after.items()}):
-        raise DataError(f"With the new data, the site {listed(changed)} is not as in the fit.")
-    for key, each in old.whole.latents.items():
-        if key[0] == "theta" and new.latents[key].shape != each.shape:
-            raise DataError(
-                f"With the new data the global site {key[1]!r} has another shape than in the fit."
-            )
-    for name, (kind, position) in old.cut.arrays.items():
-        shape = list(old.whole.arguments.leaves[name].shape)
-        shape[position] = new.sizes[kind]
-        found = np.shape(new.arguments.leaves.get(name, 0))
-        if found != tuple(shape):
-            raise DataError(f"In the new data {name!r} has shape {found}, not {tuple(shape)}.")

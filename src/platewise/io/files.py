@@ -1,6 +1,7 @@
 """Paths checked before work starts, and files that are written whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,10 +11,12 @@ from platewise.errors import FileError
 
 PathLike = str | os.PathLike[str]
 
+_unfinished: set[Path] = set()
+
 
 def existing(path: PathLike) -> Path:
     """Return the path of a file that can be read."""
-    path = Path(path).expanduser()
+    path = _expanded(path)
     try:
         if path.exists() and not path.is_file():
             raise FileError(f"Cannot read {str(path)!r}: it is a folder or a pipe, not a file.")
@@ -23,37 +26,74 @@ def existing(path: PathLike) -> Path:
         raise FileError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
 
 
+def real(path: PathLike) -> Path:
+    """Return the absolute path of the file itself, through any links, whether or not it exists."""
+    return Path(os.path.realpath(_expanded(path)))
+
+
+def paths_among(*sources: object) -> tuple[Path, ...]:
+    """Return the files that some arguments name."""
+    return tuple(real(each) for each in sources if isinstance(each, str | os.PathLike))
+
+
 def check_output(path: PathLike, *inputs: PathLike) -> None:
     """Refuse an output that cannot be written, or that would replace an input."""
-    path = Path(path).expanduser()
-    if os.path.exists(path) and any(path.samefile(existing(each)) for each in inputs):
-        raise FileError(f"{str(path)!r} is an input. Choose another name for the output.")
-    with _scratch(path):
-        pass
+    target = real(path)
+    for each in map(real, inputs):
+        if target == each or (all(map(os.path.exists, (target, each))) and target.samefile(each)):
+            raise FileError(f"{str(path)!r} is an input. Choose another name for the output.")
+    with _scratch(path) as scratch:
+        # A full disk still has room for an empty file.
+        scratch.write_bytes(b"\0")
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch file, which takes the place of `path` once it is safely written."""
-    path = Path(path).expanduser()
     with _scratch(path) as scratch:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(path.resolve())
+        scratch.replace(real(path))
+
+
+def discard_unfinished() -> None:
+    """Delete the scratch files, for a process that is about to end without unwinding."""
+    for scratch in list(_unfinished):
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def _expanded(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise FileError(f"A file's path is needed, not {path!r:.80}.")
+    return Path(os.path.expanduser(path))
 
 
 @contextlib.contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
+def _scratch(path: PathLike) -> Iterator[Path]:
+    target = real(path)
+    scratch = target.parent / f".platewise-{secrets.token_hex(8)}"
     try:
-        target = path.resolve()
-        if path.exists() and not path.is_file():
-            raise FileError(f"Cannot write {str(path)!r}: it is not an ordinary file.")
-        scratch = target.with_name(f".platewise-{secrets.token_hex(8)}")
-        scratch.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666, exist_ok=False)
-        try:
-            yield scratch
-        finally:
-            scratch.unlink(missing_ok=True)
+        _unfinished.add(scratch)
+        scratch.touch(_mode_for(_expanded(path), target), exist_ok=False)
+        yield scratch
     except OSError as error:
         raise FileError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+        _unfinished.discard(scratch)
+
+
+def _mode_for(path: Path, target: Path) -> int:
+    """Return the permissions of the file to be replaced, if it may be."""
+    if any(each.exists() and not each.is_file() for each in (path, target)):
+        raise OSError("it is not an ordinary file")
+    try:
+        mode = target.stat().st_mode & 0o777
+    except FileNotFoundError:
+        return 0o666
+    if not os.access(target, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    return mode | 0o600

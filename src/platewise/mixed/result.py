@@ -189,7 +189,9 @@ class MixedFit(Fit):
             [*dict.fromkeys([*old.notes, note])],
         )
         summary = dataclasses.replace(old, parameters=parameters, notes=notes)
-        return MixedFit(self.fitted._replace(summary=summary))
+        profiled = MixedFit(self.fitted._replace(summary=summary))
+        profiled.input_files = self.input_files
+        return profiled
 
     def loo(self, unit: str = "rows", data: Any = None, *, seed: int = 0) -> LeaveOut:
         """Score a posterior by leaving out one of its `rows`, or one of its `groups`, at a time.
@@ -255,8 +257,7 @@ class MixedFit(Fit):
         require_whole_number("seed", seed, least=0)
         return export.tree(self.fitted, num_draws, data, unit, coords, dims, seed)
 
-    def save(self, path: PathLike) -> None:
-        """Write the fit to one file, atomically. It holds no training rows."""
+    def _write(self, path: PathLike) -> None:
         storage.write(path, self.fitted)
 
     def _averages(self, data: Any, groups: GroupChoice, scale: str, seed: int) -> Averages:

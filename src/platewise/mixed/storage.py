@@ -1,26 +1,35 @@
 """A mixed model's fit as a document and arrays. docs/file-format.md describes them."""
 
-import dataclasses
 import json
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from platewise.errors import ModelError
-from platewise.io import archive
+from platewise.io import archive, probes, schema
+from platewise.io.archive import Arrays, Contents
 from platewise.io.files import PathLike
-from platewise.mixed import families, formula
+from platewise.io.schema import Shapes, conformed, require
+from platewise.mixed import families, formula, own_family
 from platewise.mixed.design import Grouping
-from platewise.mixed.effects import NUM_DRAWS, Drawn, Expanded
+from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.fitted import Fitted, Signature
 from platewise.mixed.predictor import Linear, Predictor
-from platewise.report.summary import Summary
+from platewise.report.saved import summary_of
 
-_VERSION = 2
-_FORMS = {"drawn": Drawn, "expanded": Expanded}
-
-Arrays = dict[str, np.ndarray]
+_FACTOR = {
+    "effect_names": list[str],
+    "effect_form": Literal["drawn", "expanded"],
+    "numeric": list[bool],
+}
+_DOCUMENT = {
+    "state": dict[str, dict[str, Any]],
+    "family": {"name": str, "link": str, "levels": list[str]},
+    "factors": list[_FACTOR],  # type: ignore[valid-type]
+    "num_draws": int,
+    "signature": Signature | None,
+}
 
 
 def write(path: PathLike, fitted: Fitted) -> None:
@@ -46,33 +55,60 @@ def write(path: PathLike, fitted: Fitted) -> None:
         "num_draws": predictor.num_draws,
         "signature": fitted.signature,
     }
-    archive.write(path, document, arrays | {"draws": fitted.draws}, _VERSION)
+    family, arrays["draws"] = predictor.family, fitted.draws
+    if family.name not in families.NAMES:
+        arrays |= own_family.probed(family)
+    archive.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), family))
 
 
-def read(document: dict[str, Any], arrays: Arrays, own_family: Family | None) -> Fitted:
+def read(contents: Contents, own: Family | None) -> Fitted:
     """Rebuild what `write` wrote. Its formula is checked like any other."""
-    if "factors" not in document:
-        document, arrays = _from_version_1(document, arrays)
-    summary = Summary.from_dict(document["summary"])
+    document, arrays = _from_version_1(*contents[:2]) if contents.version == 1 else contents[:2]
+    document, summary = conformed(document, _DOCUMENT), summary_of(document)
+    names = [factor["effect_names"] for factor in document["factors"]]
+    count, width = document["num_draws"], sum(map(len, names))
+    array = Shapes(arrays, parameters=len(summary.parameters), N=count, D=width)
+    draws = array("draws", "S parameters")
+    require(draws.size and 0 < count <= len(draws), "its number of draws is out of range")
     texts = {key: text for key, text in summary.model.items() if key not in ("family", "link")}
-    parsed, family = formula.parse(**texts), _family(document["family"], own_family)
+    parsed, family = formula.parse(**texts), _family(document["family"], own, arrays)
     groupings, effects = [], []
     for j, (columns, factor) in enumerate(zip(parsed.groupings, document["factors"], strict=True)):
-        levels, form = (
-            json.loads(arrays[f"factor.{j}.levels"].tobytes()),
-            _FORMS[factor["effect_form"]],
-        )
-        groupings.append(Grouping(columns, levels, factor["numeric"], arrays[f"factor.{j}.codes"]))
-        effects.append(form(*(arrays[f"factor.{j}.{x.name}"] for x in dataclasses.fields(form))))
-    linears = [
-        Linear(*(arrays[f"linear.{j}.{name}"] for name in Linear._fields))
-        for j in range(1 + len(family.extras))
-    ]
-    names = [factor["effect_names"] for factor in document["factors"]]
-    rest = linears, arrays["loadings"], arrays["to_orthonormal"], document["num_draws"]
+        array.sizes[f"d{j}"] = len(factor["effect_names"])
+        groupings.append(_grouping(array, j, columns, factor["numeric"]))
+        effects.append(_effects(array, j, factor["effect_form"]))
+    linears = [_linear(array, j) for j in range(1 + len(family.extras))]
+    rest = linears, array("loadings", "S D D"), array("to_orthonormal", "D D"), count
     predictor = Predictor(parsed, family, document["state"], groupings, names, *rest)
-    signature = document["signature"] and Signature(*document["signature"])
-    return Fitted(summary, arrays["draws"], predictor, lambda: effects, signature)
+    return Fitted(summary, draws, predictor, lambda: effects, document["signature"])
+
+
+def _grouping(array: Shapes, j: int, columns: tuple[str, ...], numeric: list[bool]) -> Grouping:
+    text = array(f"factor.{j}.levels", f"bytes{j}", "u").tobytes()
+    levels = conformed(schema.parsed(text), list[list[str]], "a factor's labels")
+    codes = array(f"factor.{j}.codes", f"M{j} {len(columns)}", "i")
+    require(len(levels) == len(numeric) == len(columns), "a factor's columns are not its formula's")
+    is_known = (codes >= 0) & (codes < np.array([list(map(len, levels))]))
+    require(codes.size and is_known.all(), "a group has no label")
+    return Grouping(columns, levels, numeric, codes)
+
+
+def _effects(array: Shapes, j: int, form: str) -> Effects:
+    def own(name: str, axes: str, kinds: str = "f") -> np.ndarray:
+        return array(f"factor.{j}.{name}", axes.replace("#", str(j)), kinds)
+
+    if form == "drawn":
+        return Drawn(own("draws", "M# d# N"))
+    mean, regions = own("mean", "R# M# d#"), own("regions", "N", "i")
+    require(0 <= regions.min() <= regions.max() < len(mean), "a draw has no region")
+    root, skew = own("root", "R# M# d# d#"), own("skew", "R# M# d# d# d#")
+    return Expanded(mean, own("slope", "R# M# d# T"), root, skew, regions, own("deviations", "N T"))
+
+
+def _linear(array: Shapes, j: int) -> Linear:
+    kept = array(f"linear.{j}.kept", f"columns{j}", "b")
+    aliases = array(f"linear.{j}.aliases", f"{kept.sum()} {len(kept) - kept.sum()}")
+    return Linear(kept, aliases, array(f"linear.{j}.coefficients", f"S {kept.sum()}"))
 
 
 def _described(family: Family) -> dict[str, Any]:
@@ -81,8 +117,9 @@ def _described(family: Family) -> dict[str, Any]:
     return own | {"extras": extras, "levels": list(family.levels)}
 
 
-def _family(saved: dict[str, Any], own: Family | None) -> Family:
+def _family(saved: dict[str, Any], own: Family | None, arrays: Arrays) -> Family:
     if saved["name"] == "ordinal":
+        require(len(saved["levels"]) <= len(arrays), "it lacks some levels' thresholds")
         return outcomes.ordinal(saved["link"], tuple(saved["levels"]))
     if saved["name"] in families.NAMES:
         return families.named(saved["name"], saved["link"])
@@ -91,6 +128,7 @@ def _family(saved: dict[str, Any], own: Family | None) -> Family:
             f"This fit has the family {saved['name']!r}, whose code is not stored. Load it in "
             "Python with family=, and one of the same name, support, link and extras."
         )
+    own_family.check(own, arrays)
     return own
 
 

@@ -1,0 +1,48 @@
+"""What turns the engine's flat, unconstrained draws into a model's own terms."""
+
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from platewise.io.archive import Arrays
+from platewise.model.groups import Groups
+from platewise.model.space import PyTree
+
+
+class Reader(Protocol):
+    """Each of the two front ends has one."""
+
+    def global_values(self, theta: np.ndarray) -> PyTree:
+        """Read theta, given as (draw, coordinate)."""
+        ...
+
+    def local_values(self, theta: np.ndarray, z: np.ndarray) -> PyTree:
+        """Read z, given as (draw, coordinate, group)."""
+        ...
+
+    def for_new(self, data: Any) -> tuple["Reader", Groups]:
+        """Check the data of new groups. Return their reader, and the data for the engine."""
+        ...
+
+    def dims(self, name: str, *, local: bool) -> dict[int, str]:
+        """Name those axes of one draw of a variable that have a meaning."""
+        ...
+
+    def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
+        """Return its part of a file, with probes at these points, given as (point, coordinate)."""
+        ...
+
+
+def named_leaves(draws: PyTree, root: str) -> list[tuple[str, np.ndarray]]:
+    """Name the leaves by their paths. A dictionary keeps its order, which JAX would sort."""
+    paths = jax.tree.leaves_with_path(draws)
+    if isinstance(draws, dict):
+        paths.sort(key=lambda each: list(draws).index(each[0][0].key))
+    return [(jax.tree_util.keystr(at, simple=True, separator=".") or root, x) for at, x in paths]
+
+
+def first(draws: PyTree, count: int) -> PyTree:
+    """Copy the first draws. A dictionary keeps its order."""
+    some = jax.tree.map(lambda leaf: leaf[:count].copy(), draws)
+    return {key: some[key] for key in draws} if type(draws) is dict else some

@@ -1,0 +1,27 @@
+"""A summary as it comes out of a file."""
+
+import json
+from typing import Any, TypeVar
+
+from platewise.io.schema import conformed, require
+from platewise.report.summary import Summary
+
+# Every row of the printed table is padded to the longest name.
+MOST_TABLE_CHARACTERS = 2**24
+
+Printable = TypeVar("Printable")
+
+
+def summary_of(document: dict[str, Any]) -> Summary:
+    """Read the summary of a mixed model, a `Hierarchy` or a NumPyro model."""
+    summary = conformed(Summary.from_dict(document["summary"]), Summary, "the summary")
+    size = len(summary.parameters) * max(map(len, summary.parameters), default=0)
+    complaint = f"its parameters' names fill more than {MOST_TABLE_CHARACTERS:,} characters"
+    require(size <= MOST_TABLE_CHARACTERS, complaint)
+    return tried(summary)
+
+
+def tried(summary: Printable) -> Printable:
+    """Print a summary to nowhere, so that one that cannot be printed is refused with its file."""
+    json.dumps([repr(summary), summary.to_dict()])  # type: ignore[attr-defined]
+    return summary
