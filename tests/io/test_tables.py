@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -35,6 +37,22 @@ def column(values):
         CLEAN.replace("\n", "\n\n"),
         "Results of 2020\n" + CLEAN,
         "Results of 2020,,\n,,\n" + CLEAN,
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n", 2),
+        CLEAN.replace("\n", "\n \t \n"),
+        CLEAN.replace("\n", "\n,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("007", "007,"),
+        CLEAN.replace("g\n", "g,\n"),
+        CLEAN.replace("-", "\u2212").replace("30", "\u00a030"),
+        "sep=;\r\n" + CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+        "Results, 2020, final, checked\n" + CLEAN.replace(",", ";"),
+        'Exported,2020,\n"By,\nme",us,them\n\n' + CLEAN,
+        "```csv\n" + CLEAN + "```\n",
+        CLEAN + "\nSource: me, myself\n",
+        CLEAN + ",,\n* estimated,,\n",
+        CLEAN + "29.25,,Total\n9.75,,Mean\n",
+        CLEAN + "\x1a",
         '"","x","f","g"\n"1","1.5","b","007"\n"2",-2.25,"a","7"\n"3",3e1,"b","#8"\n',
     ],
 )
@@ -64,12 +82,20 @@ def test_a_bare_na_is_missing_and_a_quoted_one_is_a_label(read):
     assert table.missing("f").tolist() == [False, True, True, True]
 
 
+def test_a_spreadsheets_mark_for_a_gap_is_missing(read):
+    table = read("x;f\n#N/A;a\n1;#NV\n")
+    assert table.missing("x").tolist() == [True, False]
+    assert table.missing("f").tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         ([*range(30), "n/a"], "'n/a' in row 31"),
         ([0, 1, 1, 0, "yes"], "'yes' in row 5"),
         (["1,250", "2,500", "3"], "decimals or thousands"),
+        (["1.250", "2,5"], "decimals or thousands"),
+        (["1,234.5", "2,5"], "row 1"),
         (["1,5", "2.5"], "decimals or thousands"),
         (["5%", "7%"], "'5%' in row 1"),
         (["$1,200.50", "$3.00"], "row 1"),
@@ -92,10 +118,97 @@ def test_counts_with_an_open_top_band_are_a_factor(read):
     assert read(column([0, 1, 2, "3+", 1, 0])).is_factor("x")
 
 
-@pytest.mark.parametrize("text", [b"x,g\n1,caf\xe9\n", "x,g\n1,a\n".encode("utf-16"), b""])
-def test_a_file_that_is_not_utf8_text_is_refused(read, text):
-    with pytest.raises(pw.PlatewiseError, match=r"UTF-8|empty"):
-        read(text)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("rows_above", [0, 60_000])
+def test_a_label_reads_the_same_in_every_encoding_however_few_its_accents(
+    read, encoding, rows_above
+):
+    # Left to choose among all code pages, a detector takes such words for other alphabets.
+    for label in ["café", "Århus", "Nuñez", "Ærø", "5 €", "µg", "Þór"][: 1 if rows_above else None]:
+        table = read(("x,g\r\n" + "1,a\r\n" * rows_above + f"2,{label}").encode(encoding))
+        found = table.labels("g")
+        assert found.levels[found.codes[-1]] == label
+        assert any("Windows-1252" in x for x in table.source.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b" \r\n,,\r\n", "empty"),
+        (b"x,g\n1,\x81\x8d\n", "not text in UTF-8"),
+        (b"PK\x03\x04" + bytes(range(256)), "not text in UTF-8"),
+        (b'x,g\n1,"a\n2,b\n', "quote"),
+        (b"x,f,g\n1,a,b\n2,a", "Line: 3"),
+        (b"x,g\n1,5,a\n2,5,b\n", "Line: 2"),
+        (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Line: 3"),
+        (b"x,y,z\n1,2,3\n4,5,6,7\n", "Line: 3"),
+        (b"x,g\n1,a\n#DIV/0!,b\n", "'#DIV/0!' in row 2, which is a spreadsheet's error"),
+        (b"x,g\n1,a\n2,a\n3,a sum\n4,b\n4,b sum\n7,Total\n", "subtotals"),
+    ],
+)
+def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, message):
+    with pytest.raises(pw.PlatewiseError, match=message):
+        read(content).numbers("x")
+
+
+def test_a_compressed_file_is_read(read):
+    assert read(gzip.compress(CLEAN.encode()), "t.csv.gz").numbers("x").tolist() == [1.5, -2.25, 30]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x;X\n1,5;2,5\n1234,5;4,5\n",
+        "x\tX\n1,5\t2,5\n1234,5\t4,5\n",
+        "x;f\n1,5;a, b, c\n1234,5;d, e, f\n",
+        "x;f\n1,5;a\n1.234,5;b\n",
+        "x;f\n1,5;a\n1\u202f234,5;b\n",
+        "x;f\n1.5;a\n1'234.5;b\n",
+        'x,f\n1.5,a\n"1,234.5",b\n',
+    ],
+)
+def test_numbers_in_a_local_style_are_read_where_they_have_one_meaning(read, text):
+    table = read(text)
+    assert not table.is_factor("x")
+    assert table.numbers("x").tolist() == [1.5, 1234.5]
+
+
+@pytest.mark.parametrize("words", [("TRUE", "false"), ("WAHR", "FALSCH"), ("SANN", "USANN")])
+def test_booleans_are_read_as_spreadsheets_translate_them(read, words):
+    table = read(column(words))
+    assert table.is_boolean("x")
+    assert table.numbers("x").tolist() == [1, 0]
+
+
+def test_a_row_that_only_looks_like_a_total_or_a_footnote_stays(read):
+    assert read("g,x\nShell,1\nEsso,2\nTotal,7\n").numbers("x").tolist() == [1, 2, 7]
+    assert read("g,x\na,1\nb,\n").missing("x").tolist() == [False, True]
+    assert read("g,x\na,1\nNA,NA\n").missing("x").tolist() == [False, True]
+    assert read('x,g\n1,a\n2,"b\n\nc d"\n').labels("g").levels == ["a", "b\n\nc d"]
+
+
+def test_rows_that_are_left_out_are_noted_and_a_nameless_total_is_refused(read):
+    [note] = read("g;x\na;1,5\nb;2\nSumme;3,5\n").source.notes
+    assert "'Summe'" in note
+    with pytest.raises(pw.DataError, match="Row 11, the last, is the sum"):
+        read("x,X\n" + "1,2\n" * 10 + "10,20\n")
+
+
+def test_ids_that_a_spreadsheet_rounded_are_refused_but_such_numbers_are_not(read):
+    table = read("x;g\n1,23457E+11;1,23457E+11\n2;7\n")
+    assert not table.is_factor("x")
+    assert table.numbers("x").tolist() == [1.23457e11, 2]
+    with pytest.raises(pw.DataError, match="row 1, a long id that a spreadsheet has rounded"):
+        table.labels("g")
+
+
+def test_a_name_is_found_as_it_is_typed(tmp_path):
+    (tmp_path / "t.csv").write_bytes('"body\nmass",cafe\u0301\u00a0noir\n1,2\n'.encode())
+    assert list(Table.read(tmp_path / "t.csv", "`body mass` ~ `café noir`").source.columns) == [
+        "body mass",
+        "café noir",
+    ]
 
 
 @pytest.mark.parametrize("row", [1, 30_000])

@@ -10,7 +10,7 @@ import typer
 from platewise.errors import PlatewiseError
 
 Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or Parquet file.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, Excel or Parquet file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]

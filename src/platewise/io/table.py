@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute
 
 from platewise.errors import DataError, nearest
-from platewise.io import sources
-from platewise.io.sources import Source
+from platewise.io import numerals, sources
+from platewise.io.numerals import NUMBER, pc
+from platewise.io.sheets import Source
 
-pc: Any = pyarrow.compute  # Its functions are made at import, so they have no types.
-
-_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
-_BOOLEAN = "(?i)^(true|false)$"
+# Spreadsheets translate their booleans and errors, and write them in capitals.
+_TRUE = "(?i:true)|WAHR|VRAI|VERDADERO|VERDADEIRO|VERO|WAAR|SANT|SAND|SANN|TOSI|PRAWDA|ИСТИНА"
+_FALSE = "(?i:false)|FALSCH|FAUX|FALSO|ONWAAR|FALSKT|FALSK|USANN|EPÄTOSI|FAŁSZ|ЛОЖЬ"
+_BOOLEAN = f"^({_TRUE}|{_FALSE})$"
+_NOT_AVAILABLE = ["#N/A", "#NV", "#N/D", "#N/B", "#I/T", "#SAKNAS!", "#PUUTTUU!", "#Н/Д"]  # noqa: RUF001
+_ERROR = r"^(#[¡¿]?[\p{Lu}/0]{3,}[!?]|#{4,})$"
+_ROUNDED_ID = r"^\d[.,]\d{4,}E\+(1[1-9]|[2-9]\d)$"
 _FEW_LEVELS = 12
 _MOST_LEVELS = 200
 
@@ -52,7 +55,7 @@ class Table:
     @staticmethod
     def read(data: Any, formula: str) -> "Table":
         """Read the columns of a file or data frame whose names appear in a formula's text."""
-        source = sources.load(data, formula.__contains__)
+        source = sources.load(data, formula)
         return Table(source, np.arange(source.num_rows))
 
     def prepared(self) -> "Table":
@@ -103,7 +106,8 @@ class Table:
         if self.source.untyped and len(self.source.names) == 1:
             return (
                 f"The file reads as the one column {self.source.names[0]!r}. Every line needs "
-                "the same number of cells, separated by commas, semicolons, tabs or bars."
+                "the same number of cells, separated by commas, semicolons, tabs or bars, and "
+                "every quote needs closing."
             )
         return nearest(name, self.source.names)
 
@@ -129,8 +133,8 @@ class Table:
             return True
         if not _is_text(column) or self._plain_numbers(name) is not None:
             return False
-        codes, levels, _ = self.labels(name)
-        is_number = np.array([re.match(_NUMBER, level) is not None for level in levels])
+        codes, levels, _ = self._levels(name)
+        is_number = np.array([re.match(NUMBER, level) is not None for level in levels])
         words = [level for level, number in zip(levels, is_number, strict=True) if not number]
         whole = not any(mark in level for level in levels for mark in ".,")
         if not words:
@@ -154,8 +158,9 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """Return a column as finite numbers."""
         numbers = self._plain_numbers(name)
-        if numbers is not None and self.source.continental and _is_text(self._column(name)):
-            self._refuse_grouped(name, ".")
+        is_written = _is_text(self._column(name)) and name not in self.source.stored_as_numbers
+        if numbers is not None and self.source.continental and is_written:
+            _refuse_grouped(name, self._column(name), ".")
         numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
         if not np.isfinite(numbers).all():
             position = np.argmin(np.isfinite(numbers))
@@ -164,6 +169,17 @@ class Table:
 
     def labels(self, name: str) -> Labels:
         """Return a column as labels, exactly as they are written."""
+        found, column = self._levels(name), self._column(name)
+        is_written = self.source.untyped and _is_text(column)
+        if is_written and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
+            cell = _first(name, column, pc.match_substring_regex(column, _ROUNDED_ID))
+            raise DataError(
+                f"{cell}, a long id that a spreadsheet has rounded. Import the original ids into "
+                "it as text."
+            )
+        return found
+
+    def _levels(self, name: str) -> Labels:
         column = self._column(name)
         column = column if len(self) == len(column) else column.take(self.rows)
         declared = pa.types.is_dictionary(column.type)
@@ -173,7 +189,7 @@ class Table:
             order = np.flatnonzero(np.bincount(codes, minlength=len(values)))
         else:
             keys = {"text": values}
-            if self.source.untyped and (numbers := _cast(values)) is not None:
+            if self.source.untyped and (numbers := numerals.plain(values)) is not None:
                 keys = {"number": numbers, **keys}
             order = pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]).to_numpy()
         rank = np.zeros(len(values), np.intp)
@@ -181,7 +197,8 @@ class Table:
         values = values.take(order)
         floating = pa.types.is_floating(values.type)
         levels = list(map(str, values.to_numpy() if floating else values.to_pylist()))
-        return Labels(rank[codes], levels, floating or pa.types.is_integer(values.type))
+        typed = floating or pa.types.is_integer(values.type)
+        return Labels(rank[codes], levels, typed or name in self.source.stored_as_numbers)
 
     def _chosen(self, values: np.ndarray) -> np.ndarray:
         return values if len(self) == len(values) else values[self.rows]
@@ -199,11 +216,17 @@ class Table:
                 getattr(column.type, "value_type", column.type)
             ) or pa.types.is_nested(column.type):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
-            if _is_text(column) and self.source.untyped and (numbers := _cast(column)) is not None:
+            if (
+                _is_text(column)
+                and self.source.untyped
+                and (numbers := numerals.plain(column)) is not None
+            ):
                 self._parsed[name] = numbers
             elif _is_text(column):
                 column = pc.utf8_trim_whitespace(_composed(column))
                 blank = pc.equal(pc.binary_length(column), 0)
+                if self.source.untyped and pc.any(pc.starts_with(column, "#")).as_py():
+                    blank = pc.or_(blank, _not_available(name, column))
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
             self._cells[name] = column
         return self._cells[name]
@@ -213,11 +236,11 @@ class Table:
         column, numbers = self._column(name), None
         if name not in self._parsed:
             if _is_text(column) and self.source.untyped:
-                numbers = _cast(column)
+                numbers = numerals.plain(column)
                 if numbers is None and self.is_boolean(name):
-                    numbers = _cast(column.cast(pa.bool_()))
+                    numbers = numerals.plain(pc.match_substring_regex(column, f"^({_TRUE})$"))
             elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
-                numbers = _cast(column)
+                numbers = numerals.plain(column)
             self._parsed[name] = numbers
         return self._parsed[name]
 
@@ -227,25 +250,46 @@ class Table:
         advice = self.advice.format(name=quoted(name))
         if pa.types.is_temporal(column.type):
             raise DataError(f"Column {name!r} holds dates or times. Turn them into numbers first.")
-        column = column.cast(pa.large_string())
-        stray = pc.invert(pc.match_substring_regex(column, _NUMBER))
-        if pc.any(stray).as_py():
-            raise DataError(f"{_first(name, column, stray)}, which is not a plain number. {advice}")
-        self._refuse_grouped(name, ",", always=pc.any(pc.match_substring(column, ".")).as_py())
-        numbers = _cast(pc.replace_substring(column, ",", "."))
+        text = column = column.cast(pa.large_string())
+        if not _all_match(text, NUMBER):
+            text = numerals.ungrouped(text, continental=self.source.continental)
+            stray = pc.invert(pc.match_substring_regex(text, NUMBER))
+            if pc.any(stray).as_py():
+                cell = _first(name, column, stray)
+                raise DataError(f"{cell}, which is not a plain number. {advice}")
+        has_points, has_commas = (pc.any(pc.match_substring(text, x)).as_py() for x in ".,")
+        # A cell with both marks has shown which of them is the decimal one.
+        is_shown = text is not column and _any_match(column, r"[.,]\d{3}[.,]")
+        if not is_shown or (has_points and has_commas):
+            _refuse_grouped(name, text, ",", always=has_points)
+            if self.source.continental and has_points:
+                _refuse_grouped(name, text, ".")
+        numbers = numerals.plain(pc.replace_substring(text, ",", "."))
         assert numbers is not None
         return numbers
 
-    def _refuse_grouped(self, name: str, mark: str, *, always: bool = False) -> None:
-        """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
-        column = self._column(name).cast(pa.large_string())
-        marked = pc.match_substring(column, mark)
-        grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
-        if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
-            raise DataError(
-                f"{_first(name, column, marked)}, where {mark!r} could mark decimals or thousands. "
-                "Save the table as CSV with commas, decimal points and no thousands separator."
-            )
+
+def _refuse_grouped(name: str, column: pa.Array, mark: str, *, always: bool = False) -> None:
+    """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
+    marked = pc.match_substring(column, mark)
+    grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+    if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
+        raise DataError(
+            f"{_first(name, column, marked)}, where {mark!r} could mark decimals or thousands. "
+            "Save the table as CSV with commas, decimal points and no thousands separator."
+        )
+
+
+def _not_available(name: str, column: pa.Array) -> pa.Array:
+    """Flag a spreadsheet's own mark for a missing value, and refuse its other errors."""
+    gaps = pc.is_in(column, pa.array(_NOT_AVAILABLE, column.type))
+    errors = pc.and_not(pc.match_substring_regex(column, _ERROR), gaps)
+    if pc.any(errors).as_py():
+        raise DataError(
+            f"{_first(name, column, errors)}, which is a spreadsheet's error. Correct the cell, or "
+            "empty it if the value is missing."
+        )
+    return gaps
 
 
 def _first(name: str, column: pa.Array, flags: pa.Array) -> str:
@@ -275,10 +319,5 @@ def _all_match(text: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
 
 
-def _cast(column: pa.Array) -> np.ndarray | None:
-    try:
-        # Arrow only reports a failure after trying every cell, which is slow for text.
-        column[:64].cast(pa.float64(), safe=False)
-        return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
+def _any_match(text: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
