@@ -153,9 +153,10 @@ def _write(frame: "pd.DataFrame", out: Path | None) -> None:
 
 
 def _show(frame: "pd.DataFrame", as_json: bool) -> None:
-    from platewise.report.summary import json_ready, printable
+    from platewise.report.frames import escaped
+    from platewise.report.summary import json_ready
 
     if as_json:
         print(json.dumps(json_ready({"rows": frame.to_dict("records")}), indent=2))
     else:
-        print(printable(frame.to_string(index=False, na_rep="", float_format="{:.6g}".format)))
+        print(escaped(frame).to_string(index=False, na_rep="", float_format="{:.6g}".format))

@@ -70,7 +70,7 @@ def spectra(named: Mapping[str, Spectrum]) -> Figure:
             axes.set_yscale("log", nonpositive="mask")
             axes.axhline(USED * values[0], color="grey", linestyle=":")
         title = f"{spectrum.used} of {len(values)} directions used"
-        axes.set(xlabel="direction", title=f"{name}\n{title}" if name else title)
+        axes.set(xlabel="direction", title=f"{plot_text(name)}\n{title}" if name else title)
         axes.xaxis.get_major_locator().set_params(integer=True)
     grid[0].set_ylabel("singular value")
     return figure
@@ -146,7 +146,7 @@ def _maps(fit: "DeepFit", panels: list[tuple[str, np.ndarray]]) -> Figure:
         axes.set_title(label)
         if names is not None and len(names) <= _NAMED_COLUMNS:
             labels = [plot_text(name[:20]) for name in names]
-            axes.set_xticks(range(len(names)), labels, rotation=90, size=8, parse_math=False)
+            axes.set_xticks(range(len(names)), labels, rotation=90, size=8)
     grid[0].set_ylabel("example")
     figure.colorbar(grid[0].images[0], ax=grid, label="sd from the column's mean")
     return figure

@@ -14,7 +14,7 @@ from platewise.deep.scaling import Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.spectrum import Spectrum
 from platewise.fitting.verdict import Problem, Verdict, graded, verdict
-from platewise.report.summary import json_ready, printable
+from platewise.report.summary import json_ready, one_line
 
 if TYPE_CHECKING:
     from platewise.deep.checkpoint import Run
@@ -89,7 +89,7 @@ class DeepSummary:
             lines.append(f"Note: {count:,.0f} visits had no finite gradient, and were left out.")
         lines.append(f"Verdict: {self.verdict}")
         lines += [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
-        return printable("\n".join(textwrap.fill(x, 100, subsequent_indent="  ") for x in lines))
+        return "\n".join(textwrap.fill(one_line(x), 100, subsequent_indent="  ") for x in lines)
 
 
 def of(

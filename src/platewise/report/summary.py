@@ -4,6 +4,7 @@ import dataclasses
 import html
 import math
 import textwrap
+import unicodedata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,12 +52,27 @@ def describe(draws: np.ndarray) -> Parameter:
 
 def printable(text: str) -> str:
     """Escape control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join(map(one_line, text.split("\n")))
+
+
+def one_line(label: str) -> str:
+    """Escape a label's control characters, and its line breaks too."""
+    return "".join(c if _is_harmless(c) else ascii(c)[1:-1] for c in label)
+
+
+def _is_harmless(character: str) -> bool:
+    is_joiner = character in "\u200c\u200d"
+    return character.isprintable() or is_joiner or unicodedata.category(character) == "Zs"
 
 
 def plot_text(text: str) -> str:
     """Escape what Matplotlib would typeset as mathematics."""
-    return printable(text).replace("$", r"\$")
+    return one_line(text).replace("$", r"\$")
+
+
+def without_mathematics(markup: str) -> str:
+    """Keep a notebook from typesetting whatever stands between dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,9 +105,9 @@ class Summary:
 
     def to_frame(self) -> "pd.DataFrame":
         """Return `estimate`, `sd`, `lower` and `upper`, with a row for each parameter."""
-        import pandas as pd
+        from platewise.report.frames import Frame
 
-        return pd.DataFrame(list(self.parameters.values()), index=pd.Index(list(self.parameters)))
+        return Frame(list(self.parameters.values()), index=list(self.parameters))
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints. A number that is not finite becomes None."""
@@ -130,14 +146,14 @@ class Summary:
         )
 
     def __repr__(self) -> str:
-        cells = [[printable(cell) for cell in row] for row in self._cells()]
+        cells = self._cells()
         first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
         table = [
             name.ljust(first) + "".join(x.rjust(w + 2) for x, w in zip(rest, widths, strict=True))
             for name, *rest in cells
         ]
         closing = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self._closing()]
-        return printable("\n".join([*self._opening(), "", *table, "", *closing]))
+        return "\n".join([*self._opening(), "", *table, "", *closing])
 
     def _repr_html_(self) -> str:
         def block(lines: list[str]) -> str:
@@ -150,8 +166,7 @@ class Summary:
         header, *body = self._cells()
         table = f"<thead>{row(header, 'th')}</thead><tbody>{''.join(row(x, 'td') for x in body)}"
         inner = f"{block(self._opening())}<table>{table}</tbody></table>{block(self._closing())}"
-        # Notebooks typeset anything between dollar signs unless told not to.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{inner}</div>'
+        return without_mathematics(inner)
 
     def _opening(self) -> list[str]:
         counts = (f"{count:,} levels of {name}" for name, count in self.groups.items())
@@ -161,11 +176,12 @@ class Summary:
         )
         titles = [key.capitalize().replace("_", " ") + ":" for key in lines]
         width = max(8, *map(len, titles))
-        return [f"{title:<{width}} {x}" for title, x in zip(titles, lines.values(), strict=True)]
+        values = map(one_line, lines.values())
+        return [f"{title:<{width}} {x}" for title, x in zip(titles, values, strict=True)]
 
     def _cells(self) -> list[list[str]]:
         spread = "std. error" if self.inference == "maximum" else "sd"
-        rows = [[name, *_formatted(values)] for name, values in self.parameters.items()]
+        rows = [[one_line(name), *_formatted(values)] for name, values in self.parameters.items()]
         return [["", "estimate", spread, "2.5%", "97.5%"], *rows]
 
     def _closing(self) -> list[str]:
@@ -177,7 +193,8 @@ class Summary:
             lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
         lines += [] if self.aic is None else [f"AIC: {self.aic:.2f}"]
         lines += [f"Verdict: {self.verdict}"]
-        return lines + [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
+        lines += [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
+        return list(map(one_line, lines))
 
 
 _PLAIN_FIELDS = ("monte_carlo_error", "inference", "diagnostics", "dropped", "notes", "priors")
