@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import examples
@@ -11,6 +12,20 @@ from numpyro.distributions import constraints
 from scipy import optimize, special, stats
 
 import platewise as pw
+from platewise.interop import storage
+from platewise.io import archive
+
+RATES = pw.Hierarchy(
+    global_start={"scale": 1.0},
+    global_support={"scale": constraints.positive},
+    local_start={"rate": 1.0},
+    local_support={"rate": constraints.positive},
+    global_prior=lambda theta: -theta["scale"],
+    local_prior=lambda z, theta, exposure: densities.gamma.logpdf(
+        z["rate"], 3.0, scale=theta["scale"] * exposure
+    ),
+    row_likelihood=lambda y, z, theta: y * jnp.log(z["rate"]) - z["rate"],
+)
 
 
 @pytest.fixture(scope="module")
@@ -19,22 +34,11 @@ def gamma_poisson():
     rng = np.random.default_rng(0)
     exposure, group = rng.uniform(0.5, 2, 25), np.repeat(np.arange(25), 3)
     counts = rng.poisson(rng.gamma(3, exposure / 2)[group])
-    model = pw.Hierarchy(
-        global_start={"scale": 1.0},
-        global_support={"scale": constraints.positive},
-        local_start={"rate": 1.0},
-        local_support={"rate": constraints.positive},
-        global_prior=lambda theta: -theta["scale"],
-        local_prior=lambda z, theta, exposure: densities.gamma.logpdf(
-            z["rate"], 3.0, scale=theta["scale"] * exposure
-        ),
-        row_likelihood=lambda y, z, theta: y * jnp.log(z["rate"]) - z["rate"],
-    )
     scale = np.linspace(0.05, 2, 2000)[:, None]
     shape, rate = 3 + np.bincount(group, counts), 3 + 1 / (scale * exposure)
     terms = special.gammaln(shape) - shape * np.log(rate) - np.log(2 * (scale * exposure) ** 3)
     density = np.exp(terms.sum(axis=1) - scale[:, 0]) * (scale[1] - scale[0])
-    return pw.fit(model, pw.Groups(counts, group, exposure)), scale[:, 0], density, shape, rate
+    return pw.fit(RATES, pw.Groups(counts, group, exposure)), scale[:, 0], density, shape, rate
 
 
 def test_constrained_parameters_get_their_jacobians(gamma_poisson):
@@ -54,7 +58,7 @@ def test_local_draws_follow_the_conjugate_posterior_given_their_theta(gamma_pois
     assert stats.kstest(stats.gamma.cdf(z * rates, shape).ravel(), "uniform").pvalue > 1e-4
 
 
-def test_a_whole_group_likelihood_sees_its_rows_in_order():
+def test_a_whole_group_likelihood_sees_its_rows_in_order(tmp_path):
     rng = np.random.default_rng(0)
     group = rng.permutation(np.repeat(np.arange(30), rng.integers(1, 12, 30)))
     y = rng.normal(size=30)[group] + rng.normal(size=len(group))
@@ -74,10 +78,19 @@ def test_a_whole_group_likelihood_sees_its_rows_in_order():
         local_prior=lambda z, theta: densities.norm.logpdf(z),
         group_likelihood=autoregression,
     )
-    summary = pw.fit(model, pw.Groups(y, group), ml=True).summary()
+    fit = pw.fit(model, pw.Groups(y, group), ml=True)
+    summary = fit.summary()
     best = optimize.minimize_scalar(lambda theta: -exact(theta))
     assert summary.parameters["theta"].estimate == pytest.approx(best.x, abs=1e-5)
     assert summary.value == pytest.approx(-best.fun, abs=1e-6)
+
+    def unmasked(y, mask, z, theta):
+        return autoregression(y, jnp.ones_like(mask), z, theta)
+
+    fit.save(path := tmp_path / "fit.pw")
+    assert pw.load(path, model=model).summary() == summary
+    with pytest.raises(pw.ModelError, match="other values of 'likelihood'"):
+        pw.load(path, model=dataclasses.replace(model, group_likelihood=unmasked))
 
 
 @pytest.mark.parametrize(
@@ -131,3 +144,41 @@ def test_the_arviz_tree_holds_theta_and_every_z(gamma_poisson):
     posterior = gamma_poisson[0].to_arviz(20, dims={"rate": ["ward"]})["posterior"]
     assert posterior["scale"].dims == ("chain", "draw")
     assert dict(posterior["rate"].sizes) == {"chain": 1, "draw": 20, "ward": 25}
+
+
+def test_a_loaded_fit_gives_the_same_answers(gamma_poisson, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_MOST_NUMBERS", 25 * 200)
+    fit, new = gamma_poisson[0], pw.Groups(np.array([9, 0, 1]), np.array([0, 1, 1]), np.ones(2))
+    fit.save(path := tmp_path / "fit.pw")
+    pw.load(path, model=RATES).save(path)
+    loaded = pw.load(path, model=dataclasses.replace(RATES, local_start={"rate": 2.0}))
+    assert loaded.summary() == fit.summary()
+    assert loaded.to_arviz().identical(fit.to_arviz(200))
+    for ask in (pw.HierarchyFit.draws, lambda each: each.local_draws(300, new, seed=3)):
+        np.testing.assert_equal(ask(loaded), ask(fit))
+    with pytest.raises(pw.DataError, match="only 200 draws"):
+        loaded.local_draws(201)
+
+
+@pytest.mark.slow
+def test_rows_of_the_users_own_class_are_checked_when_they_come(tmp_path):
+    row = collections.namedtuple("Row", "y")
+    model = dataclasses.replace(BINARY, row_likelihood=lambda x, *z: BINARY.row_likelihood(x.y, *z))
+    data = examples.binary_data([4] * 10, 1.0)
+    data = pw.Groups(row(data.rows.astype(np.float32)), data.group)
+    (fit := pw.fit(model, data)).save(path := tmp_path / "fit.pw")
+    assert (pw.load(path, model=model).local_draws(9, data) == fit.local_draws(9, data)).all()
+    other = pw.load(path, model=dataclasses.replace(model, local_prior=lambda z, _: -(z**2)))
+    with pytest.raises(pw.ModelError, match="other values of 'local_prior'"):
+        other.local_draws(9, data)
+
+
+@pytest.mark.slow
+def test_a_loaded_fit_anneals_the_new_groups_that_weighting_could_not_reach(tmp_path):
+    fit = pw.fit(examples.LINEAR, examples.linear_data([3] * 6))
+    fit.save(path := tmp_path / "fit.pw")
+    document, arrays, _ = archive.read(path)
+    archive.write(path, document | {"particles": None}, arrays)
+    new = examples.linear_data([1, 4, 20], seed=1)
+    z = pw.load(path, model=examples.LINEAR).local_draws(1000, new).transpose(0, 2, 1)
+    examples.assert_standard(examples.linear_residuals(new, fit.draws()[:1000], z))

@@ -8,6 +8,7 @@ from scipy import stats
 
 import platewise as pw
 from platewise.fitting import engine
+from platewise.io import archive
 
 CASES = numpyro_models.cases()
 
@@ -94,6 +95,20 @@ def test_new_groups_cannot_change_what_all_groups_share(lines):
     fit, _, data = lines
     with pytest.raises(pw.DataError, match="must keep their values"):
         fit.local_draws(10, data | {"times": 2 * data["times"]})
+
+
+def test_a_loaded_fit_gives_the_same_answers_and_holds_no_argument(lines, tmp_path):
+    fit, _, data = lines
+    fit.save(path := tmp_path / "fit.pw")
+    loaded = pw.load(path, model=pw.from_numpyro(curves, "patients"))
+    assert loaded.summary() == fit.summary()
+    assert loaded.to_arviz().identical(fit.to_arviz())
+    assert list(loaded.local_draws(2)) == ["z", "slope", "centred"]
+    np.testing.assert_equal(loaded.local_draws(50, data, seed=1), fit.local_draws(50, data, seed=1))
+    with pytest.raises(pw.ModelError, match=r"all groups share.* other values of 'y'"):
+        loaded.local_draws(10, data | {"times": 2 * data["times"]})
+    secrets = np.r_[data["y"].ravel(), data["times"][[1, 3]]]
+    assert not any(np.isin(secrets, each).any() for each in archive.read(path).arrays.values())
 
 
 def test_the_arviz_tree_names_its_dimensions_after_the_plates(lines):
