@@ -87,7 +87,7 @@ class Cut(NamedTuple):
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         import jax
 
-        with jax.enable_x64():
+        with jax.enable_x64(), jax.threefry_partitionable(True):
             key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")
             drawn = np.asarray(self.distribution.sample(key, (int(2 * count / self.mass),)), float)
         low, high = self.limits
@@ -108,7 +108,7 @@ def read(given: Any, name: str, link: str) -> Distribution:
     if kind.startswith("LKJ") != (link == "correlation"):
         raise ModelError(f"LKJ is the prior of correlations, and of nothing else. See {name!r}.")
     if link == "correlation":
-        if np.ndim(concentration := numbers[0] if numbers else given.concentration):
+        if np.ndim(concentration := numbers[0] if isinstance(given, str) else given.concentration):
             raise ModelError(f"The prior of {name!r} needs one concentration.")
         concentration = float(concentration)
         if not 0 < concentration <= LARGEST_IN_A_PRIOR:
