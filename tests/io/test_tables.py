@@ -152,6 +152,10 @@ def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, 
         read(content).numbers("x")
 
 
+def test_a_very_long_cell_is_read(read):
+    assert read('x,shape\n1,"' + "1 2, " * 40_000 + '"\n2,\n').numbers("x").tolist() == [1, 2]
+
+
 def test_a_compressed_file_is_read(read):
     assert read(gzip.compress(CLEAN.encode()), "t.csv.gz").numbers("x").tolist() == [1.5, -2.25, 30]
 
@@ -183,6 +187,8 @@ def test_booleans_are_read_as_spreadsheets_translate_them(read, words):
 
 def test_a_row_that_only_looks_like_a_total_or_a_footnote_stays(read):
     assert read("g,x\nShell,1\nEsso,2\nTotal,7\n").numbers("x").tolist() == [1, 2, 7]
+    assert len(read("x,X\n1,1\n" + "0,0\n" * 10 + "1,1\n")) == 12
+    assert read('x\n1\n""\n').missing("x").tolist() == [False, True]
     assert read("g,x\na,1\nb,\n").missing("x").tolist() == [False, True]
     assert read("g,x\na,1\nNA,NA\n").missing("x").tolist() == [False, True]
     assert read('x,g\n1,a\n2,"b\n\nc d"\n').labels("g").levels == ["a", "b\n\nc d"]

@@ -22,6 +22,7 @@ from platewise.io.sheets import MARGIN, Row, Source
 # would read a group's id in two ways. So there is one: that of Western Windows.
 _ENCODINGS = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 _COMPRESSED = ".gz", ".zst", ".bz2"
+_LONGEST_LINE = 2_000_000
 _RESAVE = "Save it as CSV UTF-8 or as .xlsx."
 _OPTIONS: dict[str, Any] = {
     "auto_detect": False,
@@ -45,6 +46,8 @@ _DECIMAL_COMMA = re.compile(
 
 def read(path: Path, formula: str | None) -> Source:
     """Read the wanted columns of a text file, as text."""
+    # Python's reader looks at the first and last rows, and must take any cell that DuckDB does.
+    usual_limit = csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     try:
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -62,6 +65,8 @@ def read(path: Path, formula: str | None) -> Source:
             f"Cannot read {str(path)!r} as CSV. Every row needs as many cells as the header, and "
             f"every quote needs closing. The reader said: {reason[:400]}"
         ) from error
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _read(
@@ -150,6 +155,8 @@ def _separator(
         connection.execute(_SNIFF.format(way), [glob.escape(str(scratch))]).fetchall()[0][0]
         for way in ("ignore_errors", "null_padding")
     ]
+    if answers[0] == answers[1]:
+        return answers[0]
     return max(answers, key=lambda each: sheets.relevance(_rows(lines, each), formula))
 
 

@@ -95,6 +95,7 @@ def footnotes(closing: list[Row], head: Header, formula: str | None) -> int:
     numeric = [sum(map(is_number, cells)) > 0.7 * _filled(cells) for cells in above]
     # Where gaps are written as empty cells, a row of them is an example with nothing observed.
     has_gaps = formula is None and any(0 < _filled(row) < width for row in closing[:end])
+    has_gaps |= len(head.names) == 1
     for index, row in enumerate(closing[end:], end):
         is_padded = len(row) >= width
         if not any(row):
@@ -204,13 +205,22 @@ def _totals(columns: list[pa.Array], num_rows: int, closing: list[Row]) -> int:
             return count
         if any(_is_rounding(cell, x.sum() / 2) for x, cell in found):
             raise DataError(f"The table ends in {label!r} and has subtotals. Remove those rows.")
-    sums = (_is_rounding(cell, x.sum()) for x, cell in _above_and_at(columns, num_rows - 1))
-    if _MOST_SUMMARIES < num_rows <= _SHEET_ROWS and sum(itertools.takewhile(bool, sums)) > 1:
+    if _MOST_SUMMARIES < num_rows <= _SHEET_ROWS and _are_sums(columns, num_rows - 1):
         raise DataError(
             f"Row {num_rows}, the last, is the sum of the rows above it. Remove it, or move it up "
             "if it is data."
         )
     return 0
+
+
+def _are_sums(columns: list[pa.Array], row: int) -> bool:
+    count = 0
+    for above, cell in _above_and_at(columns, row):
+        if not _is_rounding(cell, above.sum()):
+            return False
+        # In sparse counts, a cell often equals the sum of the one or two above it.
+        count += np.count_nonzero(above) > 3
+    return count > 1
 
 
 def _above_and_at(columns: list[pa.Array], row: int) -> Iterable[tuple[np.ndarray, float]]:
