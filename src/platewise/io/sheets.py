@@ -219,7 +219,7 @@ def _are_sums(columns: list[pa.Array], row: int) -> bool:
         if not _is_rounding(cell, above.sum()):
             return False
         # In sparse counts, a cell often equals the sum of the one or two above it.
-        count += np.count_nonzero(above) > 3
+        count += int(np.count_nonzero(above) > 3)
     return count > 1
 
 
