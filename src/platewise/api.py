@@ -69,7 +69,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, the result of
             `from_numpyro`, or a `DeepLatent`.
         data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
-            path of a CSV or Parquet file. For a `Hierarchy`, its `Groups`. For a NumPyro model,
+            path of a CSV, Excel or Parquet file. For a `Hierarchy`, its `Groups`. For NumPyro,
             a dictionary or a tuple of its arguments, or a data frame with them as columns. For
             a `DeepLatent`, an array whose first axis is the example, a table, or a file of either.
         family: For a formula: a name such as `bernoulli`, or a `Family`. By default, `gaussian`.

@@ -58,6 +58,19 @@ def test_a_summarys_frame_holds_names_exactly_and_shows_them_as_text(fit):
     assert frame._repr_html_().startswith('<div class="tex2jax_ignore mathjax_ignore">')
 
 
+def test_every_frame_of_a_fit_shows_names_as_text(fit):
+    for frame in (fit.draws(), fit.group_effects(), fit.marginal_effects()):
+        assert "\x1b" not in repr(frame) + frame._repr_html_()
+        assert "mathjax_ignore" in frame._repr_html_()
+
+
+def test_a_summary_says_what_was_left_out_of_the_file(sleepstudy, sleep_ml, tmp_path):
+    (tmp_path / "t.csv").write_text(sleepstudy.to_csv(index=False) + "\nSource: lme4\n")
+    summary = pw.fit(sleep_ml.summary().model["formula"], tmp_path / "t.csv", ml=True).summary()
+    assert summary.rows == len(sleepstudy)
+    assert any("'Source: lme4'" in note for note in summary.notes)
+
+
 def test_a_commands_table_has_each_label_on_one_line_in_straight_columns(fit, capsys):
     answers._show(fit.group_effects(), as_json=False)
     lines = capsys.readouterr().out.splitlines()

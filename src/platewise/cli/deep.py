@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 app = options.new_app()
 
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A .npy, .npz, IDX, CSV or Parquet file.")
+    Path, typer.Argument(metavar="DATA", help="A .npy, .npz, IDX, CSV, Excel or Parquet file.")
 ]
 Key = Annotated[str | None, typer.Option(help="Which array of a .npz file to read.")]
 Covariates = Annotated[

@@ -12,6 +12,7 @@ from platewise.errors import DataError, ModelError, listed
 from platewise.mixed.fitted import are_close
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.result import MixedFit
+from platewise.report.frames import Frame
 
 
 def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None) -> pd.DataFrame:
@@ -70,7 +71,7 @@ def _posteriors(fits: dict[str, MixedFit], data: Any) -> pd.DataFrame:
         unit = unit if unit in shared else max(sorted(shared), key=sizes.__getitem__)
         columns |= _scores(unit, [fit.loo(unit, data) for fit in fits.values()])
     columns["log_evidence"] = [fit.summary().value for fit in fits.values()]
-    return pd.DataFrame(columns, pd.Index(list(fits))).sort_values("elpd(rows)", ascending=False)
+    return Frame(columns, pd.Index(list(fits))).sort_values("elpd(rows)", ascending=False)
 
 
 def _scores(unit: str, found: list[LeaveOut]) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def _maxima(fits: dict[str, MixedFit]) -> pd.DataFrame:
             gain, added = max(2 * (own.value - smaller.value), 0), count - len(smaller.parameters)
             test = {"chi_square": gain, "df": added, "p_value": float(chdtrc(added, gain))}
             rows[name] |= {"against": within[-1]} | test
-    return pd.DataFrame(list(rows.values()), pd.Index(ordered))
+    return Frame(list(rows.values()), pd.Index(ordered))
 
 
 def _fixed_design(fit: MixedFit) -> list[float]:

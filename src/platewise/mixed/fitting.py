@@ -55,6 +55,7 @@ def fit(
     mixed = model.build(matrices, outcome, family, list(counts), given)
     signature = Signature.of(outcome, matrices.mean.columns.values, mixed.fixed.kept, groups)
     remarks += notes.omissions(formula, len(table) - len(complete), dropped, mixed.names.left_out)
+    remarks += table.source.notes
     remarks += notes.lookalike_levels(state)
     remarks += notes.one_sided_levels(formula, complete, state, outcome, family)
     if not ml:

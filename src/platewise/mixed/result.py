@@ -16,6 +16,7 @@ from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.prediction import Progress
 from platewise.mixed.predictor import GroupChoice
 from platewise.report.fit import Fit
+from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class MixedFit(Fit):
         They are of the posterior or, with `ml`, of the estimate's Gaussian approximation.
         """
         names = pd.Index(list(self._summary.parameters))
-        return pd.DataFrame(self.fitted.draws.copy(), columns=names)
+        return Frame(self.fitted.draws.copy(), columns=names)
 
     def group_effects(self, factor: str | None = None) -> pd.DataFrame:
         """Return every group's deviations from the fixed effects, with their uncertainty.
@@ -69,7 +70,7 @@ class MixedFit(Fit):
                     columns |= {name + "_group" * (name in taken): np.repeat(labels, len(names))}
                 values = prediction.group_effects(predictor, self.fitted.effects()[j], j)
                 rest = zip(own, [names * len(grouping), *values.T], strict=True)
-                frames.append(pd.DataFrame(columns | dict(rest)))
+                frames.append(Frame(columns | dict(rest)))
         frame = pd.concat(frames, ignore_index=True)
         return frame.reindex(columns=[*frame.columns.drop(own), *own])
 
@@ -106,7 +107,7 @@ class MixedFit(Fit):
             progress=progress,
             **how,
         )
-        frame = pd.DataFrame(columns, _index(data))
+        frame = Frame(columns, _index(data))
         frame.attrs["rows_in_unseen_groups"] = unseen
         return frame
 
@@ -126,7 +127,7 @@ class MixedFit(Fit):
         drawn = prediction.simulate(
             fitted.predictor, table, fitted.effects, groups, num_draws, seed
         )
-        return pd.DataFrame(drawn, _index(data))
+        return Frame(drawn, _index(data))
 
     def marginal_effects(
         self,
@@ -274,4 +275,4 @@ def _index(data: Any) -> pd.Index | None:
 
 
 def _described(draws: Iterable[np.ndarray], index: Any) -> pd.DataFrame:
-    return pd.DataFrame(list(map(describe, draws)), index, pd.Index(Parameter._fields))
+    return Frame(list(map(describe, draws)), index, pd.Index(Parameter._fields))
