@@ -70,6 +70,7 @@ _BY_KIND = {
         ("mixed/model.py", "the response's unit", " - total_weight * math.log(unit)", "", REML),
         ("mixed/fitting.py", "REML's flat prior",
          " + np.linalg.slogdet(mixed.parameters.to_coefficients)[1]", "", REML),
+        ("fitting/crossed/density.py", "REML's integral", "value += log_volume", "pass", REML),
         ("mixed/families/continuous.py", "a logged response", "constant - logs",
          "constant - 0 * logs", f"{FAMILY}[lognormal-log]"),
         ("montecarlo/skewed.py", "the funnel", "np.sum(log_spread + np.log(slope",
