@@ -116,6 +116,14 @@ def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     assert cache.folder() is None
 
 
+@pytest.mark.slow
+def test_a_cache_entry_that_was_cut_short_is_replaced(run, fitted, folder):
+    for entry in (entries := list((folder / "cache/platewise").glob("*-cache"))):
+        entry.write_bytes(b"half")
+    assert "Warning" not in run("fit", "sleep.csv", "--formula", FORMULA).stderr
+    assert not any(entry.exists() and entry.read_bytes() == b"half" for entry in entries)
+
+
 def test_loading_and_predicting_do_not_import_jax(fitted, folder):
     script = "import sys, platewise; platewise.load('fit.pw').predict('sleep.csv')"
     script += "; print('jax' in sys.modules)"

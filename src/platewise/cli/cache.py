@@ -1,5 +1,6 @@
 """JAX's compilation cache, in a folder that only this user can write to."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -31,3 +32,17 @@ def enable() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(path)
         os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(_MOST_BYTES)
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+def mended(warning: str) -> bool:
+    """Empty the private cache if this is JAX's complaint about it, and tell whether it was.
+
+    A signal or a full disk can leave half an entry, which JAX would never replace.
+    """
+    path = folder() if "persistent compilation cache entry" in warning else None
+    if path is None or os.environ.get("JAX_COMPILATION_CACHE_DIR") != str(path):
+        return False
+    for entry in [*path.glob("*-cache"), *path.glob("*-atime")]:
+        with contextlib.suppress(OSError):
+            entry.unlink()
+    return True

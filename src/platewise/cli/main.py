@@ -4,6 +4,7 @@ import gc
 import io
 import re
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -153,6 +154,17 @@ def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | Non
     return None if name is None else methods.with_options(methods.named(name)(), tuning)
 
 
+def _complain(kind: str, message: object) -> None:
+    from platewise.report.summary import printable
+
+    print(f"{kind}: {printable(str(message))}", file=sys.stderr)
+
+
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    if not cache.mended(str(message)):
+        _complain("Warning", message)
+
+
 def main() -> None:
     """Run the command. Bad input ends with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -160,12 +172,11 @@ def main() -> None:
     # Importing JAX makes millions of objects that the collector would scan again and again.
     gc.set_threshold(200_000)
     endings.end_quietly_on_signals()
+    warnings.showwarning = _show_warning
     try:
         app(prog_name="platewise")
     except (PlatewiseError, OSError, MemoryError) as error:
-        from platewise.report.summary import printable
-
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        _complain("Error", error)
         sys.exit(2)
     finally:
         gc.freeze()

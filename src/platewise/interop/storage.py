@@ -35,7 +35,8 @@ MOST_PARTICLES = 2**20
 
 # The groups' draws are fewer once they would take 64 MB.
 _MOST_NUMBERS, _FEWEST_DRAWS = 2**23, 128
-_ANNEALING = LocalAIS(16, proposal="diagonal")
+# The numbers, over all new groups, that proposals with full covariances may have.
+_MOST_DENSE = 2**20
 
 
 class _Variable(NamedTuple):
@@ -152,7 +153,10 @@ def _annealed(
 ) -> np.ndarray:
     """Learn the new groups' proposals under the fitted theta, where weighting cannot reach z."""
     job = Job(model, new, None, None, Effort(), log_concave=False)
-    learner = Learner.of(np.random.default_rng(seed), model, new, _ANNEALING, len(new.sizes))
+    groups, size = len(new.sizes), len(model.local_start)
+    is_dense = groups * size * (size + positions.shape[1]) <= _MOST_DENSE
+    method = LocalAIS(8, proposal="affine" if is_dense else "diagonal")
+    learner = Learner.of(np.random.default_rng(seed), model, new, method, groups)
     q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
     learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
     return by_bound.local_draws(job, learner, positions, None, seed, num_draws, new)
