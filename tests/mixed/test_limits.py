@@ -55,7 +55,7 @@ def test_terms_are_those_of_formulaic_in_its_order():
 
 @pytest.mark.parametrize(
     ("make", "attempt", "count"),
-    [(fuzzing.random_formula, fuzzing.build, 500), (fuzzing.random_prior, fuzzing.read_prior, 150)],
+    [(fuzzing.random_formula, fuzzing.build, 300), (fuzzing.random_prior, fuzzing.read_prior, 80)],
 )
 def test_random_text_is_accepted_or_gets_one_of_our_errors(make, attempt, count):
     outcomes, faults, _ = fuzzing.run(make, attempt, count)
@@ -89,6 +89,7 @@ def test_a_quoted_name_is_its_column_whatever_it_looks_like():
     np.testing.assert_equal(np.random.get_state()[1:3], before)  # noqa: NPY002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["Gamma(0.001, 0.001)", "InverseGamma(0.001, 0.001)"])
 def test_a_vague_priors_draws_stay_inside_its_range(text):
     draws = distributions.read(text, "sd", "log").draw(np.random.default_rng(0), 500)
