@@ -141,6 +141,7 @@ def test_files_past_a_limit_are_refused_quickly_in_little_memory(tmp_path):
         "names fill": changed("mixed", summary={"parameters": names}),
         "number of draws": changed("mixed", num_draws=10**12),
         "an axis over": changed("mixed", {"linear.0.aliases": np.empty((10**12, 0))}),
+        "real numbers": changed("mixed", {"draws": np.ones(1, np.complex64)}),
         "'theta.0'": changed("deep", model={"hidden": [65536] * 100}),
         "'units'": changed("deep", forms=[{"shape": [10**9] * 2, "names": None}] * 2),
         "particles": changed("hierarchy", particles=10**12),

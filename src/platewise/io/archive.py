@@ -148,6 +148,7 @@ def _contents(metadata: Mapping[str, str], arrays: Arrays) -> Contents:
     kind = schema.conformed(document, {"kind": str})["kind"]
     require(kind in _KINDS[version], f"format version {version} has no kind {kind!r:.40}")
     for name, array in arrays.items():
+        require(array.dtype.kind in "biuf", f"the array {name!r} does not hold real numbers")
         complaint = f"the empty array {name!r} has an axis over the limit of {MOST_EMPTY_AXIS:,}"
         require(array.size or max(array.shape) <= MOST_EMPTY_AXIS, complaint)
     return Contents(document, arrays, version)
