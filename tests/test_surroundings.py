@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import surroundings
+import threadpoolctl
 
 import platewise as pw
+from platewise.fitting.settings import one_blas_thread
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, surroundings
@@ -68,7 +70,7 @@ def test_a_whole_analysis_changes_nothing_even_if_it_is_interrupted(sleepstudy, 
         fit.plot().savefig(io.BytesIO())
     with nothing_changes(), pytest.raises(KeyboardInterrupt):
         analysis(table, progress=interrupt)
-    with jax.enable_x64(), nothing_changes():
+    with np.errstate(all="raise"), jax.enable_x64(), nothing_changes():
         pd.testing.assert_frame_equal(analysis(columns)[1], expected)
     pd.testing.assert_frame_equal(table, original)
 
@@ -80,3 +82,14 @@ def test_a_deep_fit_leaves_its_array_alone():
     with nothing_changes(), pytest.raises(KeyboardInterrupt):
         pw.fit(pw.DeepLatent(1, ()), x, method="vae", progress=interrupt)
     np.testing.assert_array_equal(x, original)
+
+
+def test_overlapping_fits_give_blas_its_threads_back():
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before, first, second = surroundings.snapshot(), one_blas_thread(), one_blas_thread()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert surroundings.changes(before)
+        second.__exit__(None, None, None)
+        assert surroundings.changes(before) == []

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError
 from platewise.fitting.budget import Budget
+from platewise.fitting.settings import usual_arithmetic
 from platewise.io import files
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": .
 def fit(model: "NumPyroModel", data: Any, **options: Any) -> "HierarchyFit": ...
 @overload
 def fit(model: DeepLatent, data: Any, **options: Any) -> "DeepFit": ...
+@usual_arithmetic()
 def fit(  # pyright: ignore[reportInconsistentOverload]
     model: "str | Hierarchy | NumPyroModel | DeepLatent",
     data: Any,
@@ -157,6 +159,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     return numpyro_model.fit(model, data, ml=bool(ml), seed=seed, **options)
 
 
+@usual_arithmetic()
 def load(
     path: "PathLike",
     *,

@@ -16,6 +16,7 @@ from platewise.deep.spectrum import Spectrum
 from platewise.deep.storage import Fitted
 from platewise.deep.summary import DeepSummary
 from platewise.errors import require_whole_number
+from platewise.fitting.settings import with_usual_arithmetic
 from platewise.fitting.verdict import Verdict
 from platewise.io.files import PathLike
 from platewise.montecarlo.tempering import KEPT
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _ROUNDS = 2
 
 
+@with_usual_arithmetic
 class DeepFit(Savable):
     """What `platewise.fit` returns for a `DeepLatent`.
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from platewise.deep import checkpoint as checkpoints
 from platewise.deep import examples, held_out, model, storage, summary
@@ -26,6 +25,7 @@ from platewise.deep.spectrum import Spectrum
 from platewise.deep.storage import Fitted
 from platewise.errors import DataError, ModelError, listed, require_positive, require_whole_number
 from platewise.fitting.budget import Budget
+from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
 from platewise.io.files import PathLike, paths_among
@@ -46,7 +46,7 @@ class Options:
 
 
 @jax.enable_x64(False)
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def fit(
     spec: DeepLatent,
     source: Any,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from platewise.errors import ModelError, require_whole_number
 from platewise.fitting import by_bound, by_chains, by_em, by_sweeps, methods
@@ -13,6 +12,7 @@ from platewise.fitting.job import Job
 from platewise.fitting.marginal import Progress, Vector
 from platewise.fitting.peak import Effort
 from platewise.fitting.result import Result
+from platewise.fitting.settings import one_blas_thread
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
 
@@ -41,8 +41,7 @@ def run(
     budget = budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
-    # After each small product on the host, BLAS's threads would spin on the sweeps' cores.
-    with jax.enable_x64(), threadpool_limits(1, "blas"):
+    with jax.enable_x64(), one_blas_thread():
         options = batch_size, progress, effort or Effort(), log_concave, budget
         job = Job(densities(model, ml=ml), data, *options)
         if isinstance(chosen, methods.MCMCEM):

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from scipy import optimize
-from threadpoolctl import threadpool_limits
 
 from platewise.fitting.marginal import Vector
 from platewise.fitting.result import Result
+from platewise.fitting.settings import one_blas_thread
 
 # In standard errors. A limit that lies further out is taken to be infinite.
 _FURTHEST = 100.0
@@ -24,7 +24,7 @@ Quantity = Callable[[Vector], tuple[float, Vector]]
 
 
 @jax.enable_x64()
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def limits(result: Result, quantity: Quantity, reach: float) -> list[float]:
     """Return the limits that would be `reach` standard errors away under a parabola, or NaN."""
     assert result.sweeps is not None

@@ -77,7 +77,7 @@ def jit(
 def _jit(function: Callable[..., Any], optimise: bool, large: bool, options: tuple) -> Any:
     @functools.wraps(function)
     def precise(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
             return function(*arguments)
 
     level = {} if optimise else {"xla_backend_optimization_level": 0}

@@ -64,7 +64,7 @@ def from_numpyro(
 def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) -> HierarchyFit:
     """Split the model, check the split, and run the engine."""
     # The derivative rules of a model's own functions are traced only inside the engine.
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         arguments = Arguments.of(model.function, data, model.index, model.rows)
         whole = Whole.of(model.function, arguments, model.plate)
         if whole.sizes["group"] < 2:

@@ -10,6 +10,7 @@ import numpy as np
 
 from platewise.errors import require_whole_number
 from platewise.fitting import engine
+from platewise.fitting.settings import with_usual_arithmetic
 from platewise.interop import readers, storage
 from platewise.interop.readers import Reader, named_leaves
 from platewise.interop.storage import Loaded, Saved
@@ -48,6 +49,7 @@ class _Live:
         return storage.contents_of(summary, draws, self.result, self.reader)
 
 
+@with_usual_arithmetic
 class HierarchyFit(Fit):
     """What `platewise.fit` returns for a `Hierarchy` or a NumPyro model."""
 
@@ -142,7 +144,7 @@ class HierarchyFit(Fit):
 
 @contextlib.contextmanager
 def _as_fitted() -> Iterator[None]:
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 

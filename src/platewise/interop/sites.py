@@ -68,7 +68,12 @@ class Run(Messenger):
         `expected` has the sites of an earlier run, in order, to name the one not reached.
         """
         try:
-            with numpyro.validation_enabled(False), jax.numpy_rank_promotion("allow"), self:
+            with (
+                numpyro.validation_enabled(False),
+                jax.numpy_rank_promotion("allow"),
+                jax.numpy_dtype_promotion("standard"),
+                self,
+            ):
                 model(**keywords)
         except PlatewiseError:
             raise

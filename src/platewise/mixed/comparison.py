@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from platewise.errors import DataError, ModelError, listed
+from platewise.fitting.settings import usual_arithmetic
 from platewise.mixed.fitted import are_close
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.result import MixedFit
 from platewise.report.frames import Frame
 
 
+@usual_arithmetic()
 def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None) -> pd.DataFrame:
     """Compare mixed models of the same response in the same rows.
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from platewise.errors import ModelError, require_choice
 from platewise.fitting import peak
 from platewise.fitting.crossed import effects
 from platewise.fitting.crossed.propagation import Propagation, Tolerance
 from platewise.fitting.programs import jit
+from platewise.fitting.settings import one_blas_thread
 from platewise.mixed import likelihood, prediction
 from platewise.mixed.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
@@ -61,7 +61,7 @@ def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((of_level[inner] == outer).all())
 
 
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def of_groups(
     predictor: Predictor, new: Rows, samplers: list[Any], factor: int, count: int
 ) -> np.ndarray:

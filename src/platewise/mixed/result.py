@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from platewise.errors import ModelError, require_choice, require_whole_number
+from platewise.fitting.settings import with_usual_arithmetic
 from platewise.io.files import PathLike
 from platewise.mixed import averages, export, prediction, storage
 from platewise.mixed.averages import Averages
@@ -28,6 +29,7 @@ _ROW_DRAWS_FOR_GROUPS = 2e6
 _DRAWS_FOR_GROUPS = 128, 500
 
 
+@with_usual_arithmetic
 class MixedFit(Fit):
     """What `platewise.fit` returns for a formula, and what `platewise.load` reads.
 

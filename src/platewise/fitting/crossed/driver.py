@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from platewise.fitting import by_sweeps, correction, newton, peak, programs
 from platewise.fitting.crossed import effects, joint, remainder
@@ -17,6 +16,7 @@ from platewise.fitting.marginal import Particles, Positions, Progress, Vector
 from platewise.fitting.newton import Curvature
 from platewise.fitting.peak import Effort, Peak, Value
 from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
 from platewise.model.crossed import Crossed, Globals
@@ -50,7 +50,7 @@ class _Measured(NamedTuple):
 
 
 @jax.enable_x64()
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread()
 def fit(
     model: Crossed, of_theta: Globals, *, restricted: bool, seed: int, progress: Progress | None
 ) -> Result:
