@@ -114,16 +114,16 @@ def grid_posterior(data, centre, reach):
     return log_evidence, zip(axes, [weights.sum(axis=1), weights.sum(axis=0)], strict=True)
 
 
-def marginal(model, data, batches=None, *, ml=True):
-    return Marginal.of(densities(model, ml=ml), data, batches)
+def marginal(model, data, *, ml=True):
+    return Marginal.of(densities(model, ml=ml), data)
 
 
 def job(model, data, batch_size=None, *, ml=False):
     return Job(densities(model, ml=ml), data, batch_size, None, Effort(), log_concave=False)
 
 
-def by_group(target, values):
-    return values[np.argsort(target.groups)]
+def group_values(target, position, particles):
+    return target.by_group(position, particles)[0, np.argsort(target.groups)]
 
 
 def simulate(family, sizes, seed=0, sd=1.0):

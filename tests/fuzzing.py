@@ -12,8 +12,11 @@ import warnings
 import numpy as np
 
 import platewise as pw
+from platewise.fitting.cluster import ALONE
+from platewise.io.pieces import Pieces
 from platewise.io.table import Table
-from platewise.mixed import design, distributions, families, formula, response, sizes
+from platewise.mixed import blocks, design, distributions, families, formula, sizes
+from platewise.mixed.predictor import OF_RESPONSE
 
 _RNG = np.random.default_rng(0)
 TABLE = {
@@ -104,11 +107,10 @@ def random_formula(rng):
 def build(texts):
     """Go as far as a fit does before it compiles."""
     parsed, family = formula.parse(**texts), families.named("gaussian", None, inflated=False)
-    table = design.training_rows(parsed, Table.read(TABLE, " ".join(texts.values())))[0]
-    outcome = response.read(parsed, table, family, {})[0]
-    response.require_variation(parsed.response, outcome)
-    names = [each.name for each in design.learn_groupings(parsed, table)[0]]
-    matrices = design.matrices(parsed, table, state := design.learn_state(parsed, table))
+    training = design.training_rows(parsed, Pieces.of(Table.read(TABLE, " ".join(texts.values()))))
+    state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
+    found = blocks.build(parsed, family, state, training, 1, ALONE)
+    (matrices, outcome, *_), names = found.blocks.first, [each.name for each in found.groupings]
     assert len(matrices.mean.columns.names) == sizes.count_columns(parsed.mean.fixed, state)
     assert np.isfinite(matrices.mean.columns.values).all()
     return matrices, outcome, family, names

@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from platewise.api import fit, load
 from platewise.deep.spec import DeepLatent
-from platewise.errors import DataError, FileError, FormulaError, ModelError, PlatewiseError
+from platewise.errors import (
+    ClusterError,
+    DataError,
+    FileError,
+    FormulaError,
+    ModelError,
+    PlatewiseError,
+)
 from platewise.io.demo import demo_digits, demo_table
 from platewise.io.mnist import mnist
 
 if TYPE_CHECKING:
     from platewise.deep.result import DeepFit
+    from platewise.fitting.cluster import Cluster
     from platewise.fitting.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
     from platewise.interop.numpyro_model import NumPyroModel, from_numpyro
     from platewise.interop.result import HierarchyFit
@@ -24,6 +32,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ELBO",
     "MCMCEM",
+    "Cluster",
+    "ClusterError",
     "DataError",
     "DeepFit",
     "DeepLatent",
@@ -56,6 +66,7 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(["ELBO", "GlobalAIS", "GlobalIW", "LocalAIS", "LocalIW"], "fitting.methods"),
     "MCMCEM": "fitting.methods",
+    "Cluster": "fitting.cluster",
     "DeepFit": "deep.result",
     "Groups": "model.groups",
     "Hierarchy": "model.hierarchy",

@@ -1,6 +1,7 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, overload
@@ -14,11 +15,13 @@ from platewise.io import files
 if TYPE_CHECKING:
     from platewise.deep.result import DeepFit
     from platewise.deep.summary import DeepSummary
+    from platewise.fitting.cluster import Cluster
     from platewise.fitting.methods import AnyMethod
     from platewise.interop.numpyro_model import NumPyroModel
     from platewise.interop.result import HierarchyFit
     from platewise.io.archive import Contents
     from platewise.io.files import PathLike
+    from platewise.io.resources import Resources
     from platewise.mixed.families import Family
     from platewise.mixed.result import MixedFit
     from platewise.model.groups import Groups
@@ -62,6 +65,8 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     regularisation: float | None = None,
     start: "DeepFit | None" = None,
     checkpoint: "PathLike | None" = None,
+    memory: float | None = None,
+    cluster: "Cluster | None" = None,
     seed: int = 0,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> "MixedFit | HierarchyFit | DeepFit":
@@ -71,7 +76,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, the result of
             `from_numpyro`, or a `DeepLatent`.
         data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
-            path of a CSV, Excel or Parquet file. For a `Hierarchy`, its `Groups`. For NumPyro,
+            path of a file or a Parquet folder. For a `Hierarchy`, its `Groups`. For NumPyro,
             a dictionary or a tuple of its arguments, or a data frame with them as columns. For
             a `DeepLatent`, an array whose first axis is the example, a table, or a file of either.
         family: For a formula: a name such as `bernoulli`, or a `Family`. By default, `gaussian`.
@@ -99,7 +104,10 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             a tenth, up to 256.
         regularisation: For the same: a multiple of the usual weight decay. 0 turns it off.
         start: For the same: a fit whose decoder to start from.
-        checkpoint: For the same: a file that keeps the run. If it exists, the run carries on.
+        checkpoint: For a `DeepLatent`, or a formula with one grouping factor: a file that keeps
+            the run. If it exists, the run carries on.
+        memory: For the same: the gigabytes beyond which the data wait on disk. By default, 2.
+        cluster: For the same: what `Cluster.join` returned, to share the fit between processes.
         seed: Seeds every draw. The same seed gives the same fit.
         progress: Called with a stage's name, the work done in its current pass, and the total.
 
@@ -107,9 +115,10 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         PlatewiseError: If the model, the data or an option cannot be used.
     """
     budget = Budget(epochs, minutes, learning_rate)
-    options = {"method": method, "batch_size": batch_size, "budget": budget, "progress": progress}
+    options: dict[str, Any] = {"method": method, "batch_size": batch_size, "budget": budget}
+    options |= {"progress": progress, "seed": seed}
     deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
-    deep |= {"regularisation": regularisation, "start": start, "checkpoint": checkpoint}
+    deep |= {"regularisation": regularisation, "start": start}
     deep = {name: value for name, value in deep.items() if value is not None}
     texts = {"dispersion": dispersion, "zero_inflation": zero_inflation, "weights": weights}
     texts = {name: value for name, value in texts.items() if value is not None}
@@ -122,32 +131,58 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         if not isinstance(value, str):
             wanted = "a column's name" if name == "weights" else "a formula such as '~ x'"
             raise ModelError(f"{name} must be {wanted}, not {type(value).__name__}.")
-    if isinstance(model, DeepLatent):
-        from platewise.deep import training
-
-        trained = training.fit(model, data, training.Options(**deep), seed=seed, **options)
-        trained.input_files = files.paths_among(data, covariates)
-        return trained
-    if deep:
+    if deep and not isinstance(model, DeepLatent):
         raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
-    if isinstance(model, str):
-        from platewise.io.table import Table
+    from platewise.fitting.cluster import ALONE, Cluster
+    from platewise.io.resources import Resources
 
-        # Reading releases the interpreter, so it runs beside the slow import of JAX.
-        with ThreadPoolExecutor(1) as thread:
-            text = " ".join([model, *texts.values()])
-            table = thread.submit(lambda: Table.read(data, text).prepared())
-            from platewise.mixed import fitting, formula
+    if not isinstance(cluster := ALONE if cluster is None else cluster, Cluster):
+        raise ModelError(f"cluster must come from Cluster.join, and not be {cluster!r:.80}.")
+    inputs = files.paths_among(data, covariates)
+    with cluster.together():
+        resources = Resources.of(memory, cluster, checkpoint, *inputs)
+        if isinstance(model, DeepLatent):
+            from platewise.deep import training
 
-            parsed, own = formula.parse(model, **texts), fitting.Options(**mixed)
-        fitted = fitting.fit(parsed, table.result(), own, ml=bool(ml), seed=seed, **options)
-        fitted.input_files = files.paths_among(data)
-        return fitted
+            result = training.fit(model, data, training.Options(**deep), resources, **options)
+        elif isinstance(model, str):
+            result = _fit_formula(model, texts, data, mixed, resources, options | {"ml": bool(ml)})
+        else:
+            resources.refuse()
+            return _fit_functions(model, data, options | {"ml": bool(ml)})
+    result.input_files = inputs
+    return result
 
+
+def _fit_formula(
+    text: str,
+    texts: dict[str, str],
+    data: Any,
+    own: dict[str, Any],
+    resources: "Resources",
+    how: dict[str, Any],
+) -> "MixedFit":
+    from platewise.io import batches
+
+    # Reading releases the interpreter, so it runs beside the slow import of JAX.
+    with ThreadPoolExecutor(1) as thread:
+        read = functools.partial(batches.read, data, " ".join([text, *texts.values()]))
+        pending = thread.submit(read)
+        from platewise.mixed import fitting, formula
+
+        parsed, options = formula.parse(text, **texts), fitting.Options(**own)
+    table = pending.result()
+    if not fitting.takes_pieces(parsed, options, how):
+        resources.refuse()
+        table = table if table.is_resident else read(whole=True)
+    return fitting.fit(parsed, table, options, resources, **how)
+
+
+def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> "HierarchyFit":
     from platewise.interop import hierarchy
 
     if isinstance(model, hierarchy.Hierarchy):
-        return hierarchy.fit(model, data, ml=bool(ml), seed=seed, **options)
+        return hierarchy.fit(model, data, **how)
 
     from platewise.interop import numpyro_model
 
@@ -156,7 +191,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             "The model must be a formula, a Hierarchy, a DeepLatent or the result of "
             f"from_numpyro, not {type(model).__name__}."
         )
-    return numpyro_model.fit(model, data, ml=bool(ml), seed=seed, **options)
+    return numpyro_model.fit(model, data, **how)
 
 
 @usual_arithmetic()

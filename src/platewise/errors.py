@@ -27,6 +27,10 @@ class FileError(PlatewiseError):
     """A file cannot be read or written."""
 
 
+class ClusterError(PlatewiseError):
+    """Another process of the same fit has failed, or cannot be reached."""
+
+
 def require_whole_number(name: str, value: Any, *, least: int, most: float = math.inf) -> None:
     """Refuse an option that is not a whole number in its range."""
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)

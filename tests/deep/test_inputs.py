@@ -183,7 +183,7 @@ def test_one_example_fits_but_is_not_ok():
 
 
 def test_a_columns_name_cannot_run_in_a_spreadsheet():
-    sources.write_table({"=1+1": [1], 'a,"b': [2], "\x1b[2J": [3]}, stream := io.BytesIO())
+    sources.write_table([{"=1+1": [1], 'a,"b': [2], "\x1b[2J": [3]}], stream := io.BytesIO())
     assert stream.getvalue() == b'\'=1+1,"a,""b", [2J\n1,2,3\n'
 
 

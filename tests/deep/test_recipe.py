@@ -16,6 +16,7 @@ from platewise.deep.scaling import Scaling
 from platewise.fitting.ascent import Carried
 from platewise.fitting.budget import Budget
 from platewise.fitting.moments import Moments
+from platewise.fitting.placement import Placement
 from platewise.fitting.rules import ByEncoder
 from platewise.local.persistent import Chains, Tuning
 
@@ -65,7 +66,7 @@ def test_recentring_standardises_wide_chains_and_changes_no_output():
     z[:, :, 900:] = 9
     theta = Theta(MLP.first(rng, [3, 5, 4]), None)
     before = Carried(theta, None, Tuning.first(2, None, np.float32), Chains.at(z))
-    after, covariate = recentred(before, filled, 1), np.ones((1, 1000), np.float32)
+    after, covariate = recentred(before, filled, 1, Placement()), np.ones((1, 1000), np.float32)
     outputs = [each.theta.network(each.own.position[0], covariate) for each in (before, after)]
     np.testing.assert_allclose(*outputs, atol=1e-4)
     moved = after.own.position.transpose(0, 2, 1)[filled]
@@ -74,7 +75,7 @@ def test_recentring_standardises_wide_chains_and_changes_no_output():
 
     z[1, :, 0] = 1e20
     np.testing.assert_allclose(
-        recentred(before, filled, 1).own.position[0], after.own.position[0], atol=0.02
+        recentred(before, filled, 1, Placement()).own.position[0], after.own.position[0], atol=0.02
     )
 
 

@@ -2,7 +2,7 @@ import examples
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from examples import BINARY, LINEAR, by_group, marginal
+from examples import BINARY, LINEAR, group_values, marginal
 from scipy import integrate, optimize, special, stats
 
 import platewise as pw
@@ -47,7 +47,7 @@ def test_a_linear_gaussian_model_is_exact_with_any_number_of_particles(count):
     sweep = target.sweep(THETA, Particles(count, 0))
     values, slopes = examples.linear_group_evidence(data, THETA)
     assert target.parts[0].chunk.leader is not None
-    np.testing.assert_allclose(by_group(target, sweep.group_values), values, atol=1e-9)
+    np.testing.assert_allclose(group_values(target, THETA, Particles(count, 0)), values, atol=1e-9)
     np.testing.assert_allclose(sweep.gradient, slopes.sum(axis=0), atol=1e-9)
     np.testing.assert_allclose(sweep.outer, slopes.T @ slopes, atol=1e-9)
 
@@ -55,8 +55,9 @@ def test_a_linear_gaussian_model_is_exact_with_any_number_of_particles(count):
 @pytest.mark.parametrize("count", [1, 5, 20])
 def test_the_mean_weight_is_unbiased_for_the_evidence(copies, count):
     evidence = integrate.quad(lambda z: np.exp(log_joint(z)), -40, 20, epsabs=1e-13)[0]
-    sweep = copies.sweep(THETA, Particles(count, 0, calibrated=False), gradient=False)
-    assert_mean(np.exp(sweep.group_values), evidence)
+    assert_mean(
+        np.exp(group_values(copies, THETA, Particles(count, 0, calibrated=False))), evidence
+    )
 
 
 def test_one_particle_is_the_elbo_and_more_are_tighter(copies):
@@ -65,8 +66,7 @@ def test_one_particle_is_the_elbo_and_more_are_tighter(copies):
     q = stats.logistic(mode, logistic_width(1, 1) / np.sqrt(curvature))
     elbo = integrate.quad(lambda z: q.pdf(z) * (log_joint(z) - q.logpdf(z)), -60, 60)[0]
     one, four = (
-        copies.sweep(THETA, Particles(count, 1, calibrated=False), gradient=False).group_values
-        for count in (1, 4)
+        group_values(copies, THETA, Particles(count, 1, calibrated=False)) for count in (1, 4)
     )
     assert_mean(one, elbo)
     assert four.mean() > elbo + 10 * four.std() / np.sqrt(COPIES)
@@ -104,7 +104,7 @@ def test_padding_and_spreading_change_neither_value_nor_gradient(monkeypatch):
         target = marginal(BINARY, data)
         for _ in range(3):
             target.settle(sweep := target.sweep(THETA, Particles(16, 0)))
-        sweeps.append(np.r_[by_group(target, sweep.group_values), sweep.gradient])
+        sweeps.append(np.r_[group_values(target, THETA, Particles(16, 0)), sweep.gradient])
         shapes.add((len(target.parts), target.parts[0].chunk.leader is None))
     assert len(shapes) == 3
     np.testing.assert_allclose(sweeps[1:], [sweeps[0]] * 2, atol=1e-9)

@@ -16,7 +16,9 @@ from scipy import optimize, special, stats
 import platewise as pw
 from platewise.fitting import engine
 from platewise.fitting.peak import Effort
+from platewise.io.pieces import Pieces
 from platewise.mixed import estimates, families, model
+from platewise.mixed.blocks import Block
 from platewise.mixed.design import Matrices, Matrix, Regression
 
 
@@ -87,7 +89,8 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     x, y = np.column_stack([np.ones(50), rng.normal(3, 2, (50, 3))]), rng.normal(9, 4, 50)
     fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
     design = Matrices(Regression(fixed, None), [[group]], {})
-    mixed = model.build(design, families.Response(y), families.named("gaussian"), ["g"], {})
+    block = Block(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
+    mixed = model.build(Pieces.of(block), families.named("gaussian"), ["g"], {})
     vector = rng.normal(size=len(mixed.starts[0])) / 2
     steps = vector + 1e-20j * np.eye(len(vector))
     reported = estimates.reported(mixed, mixed.parameters.natural(steps))

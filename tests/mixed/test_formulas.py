@@ -87,7 +87,7 @@ def test_levels_that_look_alike_are_pointed_out():
 
 def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
     text, data = "y ~ (1 | a:b)", {"y": [1, 2, 3, 4], "a": [1, 11, 1, 1], "b": [11, 1, 1, 11]}
-    [grouping], [group] = design.learn_groupings(formula.parse(text), Table.read(data, text))
+    grouping, group = design.groups_in(*formula.parse(text).groupings, Table.read(data, text))
     assert group.tolist() == [1, 2, 0, 1]
     assert [each.tolist() for each in grouping.labels()] == [["1", "1", "11"], ["1", "11", "1"]]
 

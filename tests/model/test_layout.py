@@ -19,7 +19,7 @@ def test_every_row_is_visited_once_and_under_its_own_group(seed):
     visits, shapes = [], set()
     for batch, parts in zip(batches, packed, strict=True):
         assert sorted(np.concatenate([part.groups for part in parts])) == sorted(batch)
-        for _, chunk, groups, leaders in parts:
+        for _, chunk, _, groups, leaders, *_ in parts:
             rows = np.asarray(chunk.rows)[int(chunk.first_step) :][: int(chunk.num_steps)]
             assert np.all(group[rows] == np.asarray(chunk.group))
             np.testing.assert_array_equal(np.flatnonzero(chunk.leads), leaders)

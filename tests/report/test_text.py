@@ -108,6 +108,6 @@ def test_a_deep_models_map_draws_its_columns_names_as_they_are():
 @pytest.mark.parametrize("separator", ",;\t")
 def test_no_header_can_start_a_formula_whatever_a_spreadsheet_splits_at(separator):
     names = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "a;=1", "a,=1", "a\n=1", '";=1']
-    sources.write_table({name: [-1.5] for name in names}, stream := io.BytesIO())
+    sources.write_table([{name: [-1.5] for name in names}], stream := io.BytesIO())
     header, _ = csv.reader(io.StringIO(stream.getvalue().decode()), delimiter=separator)
     assert not [cell for cell in header if cell.lstrip().startswith(tuple("=+-@"))]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,11 +43,17 @@ def predict(
     _check_table(out, saved, data)
     fit = _load(saved)
     how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
-    with progress_bar() as progress:
-        predictions = fit.predict(data, seed=seed, progress=progress, **how)
-    if unseen := predictions.attrs["rows_in_unseen_groups"]:
+    counts = []
+
+    def counted(frame: "pd.DataFrame") -> "pd.DataFrame":
+        counts.append(frame.attrs["rows_in_unseen_groups"])
+        return frame
+
+    # Rows that are printed as they come would be mixed up with a bar on the same terminal.
+    with progress_bar(quiet=out is None and sys.stdout.isatty()) as progress:
+        _write(map(counted, fit.predict_batches(data, seed=seed, progress=progress, **how)), out)
+    if unseen := sum(counts):
         print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
-    _write(predictions, out)
 
 
 def simulate(
@@ -60,7 +67,7 @@ def simulate(
     """Print new responses as CSV, a column for each data set."""
     _check_table(out, saved, data)
     how: dict[str, Any] = {"groups": groups, "seed": seed}
-    _write(_load(saved).simulate(data, draws, **how), out)
+    _write([_load(saved).simulate(data, draws, **how)], out)
 
 
 def effects(
@@ -146,10 +153,11 @@ def _check_table(out: Path | None, *inputs: Path) -> None:
         files.check_output(out, *inputs)
 
 
-def _write(frame: "pd.DataFrame", out: Path | None) -> None:
+def _write(frames: Iterable["pd.DataFrame"], out: Path | None) -> None:
     from platewise.io import sources
 
-    sources.write_table({str(name): x for name, x in frame.items()}, out or sys.stdout.buffer)
+    batches = ({str(name): x for name, x in frame.items()} for frame in frames)
+    sources.write_table(batches, out or sys.stdout.buffer)
 
 
 def _show(frame: "pd.DataFrame", as_json: bool) -> None:

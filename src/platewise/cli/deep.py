@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from platewise import api
-from platewise.cli import cache, endings, options, outputs
+from platewise.cli import cache, clusters, endings, options, outputs
 from platewise.cli.options import Json, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.deep.spec import DeepLatent, method_of
@@ -85,6 +85,11 @@ def fit(
         list[str] | None, typer.Option(metavar="COLUMN", help="Condition on a column. Repeatable.")
     ] = None,
     covariates: Covariates = None,
+    memory: options.Memory = None,
+    coordinator: clusters.Coordinator = None,
+    processes: clusters.Processes = None,
+    process_id: clusters.ProcessId = None,
+    detect_cluster: clusters.Detect = False,
     seed: Seed = 0,
     out: options.Out = None,
     as_json: Json = False,
@@ -96,30 +101,30 @@ def fit(
     chosen = methods.with_options(method_of(method)[1], tuning)
     if covariate and covariates is not None:
         raise ModelError("Give covariates as columns or as a file, not both.")
-    inputs = [files.existing(each) for each in (data, start, covariates) if each is not None]
+    inputs = [files.existing(x, or_folder=True) for x in (data, start, covariates) if x is not None]
     checkpoint = None if out is None else Path(os.path.expanduser(f"{out}.checkpoint"))
-    if out is not None and checkpoint is not None:
-        files.check_output(out, *inputs)
-        files.check_output(checkpoint, out, *inputs)
-        if os.path.exists(checkpoint):
-            print(f"Carrying on from {str(checkpoint)!r}.", file=sys.stderr)
     cache.enable()
-    with progress_bar() as progress:
-        result = api.fit(
-            model,
-            _source(data, key),
-            method=chosen,
-            start=start and _load(start),
-            covariates=covariate or covariates,
-            **given(epochs=epochs, minutes=minutes, learning_rate=learning_rate, drop=drop),
-            **given(batch_size=batch_size, held_out=held_out, checkpoint=checkpoint),
-            regularisation=regularisation,
-            seed=seed,
-            progress=progress,
-        )
-    endings.keep(result, out, as_json)
-    if checkpoint is not None:
-        checkpoint.unlink(missing_ok=True)
+    with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
+        if out is not None and checkpoint is not None and cluster.leads:
+            files.check_output(out, *inputs)
+            files.check_output(checkpoint, out, *inputs)
+            if os.path.exists(checkpoint):
+                print(f"Carrying on from {str(checkpoint)!r}.", file=sys.stderr)
+        with progress_bar(quiet=not cluster.leads) as progress:
+            result = api.fit(
+                model,
+                _source(data, key),
+                method=chosen,
+                start=start and _load(start),
+                covariates=covariate or covariates,
+                **given(epochs=epochs, minutes=minutes, learning_rate=learning_rate, drop=drop),
+                **given(batch_size=batch_size, held_out=held_out, checkpoint=checkpoint),
+                **given(regularisation=regularisation, memory=memory, cluster=cluster),
+                seed=seed,
+                progress=progress,
+            )
+        if cluster.leads:
+            endings.keep(result, out, as_json, checkpoint)
 
 
 @app.command()

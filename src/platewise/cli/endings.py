@@ -23,14 +23,19 @@ def end_quietly_on_signals() -> None:
             signal.signal(number, _end)
 
 
-def keep(fit: Any, out: Path | None, as_json: bool) -> None:
-    """Save a fit and print its summary. If its place fails, put it in the temporary folder."""
+def keep(fit: Any, out: Path | None, as_json: bool, checkpoint: Path | None) -> None:
+    """Save a fit, print its summary and delete its checkpoint.
+
+    If its place fails, put it in the temporary folder.
+    """
     try:
         options.save_and_show(fit, out, as_json)
     except FileError as error:
         if (elsewhere := _rescued(fit)) is None:
             raise
         raise FileError(f"{error} The fit is saved as {str(elsewhere)!r} instead.") from error
+    if checkpoint is not None:
+        files.real(checkpoint).unlink(missing_ok=True)
 
 
 def _rescued(fit: Any) -> Path | None:

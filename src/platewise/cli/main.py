@@ -5,12 +5,13 @@ import io
 import re
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from platewise import api
-from platewise.cli import answers, cache, deep, endings, options
+from platewise.cli import answers, cache, clusters, deep, endings, options
 from platewise.cli.options import Data, Json, Out, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.errors import ModelError, PlatewiseError
@@ -102,6 +103,15 @@ def fit(
     epochs: options.Epochs = None,
     learning_rate: options.LearningRate = None,
     batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep the run here, and carry on if it was stopped."),
+    ] = None,
+    memory: options.Memory = None,
+    coordinator: clusters.Coordinator = None,
+    processes: clusters.Processes = None,
+    process_id: clusters.ProcessId = None,
+    detect_cluster: clusters.Detect = False,
     seed: Seed = 0,
     out: Out = None,
     as_json: Json = False,
@@ -115,16 +125,17 @@ def fit(
     chosen |= given(weights=weights, priors=_priors(prior), reml=reml, prior_only=prior_only)
     if profile and not (ml or reml):
         raise ModelError("--profile needs --ml or --reml.")
-    files.existing(data)
-    if out is not None:
-        files.check_output(out, data)
+    files.existing(data, or_folder=True)
+    chosen |= given(family=family, ml=ml, seed=seed, checkpoint=checkpoint, memory=memory)
     cache.enable()
-    with progress_bar() as progress:
-        result = api.fit(
-            formula, data, family=family, ml=ml, seed=seed, progress=progress, **chosen
-        )
-        result = result.with_profile() if profile else result
-    endings.keep(result, out, as_json)
+    with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
+        if out is not None and cluster.leads:
+            files.check_output(out, data, *filter(None, [checkpoint]))
+        with progress_bar(quiet=not cluster.leads) as progress:
+            result = api.fit(formula, data, cluster=cluster, progress=progress, **chosen)
+            result = result.with_profile() if profile else result
+        if cluster.leads:
+            endings.keep(result, out, as_json, checkpoint)
 
 
 @app.command()

@@ -10,10 +10,16 @@ import typer
 from platewise.errors import PlatewiseError
 
 Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, Excel or Parquet file.")]
+Data = Annotated[
+    Path, typer.Argument(metavar="DATA", help="A CSV, Excel or Parquet file, or a Parquet folder.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
+Memory = Annotated[
+    float | None,
+    typer.Option(metavar="GB", help="Beyond this, the data wait on disk (default: 2)."),
+]
 Epochs = Annotated[int | None, typer.Option(help="Passes over the data.")]
 Minutes = Annotated[float | None, typer.Option(help="Or a time to finish in.")]
 LearningRate = Annotated[float | None, typer.Option(help="The peak of the cosine schedule.")]

@@ -56,4 +56,4 @@ def write(
         while name in columns:
             name += "_"
         columns = {name: np.repeat(list(stack[1]), layers.shape[1])} | columns
-    sources.write_table(columns, out or sys.stdout.buffer)
+    sources.write_table([columns], out or sys.stdout.buffer)

@@ -9,10 +9,10 @@ _QUIET_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bar(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], None] | None]:
     """Yield the fit's callback. Without a terminal, a long fit prints a line for each stage."""
-    if not sys.stderr.isatty():
-        yield _stage_printer()
+    if quiet or not sys.stderr.isatty():
+        yield None if quiet else _stage_printer()
         return
 
     from rich.console import Console

@@ -1,7 +1,7 @@
 """A user's examples and covariates as plain matrices, matched to those of the fit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,25 @@ from platewise.io.arrays import Columns
 
 
 class Cells(NamedTuple):
-    """Numbers with a row for each example, the shape of one example, and any columns' names."""
+    """Numbers with a row for each example, the shape of one example, and any columns' names.
+
+    If they are only some of the examples, `before` counts the earlier ones.
+    """
 
     values: np.ndarray
     shape: tuple[int, ...]
     names: list[str] | None
+    before: int = 0
+
+    def take(self, rows: slice) -> "Cells":
+        return self._replace(values=self.values[rows], before=rows.start)
+
+    def find(self, flag: Callable[[slice], np.ndarray]) -> str | None:
+        """Describe the first cell that is flagged, by a function of some rows, if there is one."""
+        for rows in in_blocks(self.values):
+            if (flags := flag(rows)).any():
+                return self.take(rows).first(flags)
+        return None
 
     def column(self, index: int | np.integer) -> str:
         if self.names is not None:
@@ -26,7 +40,8 @@ class Cells(NamedTuple):
     def first(self, flags: np.ndarray) -> str:
         """Describe the first flagged cell. A table's rows count from 1, and an array's from 0."""
         row, index = np.unravel_index(np.argmax(flags), flags.shape)
-        where = f"example {row}" if self.names is None else f"row {row + 1}"
+        number = self.before + row
+        where = f"example {number}" if self.names is None else f"row {number + 1}"
         return f"{self.column(index)} is {float(self.values[row, index]):g} in {where}"
 
 
@@ -35,6 +50,12 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     names: list[str] | None
+
+
+def in_blocks(values: np.ndarray) -> Iterator[slice]:
+    """Yield some rows at a time, so that an array on disk is never all in memory."""
+    step = max(2**18 * len(values) // max(values.size, 1), 1)
+    return (slice(start, start + step) for start in range(0, len(values), step))
 
 
 def for_training(data: Any, covariates: Any, drop: Sequence[str] | str) -> tuple[Cells, Cells]:
@@ -103,8 +124,8 @@ def _whole(source: np.ndarray | Columns) -> Cells:
             "x[None] for one example, or x[:, None] for one column."
         )
     cells = Cells(source.reshape(len(source), -1), source.shape[1:], None)
-    if source.dtype.kind == "f" and (infinite := np.isinf(cells.values)).any():
-        raise DataError(f"In the data, {cells.first(infinite)}. Mark a missing cell with NaN.")
+    if source.dtype.kind == "f" and (infinite := cells.find(lambda x: np.isinf(cells.values[x]))):
+        raise DataError(f"In the data, {infinite}. Mark a missing cell with NaN.")
     return cells
 
 

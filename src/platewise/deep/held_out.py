@@ -35,7 +35,7 @@ def split(
     rng: np.random.Generator, data: Data, share: float | None, digest: str, earlier: Split | None
 ) -> tuple[np.ndarray, np.ndarray, list[Problem]]:
     """Return the examples to hold out and those to train on, given any fit started from."""
-    usable = rng.permutation(np.flatnonzero(~np.isnan(data.x).all(axis=1)))
+    usable = rng.permutation(np.flatnonzero(data.observed()))
     if not len(usable):
         raise DataError("Every cell of the data is missing.")
     kept_out, rows = np.split(usable, [_count(share, len(usable))])

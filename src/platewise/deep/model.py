@@ -14,6 +14,7 @@ from platewise.deep.likelihoods import LIKELIHOODS, Likelihood
 from platewise.deep.networks import MLP, Module, Network
 from platewise.deep.scaling import Data, Moments, Scaling
 from platewise.deep.spec import DeepLatent
+from platewise.fitting.placement import Placement
 from platewise.local.proposals import Gaussian
 from platewise.local.target import Points, Target
 from platewise.montecarlo.logistic import log_standard_normal
@@ -39,13 +40,17 @@ class Batch(NamedTuple):
         return Batch(chosen.x.T, chosen.covariates.T, np.arange(slots) < len(rows))
 
 
-def deal(data: Data, rows: np.ndarray, batch_size: int) -> Batch:
-    """Cut the rows into batches of even sizes, none above `batch_size`, and stack them."""
+def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) -> Batch:
+    """Cut the rows into batches of even sizes, none above `batch_size`, and stack our slots."""
     parts = np.array_split(rows, -(-len(rows) // batch_size))
     slots = len(parts[0])
-    slots += -slots % _VECTOR if slots > _VECTOR else 0
-    batches = (Batch.of(data, part, slots) for part in parts)
-    return jax.device_put(Batch(*map(np.stack, zip(*batches, strict=True))))
+    slots = placement.padded(slots + (-slots % _VECTOR if slots > _VECTOR else 0))
+    filled = placement.own(np.arange(slots) < np.array([len(part) for part in parts])[:, None])
+    x, covariates = (placement.empty((len(parts), each.shape[1], len(filled.T))) for each in data)
+    for index, part in enumerate(parts):
+        own = data.take(placement.own(np.resize(part, slots)))
+        x[index], covariates[index] = own.x.T, own.covariates.T
+    return Batch(x, covariates, filled)
 
 
 class Theta(NamedTuple):
@@ -78,8 +83,8 @@ class Marginals(NamedTuple):
     @staticmethod
     def of(scaling: Scaling, data: Data) -> "Marginals":
         likelihood, moments = LIKELIHOODS[scaling.likelihood], Moments.of(data.x)
-        compressed = likelihood.compress(np, data.x)
-        seen = moments if compressed is data.x else Moments.of(compressed)
+        compress, one = functools.partial(likelihood.compress, np), data.x[:1]
+        seen = moments if compress(one) is one else Moments.of(data.x, compress)
         unit = np.full_like(seen.mean, np.sqrt(seen.variance.mean()) or 1)
         gain = (moments.variance > 0) | (scaling.likelihood != "gaussian")
         if scaling.shared_noise:
@@ -161,5 +166,5 @@ def first_encoder(
     covariates = data.covariates.shape[1]
     if spec.encoder is not None:
         return Module.of(spec.encoder, "encoder", scaling.form.shape, covariates, (2, spec.latent))
-    inputs = data.x.shape[1] * (2 if np.isnan(data.x).any() else 1) + covariates
+    inputs = data.x.shape[1] * (2 if data.observed().min() < data.x.shape[1] else 1) + covariates
     return MLP.first(rng, [inputs, *spec.hidden[::-1], 2 * spec.latent], last_gain=0.1)

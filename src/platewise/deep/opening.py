@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from platewise.deep.model import Batch, Model, Theta
@@ -43,13 +42,8 @@ class Opening:
         gradient, visits = jax.grad(objective, (0, 1))(*carried[:2]), batch.filled.sum()
         return Step(gradient, carried.shared, None, Tally(visits, visits))
 
-    def draws(self, rng: np.random.Generator, encoder: Network, batches: Batch) -> np.ndarray:
-        """Draw each example's z from the encoder, as (batch, coordinate, slot)."""
-        mean, sd = map(np.asarray, jit(_encoded, large=True)(self.model, encoder, batches))
+    def draw(self, encoder: Network, batch: Batch, noise: np.ndarray) -> np.ndarray:
+        """Turn standard normal noise into a draw of each example's z from the encoder."""
+        mean, sd = map(np.asarray, jit(Model.proposal, large=True)(self.model, encoder, batch))
         with np.errstate(all="ignore"):
-            z = mean + sd * rng.standard_normal(mean.shape, np.float32)
-        return np.clip(np.nan_to_num(z), -_FURTHEST, _FURTHEST)
-
-
-def _encoded(model: Model, encoder: Network, batches: Batch) -> Any:
-    return lax.map(lambda batch: model.proposal(encoder, batch), batches)
+            return np.clip(np.nan_to_num(mean + sd * noise), -_FURTHEST, _FURTHEST)

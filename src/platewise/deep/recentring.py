@@ -6,8 +6,10 @@ better. That is the same model as a standard prior with an affine map in the dec
 
 import numpy as np
 
+from platewise.deep.examples import in_blocks
 from platewise.deep.networks import MLP
 from platewise.fitting.ascent import Carried
+from platewise.fitting.placement import Placement
 
 # Few chains say little of their covariance, so this many standard ones join them for each latent.
 _STANDARD_CHAINS = 20
@@ -15,21 +17,31 @@ _MOST_VARIANCE = 4.0
 _OUTLYING = 8.0
 
 
-def recentred(carried: Carried, filled: np.ndarray, share: float) -> Carried:
+def recentred(carried: Carried, filled: np.ndarray, share: float, placement: Placement) -> Carried:
     """Standardise the chains by a `share` of the way, and leave what each decodes to unchanged."""
     theta, chains, tuning = carried.theta, carried.own, carried.shared
     position = np.asarray(chains.position)
-    z = np.clip(position.transpose(0, 2, 1)[np.asarray(filled)], -_OUTLYING, _OUTLYING)
-    count, size = z.shape
-    trust, mean = count / (count + _STANDARD_CHAINS * size), z.mean(axis=0, dtype=float)
-    variances, axes = np.linalg.eigh((z.T @ z) / count - np.outer(mean, mean))
+    size, sums = position.shape[1], [0, 0, 0]
+    for rows in in_blocks(position):
+        z = np.clip(position[rows].transpose(0, 2, 1)[filled[rows]], -_OUTLYING, _OUTLYING)
+        sums = [
+            sums[0] + len(z),
+            sums[1] + z.sum(axis=0, dtype=float),
+            sums[2] + z.T @ z.astype(float),
+        ]
+    count, total, squares = placement.cluster.total(*sums)
+    trust, mean = count / (count + _STANDARD_CHAINS * size), total / count
+    variances, axes = np.linalg.eigh(squares / count - np.outer(mean, mean))
     # Narrowing too would hasten the end of weak directions, which may yet find a use.
     scales = np.clip(1 + trust * (variances - 1), 1, _MOST_VARIANCE) ** (share / 2)
     root, inverse = ((axes * each @ axes.T).astype(np.float32) for each in (scales, 1 / scales))
     shift = (share * trust * mean).astype(np.float32)
+    moved = placement.empty(position.shape)
+    for rows in in_blocks(position):
+        moved[rows] = inverse @ (position[rows] - shift[:, None])
     assert isinstance(theta.network, MLP)
     return carried._replace(
         theta=theta._replace(network=theta.network.after(shift, root)),
-        own=chains._replace(position=inverse @ (position - shift[:, None])),
+        own=chains._replace(position=moved),
         shared=tuning._replace(root=inverse @ np.asarray(tuning.root)),
     )

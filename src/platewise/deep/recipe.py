@@ -4,14 +4,16 @@ docs/benchmarks.md has what each part is worth.
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from platewise.deep import model, networks
-from platewise.deep.model import Model, Theta
+from platewise.deep.model import Batch, Model, Theta
 from platewise.deep.opening import Opening
 from platewise.deep.recentring import recentred
 from platewise.deep.scaling import Data, Scaling
@@ -19,9 +21,12 @@ from platewise.deep.spec import DeepLatent
 from platewise.errors import ModelError
 from platewise.fitting.ascent import Ascent, State, Tally, cooling
 from platewise.fitting.budget import Budget
+from platewise.fitting.cluster import ALONE, Cluster
 from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod
+from platewise.fitting.placement import Placement
 from platewise.fitting.rules import ByChains, ByEncoder
 from platewise.fitting.stacks import SEGMENT
+from platewise.io import spill
 
 _USUAL_STEPS = 3000
 _USUAL_EPOCHS = 30, 1000
@@ -42,6 +47,7 @@ _MOST_DECAY = 5e-3
 _KL_WEIGHTS = 0.15, 0.5
 # Whitening learns weak directions sooner, and in a crowded model those are mostly noise.
 _WHITENED_BELOW = 2 / 3
+_WINDOW_BYTES = 2**24
 
 
 class Task(NamedTuple):
@@ -54,6 +60,8 @@ class Task(NamedTuple):
     data: Data
     rows: np.ndarray
     is_trained: bool = False
+    memory: float | None = None
+    cluster: Cluster = ALONE
 
 
 class Ramp(NamedTuple):
@@ -83,6 +91,7 @@ class Recipe:
         ascent: The parameters, the chains and the optimiser.
         rule: The method's own rule, which follows the opening.
         ramp: The opening's plan.
+        latent: The size of z.
         recentres: Whether the decoder's first layer takes over the chains' mean and spread.
         opened: The step at which the method's own rule took over, or None until it does.
     """
@@ -90,6 +99,7 @@ class Recipe:
     ascent: Ascent
     rule: ByChains | ByEncoder
     ramp: Ramp
+    latent: int
     recentres: bool
     opened: int | None = 0
 
@@ -111,9 +121,10 @@ class Recipe:
                 "regularisation does not apply to a linear decoder, a module, a fit with a start "
                 "or chains with a fixed step size, which have no weight decay."
             )
-        batches = model.deal(task.data, task.rows, batch_size)
-        epoch, slots = batches.filled.shape
-        cells = np.count_nonzero(~np.isnan(task.data.x), axis=1)[task.rows].sum()
+        empty = functools.partial(spill.empty, memory=task.memory)
+        placement = Placement((), task.cluster, empty).for_batches_of(batch_size)
+        batches = model.deal(task.data, task.rows, batch_size, placement)
+        epoch, cells = len(batches.filled), task.data.observed()[task.rows].sum()
         crowding = networks.num_weights(theta.network) / int(cells) / _CROWDED
         usual = epoch * int(np.clip(-(-_USUAL_STEPS // epoch), *_USUAL_EPOCHS))
         length = budget.of_run(epoch, usual)
@@ -123,8 +134,7 @@ class Recipe:
 
         rule = ByChains(joint, method) if isinstance(method, MCMCEM) else ByEncoder(joint, method)
         if isinstance(rule, ByChains) and not opens:
-            z = rng.standard_normal((epoch, spec.latent, slots), np.float32)
-            carried = rule.first(theta, z)
+            carried = rule.first(theta, _starts(rng, batches, spec.latent, placement))
         else:
             first = rule if isinstance(rule, ByEncoder) else ByEncoder(joint, ELBO())
             encoder = model.first_encoder(rng, spec, task.scaling, task.data)
@@ -133,6 +143,7 @@ class Recipe:
         state, seed = State.first(carried, np.float32, whiten), int(rng.integers(2**63))
         rate = _usual_rate(spec, _PLAIN_RATE if is_plain else _RATE)
         ascent = Ascent(rule, batches, state, seed, budget.learning_rate or rate, **length)
+        ascent.placement, ascent.window = placement, _window(batches, spec.latent, task.memory)
         if not is_plain:
             strength = 1 if regularisation is None else regularisation
             ascent.decay = strength * min(_DECAY * crowding**2, _MOST_DECAY) / rate
@@ -142,7 +153,7 @@ class Recipe:
         if opens:
             ascent.rule, ascent.dial = Opening(joint), ramp
         recentres = opens and isinstance(rule, ByChains)
-        return Recipe(ascent, rule, ramp, recentres, None if opens else 0)
+        return Recipe(ascent, rule, ramp, spec.latent, recentres, None if opens else 0)
 
     def advance(self, most: int = SEGMENT) -> Tally:
         """Take at most `most` steps, and then do whatever has fallen due."""
@@ -156,7 +167,9 @@ class Recipe:
         tally = ascent.advance(min(most, period - ascent.step % period))
         if self.recentres and ascent.step % period == 0:
             share = _RECENTRING_SHARE * float(cooling(ascent.done))
-            carried = recentred(ascent.state.carried, ascent.batches.filled, share)
+            carried = recentred(
+                ascent.state.carried, ascent.batches.filled, share, ascent.placement
+            )
             ascent.state = ascent.state._replace(carried=carried)
         return tally
 
@@ -166,10 +179,35 @@ class Recipe:
         if isinstance(self.rule, ByChains):
             assert isinstance(ascent.rule, Opening)
             rng = np.random.default_rng(ascent.seed)
-            z = ascent.rule.draws(rng, carried.learned[0], ascent.batches)
+            encoder = jax.device_put(jax.tree.map(np.asarray, carried.learned[0]))
+            draw = functools.partial(ascent.rule.draw, encoder)
+            z = _starts(rng, ascent.batches, self.latent, ascent.placement, draw)
             carried = self.rule.first(carried.theta, z)
         ascent.hand_over(self.rule, carried)
         self.opened = ascent.step
+
+
+def _starts(
+    rng: np.random.Generator,
+    batches: Batch,
+    latent: int,
+    placement: Placement,
+    draw: Callable[[Batch, np.ndarray], np.ndarray] = lambda _, noise: noise,
+) -> np.ndarray:
+    """Return where the chains start, as (batch, coordinate, slot). By default, at the prior."""
+    epoch, slots = batches.filled.shape
+    z = placement.empty((epoch, latent, slots))
+    for index, batch in enumerate(map(Batch, *batches)):
+        noise = rng.standard_normal((latent, slots * placement.cluster.processes), np.float32)
+        z[index] = draw(batch, placement.own(noise))
+    return z
+
+
+def _window(batches: Batch, latent: int, memory: float | None) -> int | None:
+    """Choose how many batches visit the devices at a time, if not all can stay there."""
+    size = batches.x.nbytes + batches.covariates.nbytes + 4 * latent * batches.filled.size
+    window = int(np.clip(_WINDOW_BYTES * len(batches.filled) // size, 1, SEGMENT))
+    return min(window, len(batches.filled)) if spill.is_large(size, memory) else None
 
 
 def _usual_rate(spec: DeepLatent, at_800: float) -> float:

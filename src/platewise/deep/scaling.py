@@ -1,14 +1,17 @@
 """Between the user's units and the model's, in which every cell is of order one."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from platewise.deep.examples import Cells, Form
+from platewise.deep.examples import Cells, Form, in_blocks
 from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError
 from platewise.fitting.verdict import Problem
+from platewise.io import spill
 
 # Beyond this, the square of a standardised number overflows in single precision.
 _LARGEST = 1e12
@@ -25,6 +28,12 @@ class Data(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "Data":
         return Data(self.x[rows], self.covariates[rows])
 
+    def observed(self) -> np.ndarray:
+        """Count each example's observed cells."""
+        return np.concatenate(
+            [np.sum(~np.isnan(self.x[rows]), axis=1) for rows in in_blocks(self.x)]
+        )
+
 
 class Moments(NamedTuple):
     """Each column's mean, variance and number of observed cells."""
@@ -34,16 +43,19 @@ class Moments(NamedTuple):
     number: np.ndarray
 
     @staticmethod
-    def of(values: np.ndarray) -> "Moments":
-        """Sum in double precision, a block at a time, about a value that each column holds."""
-        origin = np.fmax.reduce(values, axis=0).astype(float)
+    def of(values: np.ndarray, rising: Callable = np.asarray) -> "Moments":
+        """Sum in double precision, a block at a time, about a value that each column holds.
+
+        They are those of a `rising` function of the values.
+        """
+        origin = rising(np.fmax.reduce(values, axis=0)).astype(float)
         sums = np.zeros((3, values.shape[1]))
-        for block in np.array_split(values, 1 + values.size // 2**18):
-            shifted = block - origin
+        for rows in in_blocks(values):
+            shifted = rising(values[rows]) - origin
             missing = np.isnan(shifted)
             shifted[missing] = 0
             squares = np.einsum("ij,ij->j", shifted, shifted)
-            sums += shifted.sum(axis=0), squares, len(block) - missing.sum(axis=0)
+            sums += shifted.sum(axis=0), squares, len(shifted) - missing.sum(axis=0)
         shift, square = sums[:2] / np.maximum(sums[2], 1)
         return Moments(origin + shift, np.maximum(square - shift**2, 0), sums[2])
 
@@ -87,19 +99,18 @@ class Scaling:
         forms = Form(cells.shape, cells.names), Form(covariates.shape, covariates.names)
         return Scaling(spec.likelihood, *forms, units, _units(covariates.values), grey, shared)
 
-    def apply(self, cells: Cells, covariates: Cells) -> Data:
+    def apply(self, cells: Cells, covariates: Cells, memory: float | None = None) -> Data:
         """Refuse cells that the likelihood cannot have, and standardise the rest."""
-        values = cells.values
         if self.likelihood == "gaussian":
-            values = _standardised(cells, self.units)
-        elif self.likelihood == "bernoulli":
-            values = self._binary(cells)
-        elif (wrong := (values < 0) | (values % 1 > 0) | (values > np.float64(_LARGEST))).any():
-            raise DataError(
-                f"The {self.likelihood} likelihood needs counts, but {cells.first(wrong)}. For "
-                "other numbers, use the gaussian likelihood."
-            )
-        return Data(values.astype(np.float32, copy=False), self.covariates(covariates))
+            convert = functools.partial(_standardised, units=self.units)
+        else:
+            convert = self._binarising(cells) if self.likelihood == "bernoulli" else self._counts
+        values = cells.values
+        if convert is not None or values.dtype != np.float32:
+            values = spill.empty(values.shape, memory)
+            for rows in in_blocks(values):
+                values[rows] = convert(cells.take(rows)) if convert else cells.values[rows]
+        return Data(values, self.covariates(covariates))
 
     def covariates(self, cells: Cells) -> np.ndarray:
         return _standardised(cells, self.covariate_units)
@@ -119,8 +130,11 @@ class Scaling:
             return [Problem("caution", cause, step)] * (len(x) > 2)
         # The middle 95% of a Gaussian spans four sd.
         if (narrow := (low < high) & (high - low < 0.4)).any():
-            sizes = np.nan_to_num(np.abs(data.x)) * narrow
-            cause = f"A few cells swamp the scale of the rest: {cells.first(sizes == sizes.max())}."
+            sizes = (
+                np.fmax(np.fmax.reduce(data.x, axis=0), -np.fmin.reduce(data.x, axis=0)) * narrow
+            )
+            worst = cells.find(lambda rows: (np.abs(data.x[rows]) == sizes.max()) & narrow)
+            cause = f"A few cells swamp the scale of the rest: {worst}."
             step = "Mark them as missing if they are codes, or take logarithms."
             return [Problem("caution", cause, step)]
         return []
@@ -135,18 +149,28 @@ class Scaling:
         """Return what each example's log density loses in the user's units."""
         return np.einsum("ij,j->i", ~np.isnan(data.x), np.log(self.units[1]))
 
-    def _binary(self, cells: Cells) -> np.ndarray:
+    def _counts(self, cells: Cells) -> np.ndarray:
         values = cells.values
-        wrong = (values != 0) & (values != 1) & ~np.isnan(values)
+        if (wrong := (values < 0) | (values % 1 > 0) | (values > np.float64(_LARGEST))).any():
+            raise DataError(
+                f"The {self.likelihood} likelihood needs counts, but {cells.first(wrong)}. For "
+                "other numbers, use the gaussian likelihood."
+            )
+        return values
+
+    def _binarising(self, cells: Cells) -> Callable[[Cells], np.ndarray] | None:
+        """Return what turns the cells into 0 and 1, or None if they are that already."""
+        values = cells.values
+        wrong = cells.find(lambda rows: ((x := values[rows]) != 0) & (x != 1) & ~np.isnan(x))
         # Only beside many grey levels from zero up can 0 and 1 be told from raw data.
         evident = self.grey_range is None or self.grey_range[0] == 0 < self.grey_range[1] - _LEVELS
-        if evident and not wrong.any():
-            return values
+        if evident and not wrong:
+            return None
         low, high = _range(values)
         if self.grey_range is None:
             raise DataError(
                 f"The bernoulli likelihood needs 0 or 1, but the data run from {low:g} to "
-                f"{high:g}, and {cells.first(wrong)}. To cut them at the middle of that range, fit "
+                f"{high:g}, and {wrong}. To cut them at the middle of that range, fit "
                 "with binarise=True, or --binarise."
             )
         bottom, top = self.grey_range
@@ -156,9 +180,9 @@ class Scaling:
                 f"The fit binarised data that ran from {bottom:g} to {top:g}, but these run from "
                 f"{low:g} to {high:g}. Put them on the same scale."
             )
-        binary = (values > (bottom + top) / 2).astype(np.float32)
-        binary[np.isnan(values)] = np.nan
-        return binary
+        return lambda some: np.where(
+            np.isnan(some.values), np.nan, some.values > (bottom + top) / 2
+        )
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

@@ -54,10 +54,12 @@ class Fitted(NamedTuple):
     summary: DeepSummary
     split: Split
 
-    def prepared(self, data: Any, covariates: Any) -> tuple[Cells, Data]:
+    def prepared(
+        self, data: Any, covariates: Any, memory: float | None = None
+    ) -> tuple[Cells, Data]:
         """Return new examples as they were given, and in the model's units."""
         cells = examples.matched(data, covariates, self.scaling.form, self.scaling.covariate_form)
-        return cells[0], self.scaling.apply(*cells)
+        return cells[0], self.scaling.apply(*cells, memory)
 
     def covariates_of(self, data: Any, covariates: Any, count: int) -> np.ndarray | None:
         """Return the covariates of the first examples, repeated if they are fewer than `count`."""

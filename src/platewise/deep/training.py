@@ -12,7 +12,7 @@ import numpy as np
 
 from platewise.deep import checkpoint as checkpoints
 from platewise.deep import examples, held_out, model, storage, summary
-from platewise.deep.checkpoint import Checkpoint, Run
+from platewise.deep.checkpoint import Run
 from platewise.deep.decoder import Decoder
 from platewise.deep.evaluation import Progress
 from platewise.deep.held_out import HeldOut
@@ -28,7 +28,8 @@ from platewise.fitting.budget import Budget
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
-from platewise.io.files import PathLike, paths_among
+from platewise.io.checkpoints import Checkpoint, fingerprint
+from platewise.io.resources import Resources
 
 _FIRST_CHECK_BY = 0.3
 
@@ -40,7 +41,6 @@ class Options:
     covariates: Any = None
     drop: Sequence[str] | str = ()
     start: DeepFit | None = None
-    checkpoint: PathLike | None = None
     held_out: float | None = None
     regularisation: float | None = None
 
@@ -51,6 +51,7 @@ def fit(
     spec: DeepLatent,
     source: Any,
     options: Options,
+    resources: Resources,
     *,
     method: object,
     batch_size: int | None,
@@ -65,29 +66,29 @@ def fit(
     if options.regularisation is not None:
         require_positive("regularisation", options.regularisation, or_zero=True)
     name, chosen = method_of(method)
-    rng, start, file = np.random.default_rng(seed), options.start, None
-    if options.checkpoint is not None:
-        file = Checkpoint.open(options.checkpoint, *paths_among(source, options.covariates))
-    scaling, data, marginals, theta, problems = _begin(rng, spec, source, options)
+    rng, start, (memory, cluster, file) = np.random.default_rng(seed), options.start, resources
+    scaling, data, marginals, theta, problems = _begin(rng, spec, source, options, memory)
     joint = model.model_of(scaling, marginals, theta)
-    if file is not None:
-        joint = dataclasses.replace(joint, force_type=file.force_type(joint.force_type))
+    force_type = cluster.agreed(checkpoints.force_type(file, joint.force_type))
+    joint = dataclasses.replace(joint, force_type=force_type)
 
-    digest, earlier = checkpoints.fingerprint({}, data), start.fitted.split if start else None
+    digest, earlier = fingerprint({}, data), start.fitted.split if start else None
     kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
     size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
-    task = Task(spec, scaling, joint, theta, data, rows, start is not None)
+    task = Task(spec, scaling, joint, theta, data, rows, start is not None, memory, cluster)
     recipe = Recipe.of(rng, task, chosen, size, budget, options.regularisation)
     checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
     run, ascent = Run(recipe, checks, budget.started), recipe.ascent
-    if file is not None:
+    if file is not None or cluster.processes > 1:
         rate = ascent.learning_rate
         rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
         settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
         settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
         settings |= {"decay": ascent.decay, "opening": recipe.ramp}
-        identity = checkpoints.fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
-        file.resume(run, identity, joint.force_type)
+        identity = fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
+        cluster.require_same(identity)
+        if file is not None:
+            checkpoints.resume(file, run, identity)
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
 
     theta = checks.best[0] if checks is not None and checks.falls else ascent.theta
@@ -113,13 +114,13 @@ def _usual_batch_size(examples: int) -> int:
 
 
 def _begin(
-    rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options
+    rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options, memory: float | None
 ) -> tuple[Scaling, Data, Marginals, Theta, list[Problem]]:
     """Read the data. A fit that starts from another keeps that one's columns and units."""
     if options.start is None:
         cells = examples.for_training(source, options.covariates, options.drop)
         scaling = Scaling.of(spec, *cells)
-        data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
+        data, theta = scaling.apply(*cells, memory), model.first_theta(rng, spec, scaling)
         return scaling, data, Marginals.of(scaling, data), theta, scaling.problems(cells[0], data)
     if not isinstance(options.start, DeepFit):
         raise ModelError("start must be another fit of a deep model. Open a saved one with load.")
@@ -134,11 +135,13 @@ def _begin(
         raise ModelError("The fit to start from has a decoder of another shape.") from error
     if kept := set(old.scaling.form.names or []) & set(map(str, np.atleast_1d(options.drop))):
         raise DataError(f"The fit to start from models {listed(sorted(kept))}, so it must stay.")
-    (cells, data), marginals = old.prepared(source, options.covariates), old.decoder.model.marginals
-    if (changed := (marginals.gain == 0) & (np.abs(data.x - marginals.eta) > 1e-6)).any():
-        raise DataError(
-            f"The fit to start from took a column as constant, but {cells.first(changed)}."
-        )
+    (cells, data), marginals = (
+        old.prepared(source, options.covariates, memory),
+        old.decoder.model.marginals,
+    )
+    constant = marginals.gain == 0
+    if changed := cells.find(lambda rows: constant & (np.abs(data.x[rows] - marginals.eta) > 1e-6)):
+        raise DataError(f"The fit to start from took a column as constant, but {changed}.")
     return old.scaling, data, marginals, theta, old.scaling.problems(cells, data)
 
 
@@ -171,6 +174,6 @@ def _train(
                 checks.check(ascent.step, dataclasses.replace(decoder, theta=ascent.theta))
                 ascent.deadline = deadline - 1.3 * (time.monotonic() - started)
         if file is not None:
-            file.write(run)
-    if file is not None and os.path.exists(file.path):
-        file.write(run, now=True)
+            checkpoints.write(file, run)
+    if file is not None and file.cluster.agreed(os.path.exists(file.path)):
+        checkpoints.write(file, run, now=True)

@@ -5,6 +5,7 @@ Every draw depends only on the seed and the number of the step, so a run can be 
 """
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from jaxtyping import Array
 from platewise.errors import ModelError
 from platewise.fitting import stacks
 from platewise.fitting.moments import Moments, directions, renewed
+from platewise.fitting.placement import Placement
 from platewise.fitting.programs import jit
 from platewise.model.space import PyTree
 
@@ -74,6 +76,9 @@ class State(NamedTuple):
         moments = jax.tree.map(lambda leaf: Moments.first(leaf, whiten), carried[:2])
         return State(carried, moments, np.zeros((), dtype))
 
+    def with_own(self, own: PyTree) -> "State":
+        return self._replace(carried=self.carried._replace(own=own))
+
 
 class Step(NamedTuple):
     """What a rule returns: the gradient for `theta` and `learned`, and the rest, updated."""
@@ -116,7 +121,7 @@ class Ascent:
 
     Attributes:
         rule: The local step.
-        batches: The batches, stacked. Each has `filled`.
+        batches: This process's slots of the batches, stacked. Each has `filled`.
         state: Where the run is.
         seed: Seeds every draw.
         learning_rate: The peak of a cosine schedule, or a function of the step's number.
@@ -126,6 +131,9 @@ class Ascent:
             deadline they take at most half the time.
         dial: Gives the rule its setting.
         decay: The share of itself that a matrix of weights loses, for each unit of learning rate.
+        placement: Where the arrays are.
+        window: How many batches visit the devices at a time, with what is kept for each, or None
+            if all stay there.
         step: The number of steps taken.
         done: The share of the run that they are.
     """
@@ -140,6 +148,8 @@ class Ascent:
     head_start: int = 0
     dial: Dial = dataclasses.field(default_factory=fading)
     decay: float = 0.0
+    placement: Placement = dataclasses.field(default_factory=Placement)
+    window: int | None = None
     step: int = 0
     done: float = 0.0
     _pace: float | None = None
@@ -158,6 +168,22 @@ class Ascent:
     def theta(self) -> PyTree:
         return jax.tree.map(np.array, self.state.carried.theta)
 
+    @property
+    def whole_state(self) -> State:
+        """The state with every process's slots. All processes must ask for it together."""
+        return self.state.with_own(jax.tree.map(self.placement.whole, self.state.carried.own))
+
+    def restore(self, whole: State) -> None:
+        """Carry on from a `whole_state`."""
+
+        def kept(array: np.ndarray) -> np.ndarray:
+            own = self.placement.own(array)
+            room = self.placement.empty(own.shape)
+            room[...] = own
+            return room
+
+        self.state = whole.with_own(jax.tree.map(kept, whole.carried.own))
+
     def hand_over(self, rule: Rule, carried: Carried) -> None:
         """Carry on under another rule, which learns what the last one did, or only theta."""
         _, moments, usual = self.state
@@ -172,21 +198,47 @@ class Ascent:
         count = 1 if self._pace is None else math.ceil(_SEGMENT_SECONDS / self._pace)
         carried, moments, usual = self.state
         moments, wait = renewed(moments, self.step)
-        self.state, shares = (
+        self.state, count = (
             State(carried, moments, usual),
-            self._shares(min(count, most, wait), started),
+            min(count, most, wait, self.window or most),
         )
+        shares = self.placement.cluster.agreed(self._shares(count, started))
         ready = time.monotonic()
-        plan = self._plan(self.step + np.arange(len(shares) - 1), shares[:-1])
-        key = np.random.SeedSequence(self.seed).generate_state(2)
-        self.state, tally = jit(_run, large=self._is_large, donate_argnums=0)(
-            jax.device_put(self.state), self.rule, self.batches, key, *plan
-        )
-        tally = Tally(*map(float, tally))
+        tally = self._follow(*self._plan(self.step + np.arange(len(shares) - 1), shares[:-1]))
         if self._compiled:
             self._pace = (time.monotonic() - ready + 1e-6) / (len(shares) - 1)
         self.step, self.done, self._compiled = self.step + len(shares) - 1, float(shares[-1]), True
         return tally
+
+    def _follow(self, plan: _Plan, count: np.int32) -> Tally:
+        place, own = self.placement, self.state.carried.own
+        if self.window is None:
+            batches, visiting = self._resident, own
+        else:
+            needed, places = np.unique(plan.batch, return_inverse=True)
+            plan, window = (
+                plan._replace(batch=places.astype(np.int32)),
+                np.resize(needed, self.window),
+            )
+            batches, visiting = jax.tree.map(lambda x: x[window], (self.batches, own))
+        state, tally = jit(_run, large=self._is_large, donate_argnums=0)(
+            place.copied(self.state.with_own(None)).with_own(place.cut(visiting)),
+            place.copied(self.rule),
+            place.cut(batches),
+            np.random.SeedSequence(self.seed).generate_state(2),
+            plan,
+            count,
+        )
+        visited = place.held(state.carried.own)
+        if self.window is not None:
+            for stack, new in zip(*map(jax.tree.leaves, (own, visited)), strict=True):
+                stack[needed] = np.asarray(new)[: len(needed)]  # type: ignore[unbound]
+        self.state = place.copied(state.with_own(None)).with_own(own if self.window else visited)
+        return Tally(*map(float, tally))
+
+    @functools.cached_property
+    def _resident(self) -> Any:
+        return self.placement.cut(self.batches)
 
     @property
     def _is_large(self) -> bool:

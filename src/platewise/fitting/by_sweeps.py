@@ -2,58 +2,73 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from platewise.fitting import by_bound, correction, latents, peak, scouting
+from platewise.fitting import by_bound, correction, latents, peak, rivals, scouting
 from platewise.fitting.job import Job
 from platewise.fitting.marginal import Marginal, Vector
 from platewise.fitting.methods import LocalIW
-from platewise.fitting.peak import PILOT_GROUPS, Effort, Peak
+from platewise.fitting.peak import Effort, Peak
 from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.shards import Shards
 from platewise.fitting.verdict import Problem
 
 # A peak this many nats below another holds under 1% of the posterior.
 _NEGLIGIBLE = 5.0
 _MOST_ADAPTATIONS = 3
+_PILOT_GROUPS, _PILOT_SHARE = 10_000, 0.02
 _TRIAL_PARTICLES = 1024
+
+
+class _Candidate(NamedTuple):
+    """A peak, the density with the proposal that suits it, and the checks that this failed."""
+
+    target: Marginal
+    top: Peak
+    problems: list[Problem]
 
 
 def fit(rng: np.random.Generator, job: Job, other_starts: Sequence[Vector]) -> Result | None:
     """Return the fit, or None if importance weighting fails where chains might not."""
-    num_groups, batches, start = len(job.data.sizes), None, job.model.global_start
-    if num_groups >= 3 * PILOT_GROUPS:
-        batches = np.split(rng.permutation(num_groups), [PILOT_GROUPS])
-    target = Marginal.of(job.model, job.data, batches, job.progress)
+    num_groups, start = Shards.of(job.source).num_groups, job.model.global_start
+    size = max(_PILOT_GROUPS, round(_PILOT_SHARE * num_groups))
+    pilot = (rng, size) if num_groups >= 3 * size else None
+    target = Marginal.of(job.model, job.source, job.progress, pilot)
+    target = dataclasses.replace(target, journal=job.journal)
     if job.batch_size is not None:
         start = by_bound.trained(rng, job, LocalIW(4, proposal="laplace", steps=400))[0].q.mean
+    cold = dataclasses.replace(target, modes=dict(target.modes))
     if job.log_concave:
-        tops, problems = [_peak(rng, target, start, job.effort)], []
-    elif adapted := _adapted(rng, job, target, start):
-        target, tops, problems = adapted
-    else:
+        first = _Candidate(target, _peak(rng, target, start, job.effort), [])
+    elif (first := _adapted(rng, target, start, job.effort, chains=job.may_use_chains)) is None:
         return None
-    tops += [_peak(rng, target, each, job.effort) for each in other_starts]
-    best = greatest([_finish(rng, job, target, top) for top in contenders(tops, ml=job.ml)])
-    return best._replace(problems=problems + best.problems)
+    found = [
+        first,
+        *(first._replace(top=_peak(rng, first.target, x, job.effort)) for x in other_starts),
+    ]
+    if not job.log_concave:
+        for own, start in rivals.starts(rng, cold, target, first.top, ml=job.ml):
+            found += filter(None, [_adapted(rng, own, start, job.effort, chains=False)])
+    by_top = {id(each.top): each for each in found}
+    tops = contenders([each.top for each in found], ml=job.ml)
+    return greatest(_finish(rng, job, *by_top[id(top)]) for top in tops)
 
 
 def _peak(rng: np.random.Generator, target: Marginal, start: Vector, effort: Effort) -> Peak:
-    pilot = target
-    if len(target.batches) > 1:
-        sample = target.on(target.batches[0], 1.0)
-        shares = target.num_rows / sample.num_rows, len(target.groups) / PILOT_GROUPS
-        pilot = target.on(sample.parts, math.sqrt(math.prod(shares)))
-    return peak.find_peak(rng, target, pilot, start, effort)
+    return peak.find_peak(rng, target, target.pilot(), start, effort)
 
 
 def _adapted(
-    rng: np.random.Generator, job: Job, plain: Marginal, start: Vector
-) -> tuple[Marginal, list[Peak], list[Problem]] | None:
-    """Alternate between the peak and the proposal that suits it, at first with little effort."""
-    modest = dataclasses.replace(job.effort, particles=2 * peak.first_count(plain), steps=100)
+    rng: np.random.Generator, plain: Marginal, start: Vector, effort: Effort, *, chains: bool
+) -> _Candidate | None:
+    """Alternate between the peak and the proposal that suits it, at first with little effort.
+
+    If there are `chains` to turn to, give up where the weights are poor.
+    """
+    modest = dataclasses.replace(effort, particles=2 * peak.first_count(plain), steps=100)
     target, top, problems = plain, _peak(rng, plain, start, modest), []
     for _ in range(_MOST_ADAPTATIONS):
         target, problems = scouting.adapt(rng, plain, top.position)
@@ -63,11 +78,12 @@ def _adapted(
         if np.abs((top.position - before.position) / top.curvature.sd).max() < 1:
             break
     # Chains would keep to the mode that they started in.
-    if not job.ml and job.effort.chain_iterations and target.programs is plain.programs:
-        trial = dataclasses.replace(job.effort, particles=_TRIAL_PARTICLES)
+    if chains and effort.chain_iterations and target.programs is plain.programs:
+        trial = dataclasses.replace(effort, particles=_TRIAL_PARTICLES)
         if peak.measure(rng, target, top.position, top.particles.number, trial, slack=4)[1]:
             return None
-    return target, [_peak(rng, target, top.position, job.effort) if top.problems else top], problems
+    top = _peak(rng, target, top.position, effort) if top.problems else top
+    return _Candidate(target, top, problems)
 
 
 def contenders(tops: list[Peak], *, ml: bool) -> list[Peak]:
@@ -84,19 +100,25 @@ def contenders(tops: list[Peak], *, ml: bool) -> list[Peak]:
     return kept
 
 
-def greatest(results: list[Result]) -> Result:
-    """Return the posterior of most evidence, which cannot be trusted if it misses a rival."""
-    best, *others = sorted(results, key=lambda result: -result.value)
-    for other in others:
+def greatest(results: Iterable[Result]) -> Result:
+    """Return the posterior of most evidence, which cannot be trusted if it misses a rival.
+
+    Once one has, the remaining results are not worked out.
+    """
+    best = next(results := iter(results))
+    for result in results:
+        best, other = sorted([best, result], key=lambda each: -each.value)
         apart = np.abs(other.centre - best.centre) > best.draws.std(axis=0) / 2
         if apart.any() and other.value > best.value - _NEGLIGIBLE:
             cause = "The posterior has two separate peaks, and this is only the larger."
-            step = "Centre the predictors that have group slopes, or simplify the model."
+            step = "Centre any predictors that have group slopes, or use priors that rule one out."
             return best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])
     return best
 
 
-def _finish(rng: np.random.Generator, job: Job, target: Marginal, top: Peak) -> Result:
+def _finish(
+    rng: np.random.Generator, job: Job, target: Marginal, top: Peak, earlier: list[Problem]
+) -> Result:
     target.settle(top.last)
     height, problems = peak.measure(rng, target, top.position, top.particles.number, job.effort)
     found = correction.conclude(rng, target, top, height, job.effort, ml=job.ml)
@@ -113,7 +135,7 @@ def _finish(rng: np.random.Generator, job: Job, target: Marginal, top: Peak) -> 
         found.error,
         found.tier,
         diagnostics=local | found.diagnostics,
-        problems=problems + found.problems,
+        problems=earlier + problems + found.problems,
         sweeps=Sweeps(target, particles),
         settled=not top.problems and height.effective_size > 0,
     )

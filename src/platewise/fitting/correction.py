@@ -100,7 +100,7 @@ def _confirm_gaussian(
     More probes measure the residuals better, and so can accept larger ones. That is worth
     their cost only where importance sampling is slow, and no surrogate comes first.
     """
-    target, found = target.during("Probing the Gaussian"), None
+    target, found = (peak.stand_in or target).during("Probing the Gaussian"), None
     shape = from_precision(np.linalg.inv(peak.curvature.covariance))
     count = fewer(peak.particles, target).number
     limits = [0.05] if target.is_cheap else [0.1, 0.13, 0.15]

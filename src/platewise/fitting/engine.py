@@ -9,17 +9,19 @@ from platewise.errors import ModelError, require_whole_number
 from platewise.fitting import by_bound, by_chains, by_em, by_sweeps, methods
 from platewise.fitting.budget import Budget
 from platewise.fitting.job import Job
+from platewise.fitting.journal import Journal
 from platewise.fitting.marginal import Progress, Vector
 from platewise.fitting.peak import Effort
 from platewise.fitting.result import Result
 from platewise.fitting.settings import one_blas_thread
+from platewise.fitting.shards import Shards
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
 
 
 def run(
     model: Hierarchy,
-    data: Groups,
+    data: Groups | Shards,
     *,
     ml: bool = False,
     method: methods.AnyMethod | str | None = None,
@@ -30,6 +32,7 @@ def run(
     effort: Effort | None = None,
     other_starts: Sequence[Vector] = (),
     log_concave: bool = False,
+    journal: Journal | None = None,
 ) -> Result:
     """Fit a model. Most options are those of `platewise.fit`.
 
@@ -42,7 +45,7 @@ def run(
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
     with jax.enable_x64(), one_blas_thread():
-        options = batch_size, progress, effort or Effort(), log_concave, budget
+        options = batch_size, progress, effort or Effort(), log_concave, budget, journal
         job = Job(densities(model, ml=ml), data, *options)
         if isinstance(chosen, methods.MCMCEM):
             return by_em.fit(rng, job, chosen)

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from platewise.fitting.budget import Budget
+from platewise.fitting.journal import Journal
 from platewise.fitting.marginal import Progress
 from platewise.fitting.peak import Effort
+from platewise.fitting.shards import Shards
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 
@@ -13,15 +15,29 @@ _MOST_LAPLACE_SIZE = 32
 
 
 class Job(NamedTuple):
-    """A model, its data and the options. `log_concave` promises that of every z's posterior."""
+    """A model, its data and the options. `log_concave` promises that of every z's posterior.
+
+    Only the default fit takes `Shards`, or keeps a `journal`.
+    """
 
     model: Densities
-    data: Groups
+    source: Groups | Shards
     batch_size: int | None
     progress: Progress | None
     effort: Effort
     log_concave: bool
     budget: Budget = Budget()
+    journal: Journal | None = None
+
+    @property
+    def data(self) -> Groups:
+        assert isinstance(self.source, Groups)
+        return self.source
+
+    @property
+    def may_use_chains(self) -> bool:
+        """Tell whether the fit can turn to joint chains, which need every group at once."""
+        return isinstance(self.source, Groups) and not self.ml
 
     @property
     def ml(self) -> bool:
@@ -30,4 +46,5 @@ class Job(NamedTuple):
     @property
     def suits_sweeps(self) -> bool:
         """Tell whether to integrate z out with the Laplace proposal. A maximum needs that."""
-        return self.log_concave or self.ml or len(self.model.local_start) <= _MOST_LAPLACE_SIZE
+        is_small = len(self.model.local_start) <= _MOST_LAPLACE_SIZE
+        return self.log_concave or is_small or not self.may_use_chains

@@ -36,7 +36,7 @@ class Judgement(NamedTuple):
 
 def marginal(rng: np.random.Generator, job: Job) -> Marginal:
     """Return the marginal density, and refuse a model for which it is not finite at the start."""
-    target = Marginal.of(job.model, job.data, None, job.progress)
+    target = Marginal.of(job.model, job.data, job.progress)
     start = job.model.global_start
     newton.first_sweep(target.during("Checking the start"), start, peak.fresh(rng, 1))
     return target

@@ -132,7 +132,7 @@ def _over_particles(
         blocks = [range(block, block + 1) for block in range(particles.num_blocks)]
         requests = [target.request(particles, False, block, keep=True) for block in blocks]
         for first in range(0, len(target.parts), stride):
-            some = target.on(target.parts[first : first + stride], 1.0)
+            some = target.on(target.parts[first : first + stride])
             visits = some.visit(np.tile(position, (len(blocks), 1)), requests, _particles)
             for outcomes in zip(*(by_part for _, by_part in visits), strict=True):
                 z, log_weights = zip(*outcomes, strict=True)

@@ -63,7 +63,7 @@ def first_sweep(
         if here.value == -np.inf and fallback is not None:
             here = target.sweep(fallback + share * (start - fallback), particles)
     if here.value == -np.inf:
-        failed = target.groups[~np.isfinite(here.group_values)]
+        failed = target.groups[~np.isfinite(target.by_group(here.position, particles)[0])]
         culprit = f"group {failed.min()}" if len(failed) else "the global prior or a gradient"
         raise not_finite(culprit)
     target.settle(here)
@@ -82,10 +82,10 @@ def first_curvature(target: Marginal, here: Sweep, particles: Particles) -> Curv
 
     Far from the peak, a long group's squared score is many times its curvature.
     """
-    size, rows = len(here.position), target.sizes[target.groups]
+    size = len(here.position)
     rough = from_precision(here.outer + np.eye(size))
-    many = len(rows) >= _GROUPS_PER_PARAMETER * size and not target.is_cheap
-    if many and np.average(rows, weights=rows) <= _SHORT_GROUP:
+    many = target.totals.groups >= _GROUPS_PER_PARAMETER * size and not target.is_cheap
+    if many and target.totals.typical_size <= _SHORT_GROUP:
         return rough
     return curvature(target, here.position, particles, rough, attempts=1)
 

@@ -15,10 +15,13 @@ from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
 
-PILOT_GROUPS = 10_000
 _PILOT_SUPPORT = 300
+# A pilot this many times smaller than the data is worth a check that it can be probed instead.
+_STAND_IN_SHARE = 20
 _STEADY = 0.1
 _SMOOTH = 256
+# The small standard errors of a large table leave little room for bias.
+_ON_ANY_DATA = 512
 _FEWEST_EFFECTIVE = 4.0
 _FREE_WORK = 5e6
 _SIMPLIFY = "Simplify the model, or look for groups with extreme data."
@@ -38,7 +41,8 @@ class Effort:
     chain_iterations: int = 1000
 
     def allows(self, count: int, target: Surface) -> bool:
-        return count <= self.particles and count * target.num_rows <= self.row_particles
+        affordable = max(self.row_particles / target.num_rows, _ON_ANY_DATA)
+        return count <= min(self.particles, affordable)
 
 
 class Peak(NamedTuple):
@@ -50,6 +54,7 @@ class Peak(NamedTuple):
         particles: Particles that were found to be enough.
         problems: The checks that failed.
         last: The last sweep of the search.
+        stand_in: A sample of the groups that has the density's shape, if one was found.
     """
 
     position: Vector
@@ -57,6 +62,7 @@ class Peak(NamedTuple):
     particles: Particles
     problems: list[Problem]
     last: Sweep
+    stand_in: Surface | None = None
 
 
 class Value(NamedTuple):
@@ -131,7 +137,9 @@ def find_peak(
     position = here.position
     if not problems:
         position = position + guess.step(check.gradient)
-    return Peak(position, guess, particles, problems, here)
+    is_small = _STAND_IN_SHARE * pilot.totals.groups <= target.totals.groups
+    stand_in = pilot if is_small and _is_typical(pilot, fewer(particles, target), here) else None
+    return Peak(position, guess, particles, problems, here, stand_in)
 
 
 def tolerance_for(target: Surface) -> float:
@@ -182,17 +190,19 @@ def climb(
 def _true_curvature(
     target: Marginal, pilot: Marginal, particles: Particles, here: Sweep, guess: Curvature
 ) -> Curvature:
-    """Take the Hessian from the pilot groups if their scores show them to be typical.
+    is_enough = pilot.weight != target.weight and _is_typical(pilot, particles, here)
+    return newton.curvature(pilot if is_enough else target, here.position, particles, guess)
+
+
+def _is_typical(pilot: Marginal, particles: Particles, here: Sweep) -> bool:
+    """Tell whether the pilot groups' scores show that they have the shape of all the groups.
 
     They must reproduce the standard errors that all groups' scores give, and not by luck: many
     of them must inform every parameter.
     """
-    if pilot.weight != target.weight:
-        sample = pilot.sweep(here.position, particles)
-        ratio = newton.from_precision(sample.outer).sd / newton.from_precision(here.outer).sd
-        if np.abs(ratio - 1).max() < 0.04 and sample.support >= _PILOT_SUPPORT:
-            return newton.curvature(pilot, here.position, particles, guess)
-    return newton.curvature(target, here.position, particles, guess)
+    sample = pilot.sweep(here.position, particles)
+    ratio = newton.from_precision(sample.outer).sd / newton.from_precision(here.outer).sd
+    return bool(np.abs(ratio - 1).max() < 0.04 and sample.support >= _PILOT_SUPPORT)
 
 
 def measure(
@@ -212,24 +222,37 @@ def measure(
     """
     target = target.during("Measuring the likelihood")
     count = _check_count(target, count)
-    wanted = 0.02 + 0.003 * math.sqrt(len(target.groups))
+    wanted = 0.02 + 0.003 * math.sqrt(target.totals.groups)
     while True:
-        first, second = (target.sweep(position, fresh(rng, count), gradient=False) for _ in "12")
-        with np.errstate(invalid="ignore"):
-            half_gap = (second.group_values - first.group_values) / 2
-            variance = float(np.sum(np.tanh(half_gap) ** 2))
-            averaging = np.sum(np.logaddexp(half_gap, -half_gap) - math.log(2))
-            value = (first.value + second.value + variance) / 2 + float(averaging)
-        sizes = np.nan_to_num(first.effective_sizes + second.effective_sizes)
-        result = Value(value, math.sqrt(variance), float(sizes.min()))
+        result, poor = _compare(target, position, fresh(rng, count), fresh(rng, count))
         enough = result.error <= slack * wanted and result.effective_size >= _FEWEST_EFFECTIVE
         # More particles cannot help a group whose mode was not found.
         if enough or result.effective_size == 0 or not effort.allows(2 * count, target):
             break
         count *= 4 if result.error > 3 * wanted and effort.allows(4 * count, target) else 2
 
-    poor = int(np.sum(sizes < _FEWEST_EFFECTIVE))
     cause = f"The proposal is poor in {poor} of the groups, even with {2 * count} particles."
-    problems = graded(poor, 0, 0.01 * len(sizes), cause, _SIMPLIFY)
+    problems = graded(poor, 0, 0.01 * target.totals.groups, cause, _SIMPLIFY)
     cause = f"The log-likelihood's Monte Carlo error is {result.error:.2g}."
     return result, problems + graded(result.error, 5 * wanted, 50 * wanted, cause, _SIMPLIFY)
+
+
+def _compare(target: Marginal, position: Vector, *sets: Particles) -> tuple[Value, int]:
+    """Return the value that two sets of particles give, and the number of groups with too few."""
+
+    def of_shard(shard: Marginal) -> list[float]:
+        (first, sizes), (second, more) = (shard.by_group(position, each) for each in sets)
+        variance, sizes = np.sum(np.tanh((second - first) / 2) ** 2), np.nan_to_num(sizes + more)
+        value = np.sum(np.logaddexp(first, second) - math.log(2)) + variance / 2
+        return [value, variance, np.sum(sizes < _FEWEST_EFFECTIVE), sizes.min()]
+
+    def own() -> np.ndarray:
+        found, cluster = np.array([of_shard(each) for each in target.by_shard()]), target.cluster
+        least = found[:, 3].min() * (np.arange(cluster.processes) == cluster.process_id)
+        return np.r_[found[:, :3].sum(axis=0), least]
+
+    with np.errstate(invalid="ignore"):
+        value, variance, poor, *least = target.summed((2, position, sets), own)
+    value += np.asarray(target.programs.for_theta(position))[0, 0]
+    value = float(value) if np.isfinite(value) else -math.inf
+    return Value(value, math.sqrt(variance), float(min(least))), int(poor)

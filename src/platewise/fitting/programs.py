@@ -31,10 +31,11 @@ class Programs(NamedTuple):
     for_chunk: Callable[..., importance.Estimate]
 
 
-def compile_programs(
-    model: Densities, chunk: Chunk, guess: PyTree, estimate: Callable = importance.estimate
-) -> Programs:
-    """Compile both programs side by side. JAX remembers them for data of the same shapes."""
+def compile_programs(model: Densities, chunk: Chunk, guess: PyTree, estimate: Callable) -> Programs:
+    """Compile both programs side by side. JAX remembers them for data of the same shapes.
+
+    A chunk of another shape, or on another device, is compiled for when it is first seen.
+    """
     theta = np.zeros(model.local_density.theta_packing.size)
     start = model.local_start.astype(jax.tree.leaves(guess)[0].dtype)
     settings = importance.request(importance.Particles(1, 0), start, gradient=False)
@@ -43,8 +44,8 @@ def compile_programs(
     with ThreadPoolExecutor(1) as thread:
         pending = thread.submit(lowered.compile)
         small = compile_for_theta(model.global_density, model.global_start)
-        large = pending.result()
-    return Programs(small, functools.partial(large, local_density))
+        pending.result()
+    return Programs(small, functools.partial(jit(estimate), local_density))
 
 
 def compile_for_theta(density: GlobalDensity, start: np.ndarray) -> Callable[..., Array]:

@@ -8,11 +8,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from platewise.fitting.marginal import Marginal, Particles, Vector
 from platewise.fitting.peak import fresh
-from platewise.fitting.programs import compile_programs
 from platewise.fitting.verdict import Problem, graded
 from platewise.local import mixture
 from platewise.local.importance import BLOCK, Estimate
@@ -37,8 +37,24 @@ class _Modes(NamedTuple):
 def adapt(
     rng: np.random.Generator, target: Marginal, position: Vector
 ) -> tuple[Marginal, list[Problem]]:
-    """Return the target with the proposal that its groups need: itself, if Laplace's will do."""
-    looking, problems = target.during("Looking for other modes"), []
+    """Return the target with the proposal that its groups need: itself, if Laplace's will do.
+
+    Each process adapts to its own groups.
+    """
+    plain = target.on(target.parts)
+    own, lost = _adapt(rng.spawn(1)[0], plain, position)
+    changed, losses = zip(*target.cluster.gather((own is not plain, lost)), strict=True)
+    if any(changed):
+        target = dataclasses.replace(target, programs=own.programs, modes=own.modes, tail=own.tail)
+    cause = f"A group's posterior has more than {_MOST_MODES} separate peaks."
+    return target, graded(
+        max(losses), 0.02, 0.1, cause, "Give z a prior that rules some of them out."
+    )
+
+
+def _adapt(rng: np.random.Generator, target: Marginal, position: Vector) -> tuple[Marginal, float]:
+    """Also return the largest share of a group's mass that is in modes with no proposal."""
+    looking, lost = target.during("Looking for other modes"), 0.0
     found = _all_modes(rng, _sample(looking, _SAMPLED_CHUNKS), position)
     if np.isfinite(found.log_mass[1]).any():
         if len(target.parts) > _SAMPLED_CHUNKS:
@@ -46,18 +62,16 @@ def adapt(
         with np.errstate(invalid="ignore"):
             masses = np.nan_to_num(np.exp(found.log_mass - found.log_mass[0]))
         lost = float(np.max(masses[_MOST_MODES:].sum(axis=0) / np.maximum(masses.sum(axis=0), 1)))
-        cause = f"A group's posterior has more than {_MOST_MODES} separate peaks."
-        problems = graded(lost, 0.02, 0.1, cause, "Give z a prior that rules some of them out.")
         target = _split(target, found)
     if _has_heavy_tails(rng, _sample(target.during(looking.stage), 2), position):
         target = dataclasses.replace(target, tail=_TAIL)
-    return target, problems
+    return target, lost
 
 
 def _sample(target: Marginal, count: int) -> Marginal:
     """Take chunks from across the layout, which is sorted by the groups' size."""
     chosen = np.unique(np.linspace(0, len(target.parts) - 1, count).round().astype(int))
-    return target.on([target.parts[index] for index in chosen], 1.0)
+    return target.on([target.parts[index] for index in chosen])
 
 
 def _has_heavy_tails(rng: np.random.Generator, target: Marginal, position: Vector) -> bool:
@@ -65,7 +79,7 @@ def _has_heavy_tails(rng: np.random.Generator, target: Marginal, position: Vecto
     heavy = dataclasses.replace(target, tail=_TAIL)
 
     def values(target: Marginal, count: int) -> np.ndarray:
-        return target.sweep(position, fresh(rng, count), gradient=False).group_values
+        return target.by_group(position, fresh(rng, count))[0]
 
     # Few groups need repeats, as an error from the tails is rare and large.
     repeats = range(min(-(-256 // len(target.groups)), 8))
@@ -130,16 +144,14 @@ def _split(target: Marginal, found: _Modes) -> Marginal:
     log_mass = np.nan_to_num(log_mass, neginf=0)
     log_height = log_mass - log_mass[:, :1] - np.linalg.slogdet(root)[1]
     anchors = mixture.Anchors(centre, centre, np.linalg.inv(np.swapaxes(root, -1, -2)), log_height)
-    modes = _by_lane(target, anchors)
-    programs = compile_programs(target.model, target.parts[0].chunk, modes[0], mixture.estimate)
-    return dataclasses.replace(target, programs=programs, modes=modes)
+    return target.with_estimate(mixture.estimate, _by_lane(target, anchors))
 
 
 def _by_lane(target: Marginal, by_group: np.ndarray | mixture.Anchors) -> dict:
     """Spread values, in the order of `target.groups`, over each chunk's lanes."""
-    place = np.zeros(len(target.sizes), np.intp)
-    place[target.groups] = np.arange(len(target.groups))
-    return {
-        part.number: lanes_last(by_group, place[np.asarray(part.chunk.group)], target.dtype.type)
-        for part in target.parts
-    }
+    order, found = np.argsort(target.groups), {}
+    for part in target.parts:
+        places = order[np.searchsorted(target.groups, np.asarray(part.chunk.group), sorter=order)]
+        lanes = lanes_last(by_group, places, target.dtype.type)
+        found[part.number] = jax.device_put(lanes, part.device)
+    return found

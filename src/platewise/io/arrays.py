@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from platewise.errors import DataError, FileError, listed, nearest
+from platewise.io import spill
 from platewise.io.files import PathLike, existing
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ def _from_file(path: PathLike, key: str | None) -> np.ndarray:
     try:
         if _IDX_NAME.search(path.name):
             return _idx(path)
+        if path.suffix.lower() == ".npy" and spill.is_large(path.stat().st_size, None):
+            return np.lib.format.open_memmap(path, "r")
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):

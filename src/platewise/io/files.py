@@ -14,10 +14,12 @@ PathLike = str | os.PathLike[str]
 _unfinished: set[Path] = set()
 
 
-def existing(path: PathLike) -> Path:
+def existing(path: PathLike, *, or_folder: bool = False) -> Path:
     """Return the path of a file that can be read."""
     path = _expanded(path)
     try:
+        if or_folder and path.is_dir():
+            return path
         if path.exists() and not path.is_file():
             raise FileError(f"Cannot read {str(path)!r}: it is a folder or a pipe, not a file.")
         with path.open("rb"):
@@ -40,6 +42,8 @@ def check_output(path: PathLike, *inputs: PathLike) -> None:
     """Refuse an output that cannot be written, or that would replace an input."""
     target = real(path)
     for each in map(real, inputs):
+        if each in target.parents:
+            raise FileError(f"{str(path)!r} is inside an input. Choose another place for it.")
         if target == each or (all(map(os.path.exists, (target, each))) and target.samefile(each)):
             raise FileError(f"{str(path)!r} is an input. Choose another name for the output.")
     with _scratch(path) as scratch:

@@ -1,6 +1,7 @@
 """Match the labels of a new table to those of a fit, whatever the two tables' types."""
 
 import contextlib
+import dataclasses
 import datetime
 import decimal
 import re
@@ -10,25 +11,35 @@ import numpy as np
 from platewise.io.table import Labels
 
 
-def match(new: Labels, known: list[str], *, known_numeric: bool) -> np.ndarray:
-    """Return each row's index in `known`, or -1.
+@dataclasses.dataclass
+class Known:
+    """A fit's labels, which may be millions, and are indexed only once."""
 
-    Text matches text as it is written, so "007" is not "7". But a typed number has lost its
-    spelling, and matches the one label of the same value.
-    """
-    exact = {label: index for index, label in enumerate(known)}
-    found = [exact.get(label, -1) for label in new.levels]
-    if -1 in found:
-        by_value = new.numeric or known_numeric
-        loose: dict[object, int] = {}
-        for index, label in enumerate(known):
-            key = _meaning(label, by_value)
-            loose[key] = -1 if key in loose else index
+    labels: list[str]
+    numeric: bool
+    _indexes: dict[bool | None, dict[object, int]] = dataclasses.field(default_factory=dict)
+
+    def match(self, new: Labels) -> np.ndarray:
+        """Return each row's index among the labels, or -1.
+
+        Text matches text as it is written, so "007" is not "7". But a typed number has lost its
+        spelling, and matches the one label of the same value.
+        """
+        exact, by_value = self._index(None), new.numeric or self.numeric
         found = [
-            index if index >= 0 else loose.get(_meaning(label, by_value), -1)
-            for index, label in zip(found, new.levels, strict=True)
+            exact[x] if x in exact else self._index(by_value).get(_meaning(x, by_value), -1)
+            for x in new.levels
         ]
-    return np.array(found, np.intp)[new.codes]
+        return np.array(found, np.intp)[new.codes]
+
+    def _index(self, by_value: bool | None) -> dict[object, int]:
+        """Key the labels by their meaning or, given None, as they are."""
+        if by_value not in self._indexes:
+            found = self._indexes[by_value] = {}
+            for index, label in enumerate(self.labels):
+                key = label if by_value is None else _meaning(label, by_value)
+                found[key] = -1 if key in found else index
+        return self._indexes[by_value]
 
 
 def _meaning(label: str, by_value: bool) -> object:

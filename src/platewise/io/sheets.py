@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +42,7 @@ class Source(NamedTuple):
         stored_as_numbers: The columns of text that a workbook held as numbers, with no spelling.
         unnamed: The place of a file's column, other than the first, that has cells but no name.
         notes: What the reading assumed or left out.
+        row_numbers: If these are only some of a table's rows, their numbers there, from 0.
     """
 
     names: list[str]
@@ -52,6 +53,11 @@ class Source(NamedTuple):
     stored_as_numbers: frozenset[str] = frozenset()
     unnamed: int | None = None
     notes: tuple[str, ...] = ()
+    row_numbers: Any = None
+
+    def number(self, rows: Any) -> Any:
+        """Return the numbers, from 0, that some rows have in the whole table."""
+        return rows if self.row_numbers is None else self.row_numbers[rows]
 
 
 class Header(NamedTuple):

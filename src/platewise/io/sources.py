@@ -1,7 +1,8 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,9 +10,9 @@ import pyarrow as pa
 
 from platewise.errors import DataError, FileError
 from platewise.io.files import existing, replacing
+from platewise.io.parquet import ENDINGS, Parquet
 from platewise.io.sheets import Source, is_wanted
 
-_PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
@@ -21,6 +22,9 @@ def load(table: Any, formula: str | None) -> Source:
     The wanted columns are those whose names appear in the formula's text. With None, every column
     is wanted, and a file of numbers needs no header.
     """
+    if (dataset := Parquet.named_by(table)) is not None:
+        source = from_arrow(dataset.read(formula), dataset.names, formula)
+        return source._replace(num_rows=dataset.num_rows)
     if isinstance(table, str) or hasattr(table, "__fspath__"):
         return _from_file(existing(table), formula)
     if isinstance(table, Mapping) or (hasattr(table, "iloc") and hasattr(table, "columns")):
@@ -29,7 +33,7 @@ def load(table: Any, formula: str | None) -> Source:
         return source if source.names else source._replace(num_rows=len(table))
     if hasattr(table, "__arrow_c_stream__") and hasattr(table, "schema"):
         arrow = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
-        return _from_arrow(arrow, arrow.column_names, formula)
+        return from_arrow(arrow, arrow.column_names, formula)
     raise DataError(
         "The data must be a pandas, Polars or Arrow table, a dictionary of columns, or the "
         f"path of a CSV, Excel or Parquet file, not {type(table).__name__}."
@@ -37,8 +41,6 @@ def load(table: Any, formula: str | None) -> Source:
 
 
 def _from_file(path: Path, formula: str | None) -> Source:
-    if path.suffix.lower() in _PARQUET:
-        return _parquet(path, formula)
     if path.suffix.lower() in _WORKBOOKS:
         from platewise.io import workbooks
 
@@ -48,20 +50,7 @@ def _from_file(path: Path, formula: str | None) -> Source:
     return delimited.read(path, formula)
 
 
-def _parquet(path: Path, formula: str | None) -> Source:
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(path) as file:
-            names = file.schema_arrow.names
-            wanted = [name for name in names if is_wanted(name, formula)]
-            source = _from_arrow(file.read(wanted), names, formula)
-            return source._replace(num_rows=file.metadata.num_rows)
-    except (pa.ArrowException, OSError) as error:
-        raise FileError(f"Cannot read {str(path)!r} as Parquet: {error}") from error
-
-
-def _from_arrow(table: pa.Table, names: list[str], formula: str | None) -> Source:
+def from_arrow(table: pa.Table, names: list[str], formula: str | None) -> Source:
     described = (table.schema.pandas_metadata or {}).get("columns", [])
     declared = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
     columns = {
@@ -121,22 +110,30 @@ def _header_cell(name: str) -> str:
     return '"' + name.replace('"', '""') + '"' if re.search('[",;|]', name) else name
 
 
-def write_table(columns: Mapping[str, Any], destination: Path | BinaryIO) -> None:
-    """Write numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
+def write_table(batches: Iterable[Mapping[str, Any]], destination: Path | BinaryIO) -> None:
+    """Write batches of numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
     from pyarrow import csv, parquet
 
-    table = pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
+    tables = (
+        pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
+        for columns in batches
+    )
+    first = next(tables)
 
-    def write_csv(stream: BinaryIO) -> None:
-        stream.write((",".join(map(_header_cell, columns)) + "\n").encode())
-        csv.write_csv(table, stream, csv.WriteOptions(include_header=False))
+    def write(stream: BinaryIO, *, as_parquet: bool) -> None:
+        if as_parquet:
+            writer = parquet.ParquetWriter(stream, first.schema)
+        else:
+            stream.write((",".join(map(_header_cell, first.column_names)) + "\n").encode())
+            options = csv.WriteOptions(include_header=False)
+            writer = csv.CSVWriter(stream, first.schema, write_options=options)
+        with writer:
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
 
     if not isinstance(destination, Path):
-        write_csv(destination)
+        write(destination, as_parquet=False)
         destination.flush()
         return
     with replacing(destination) as scratch, scratch.open("wb") as stream:
-        if destination.suffix.lower() in _PARQUET:
-            parquet.write_table(table, stream)
-        else:
-            write_csv(stream)
+        write(stream, as_parquet=destination.suffix.lower() in ENDINGS)

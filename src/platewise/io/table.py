@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import re
 import unicodedata
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,10 @@ import pyarrow as pa
 from platewise.errors import DataError, nearest
 from platewise.io import numerals, sources
 from platewise.io.numerals import NUMBER, pc
+from platewise.io.pieces import Pieces
 from platewise.io.sheets import Source
+
+Outcome = TypeVar("Outcome")
 
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
@@ -44,13 +48,17 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Some rows of a source. Every value that it returns is for those rows only."""
+    """Some rows of a source. Every value that it returns is for those rows only.
+
+    If it stands for a table that is too large to hold, that is `whole`.
+    """
 
     source: Source
     rows: np.ndarray
     advice: str = "Correct it, or write C({name}) if the column is a factor."
     _cells: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
     _parsed: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
+    whole: "Pieces[Table] | None" = None
 
     @staticmethod
     def read(data: Any, formula: str) -> "Table":
@@ -78,6 +86,15 @@ class Table:
     def where(self, keep: np.ndarray) -> "Table":
         return dataclasses.replace(self, rows=self.rows[keep])
 
+    def over(self, function: Callable[["Table"], Outcome]) -> list[Outcome]:
+        """Apply a function to each batch of the whole table, to learn something of all its rows."""
+        return [function(self)] if self.whole is None else self.whole.over(function)
+
+    def keys(self, name: str) -> np.ndarray:
+        """Return values that are equal exactly where the `labels` are, and far sooner."""
+        column = self._column(name).take(self.rows)
+        return (column.dictionary_decode() if self.declares_order(name) else column).to_numpy(False)
+
     def detached(self) -> "Table":
         """Copy the cells, which may be the memory of an array that its owner goes on to change."""
         columns = {name: pa.concat_arrays([each]) for name, each in self.source.columns.items()}
@@ -90,8 +107,10 @@ class Table:
         whole[self.rows] = given
         self._column(name)
         source = self.source._replace(columns=self.source.columns | {name: pa.array(whole)})
-        kept = ({key: x for key, x in each.items() if key != name} for each in self._caches)
-        return Table(source, self.rows, self.advice, *kept)
+        cells, parsed = (
+            {key: x for key, x in each.items() if key != name} for each in self._caches
+        )
+        return Table(source, self.rows, self.advice, cells, parsed)
 
     @property
     def _caches(self) -> tuple[dict, dict]:
@@ -99,7 +118,7 @@ class Table:
 
     def place(self, position: int | np.integer) -> str:
         """Name a row as the user would count it, from 1 and without the header."""
-        return f"row {self.rows[position] + 1}"
+        return f"row {self.source.number(self.rows[position]) + 1}"
 
     def suggestion(self, name: str) -> str:
         """Say why a column may be absent."""
@@ -160,7 +179,7 @@ class Table:
         numbers = self._plain_numbers(name)
         is_written = _is_text(self._column(name)) and name not in self.source.stored_as_numbers
         if numbers is not None and self.source.continental and is_written:
-            _refuse_grouped(name, self._column(name), ".")
+            self._refuse_grouped(name, self._column(name), ".")
         numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
         if not np.isfinite(numbers).all():
             position = np.argmin(np.isfinite(numbers))
@@ -172,7 +191,7 @@ class Table:
         found, column = self._levels(name), self._column(name)
         is_written = self.source.untyped and _is_text(column)
         if is_written and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
-            cell = _first(name, column, pc.match_substring_regex(column, _ROUNDED_ID))
+            cell = self._first(name, column, pc.match_substring_regex(column, _ROUNDED_ID))
             raise DataError(
                 f"{cell}, a long id that a spreadsheet has rounded. Import the original ids into "
                 "it as text."
@@ -226,7 +245,7 @@ class Table:
                 column = pc.utf8_trim_whitespace(_composed(column))
                 blank = pc.equal(pc.binary_length(column), 0)
                 if self.source.untyped and pc.any(pc.starts_with(column, "#")).as_py():
-                    blank = pc.or_(blank, _not_available(name, column))
+                    blank = pc.or_(blank, self._not_available(name, column))
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
             self._cells[name] = column
         return self._cells[name]
@@ -255,46 +274,46 @@ class Table:
             text = numerals.ungrouped(text, continental=self.source.continental)
             stray = pc.invert(pc.match_substring_regex(text, NUMBER))
             if pc.any(stray).as_py():
-                cell = _first(name, column, stray)
+                cell = self._first(name, column, stray)
                 raise DataError(f"{cell}, which is not a plain number. {advice}")
         has_points, has_commas = (pc.any(pc.match_substring(text, x)).as_py() for x in ".,")
         # A cell with both marks has shown which of them is the decimal one.
         is_shown = text is not column and _any_match(column, r"[.,]\d{3}[.,]")
         if not is_shown or (has_points and has_commas):
-            _refuse_grouped(name, text, ",", always=has_points)
+            self._refuse_grouped(name, text, ",", always=has_points)
             if self.source.continental and has_points:
-                _refuse_grouped(name, text, ".")
+                self._refuse_grouped(name, text, ".")
         numbers = numerals.plain(pc.replace_substring(text, ",", "."))
         assert numbers is not None
         return numbers
 
+    def _refuse_grouped(
+        self, name: str, column: pa.Array, mark: str, *, always: bool = False
+    ) -> None:
+        """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
+        marked = pc.match_substring(column, mark)
+        grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+        if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
+            raise DataError(
+                f"{self._first(name, column, marked)}, where {mark!r} could mark decimals or "
+                "thousands. Save the table as CSV with commas, decimal points and no thousands "
+                "separator."
+            )
 
-def _refuse_grouped(name: str, column: pa.Array, mark: str, *, always: bool = False) -> None:
-    """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
-    marked = pc.match_substring(column, mark)
-    grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
-    if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
-        raise DataError(
-            f"{_first(name, column, marked)}, where {mark!r} could mark decimals or thousands. "
-            "Save the table as CSV with commas, decimal points and no thousands separator."
-        )
+    def _not_available(self, name: str, column: pa.Array) -> pa.Array:
+        """Flag a spreadsheet's own mark for a missing value, and refuse its other errors."""
+        gaps = pc.is_in(column, pa.array(_NOT_AVAILABLE, column.type))
+        errors = pc.and_not(pc.match_substring_regex(column, _ERROR), gaps)
+        if pc.any(errors).as_py():
+            raise DataError(
+                f"{self._first(name, column, errors)}, which is a spreadsheet's error. Correct the "
+                "cell, or empty it if the value is missing."
+            )
+        return gaps
 
-
-def _not_available(name: str, column: pa.Array) -> pa.Array:
-    """Flag a spreadsheet's own mark for a missing value, and refuse its other errors."""
-    gaps = pc.is_in(column, pa.array(_NOT_AVAILABLE, column.type))
-    errors = pc.and_not(pc.match_substring_regex(column, _ERROR), gaps)
-    if pc.any(errors).as_py():
-        raise DataError(
-            f"{_first(name, column, errors)}, which is a spreadsheet's error. Correct the cell, or "
-            "empty it if the value is missing."
-        )
-    return gaps
-
-
-def _first(name: str, column: pa.Array, flags: pa.Array) -> str:
-    row = pc.index(flags, True).as_py()
-    return f"Column {name!r} has {column[row].as_py()!r} in row {row + 1}"
+    def _first(self, name: str, column: pa.Array, flags: pa.Array) -> str:
+        row = pc.index(flags, True).as_py()
+        return f"Column {name!r} has {column[row].as_py()!r} in row {self.source.number(row) + 1}"
 
 
 def quoted(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.errors import DataError
-from platewise.mixed.design import Matrix
+from platewise.io.moments import Moments
 
 _COLLINEAR = 1e-6
 _ROUNDING = 1e-13
@@ -21,6 +21,7 @@ class Basis(NamedTuple):
         sd: Their standard deviations, dividing by n - 1.
         aliases: Each other column, as a combination of them.
         constant: The combination of them that is 1 in every row, if there is one.
+        orthonormal_mean: The means of Q.
     """
 
     kept: np.ndarray
@@ -29,24 +30,26 @@ class Basis(NamedTuple):
     sd: np.ndarray
     aliases: np.ndarray
     constant: np.ndarray | None
+    orthonormal_mean: np.ndarray
+
+    def orthonormal(self, values: np.ndarray) -> np.ndarray:
+        """Return Q for some rows of the design. Centring first keeps the digits."""
+        centred = (values if self.kept.all() else values[:, self.kept]) - self.mean
+        columns = centred @ np.linalg.inv(self.triangle)
+        columns += self.orthonormal_mean
+        return columns
 
 
-def orthonormalise(matrix: Matrix) -> tuple[Basis, np.ndarray]:
-    """Return the basis and Q.
+def of(names: list[str], moments: Moments) -> Basis:
+    """Find the basis from the design's moments.
 
-    One pass gives the centred cross-products. A small matrix with the same cross-products as
-    the design then stands in for it, and its last row carries the means without loss.
+    A small matrix with the same cross-products stands in for the design, and its last row carries
+    the means without loss.
     """
-    num_rows = len(matrix.values)
-    # The first row is a shift that is exact for a constant column, where the mean is not.
-    centred = matrix.values - matrix.values[0]
-    shift = np.ones(num_rows) @ centred / num_rows
-    centred -= shift
-    with np.errstate(over="ignore", invalid="ignore"):
-        mean, covariance = matrix.values[0] + shift, centred.T @ centred / num_rows
+    _, mean, covariance = moments
     spread = np.sqrt(np.diag(covariance))
     if not np.isfinite(spread).all():
-        name = matrix.names[np.argmin(np.isfinite(spread))]
+        name = names[np.argmin(np.isfinite(spread))]
         raise DataError(f"The values of {name!r} are too large to compute with. Rescale them.")
     unit = np.where(spread > 0, spread, 1)
     values, vectors = np.linalg.eigh(covariance / np.outer(unit, unit))
@@ -61,19 +64,15 @@ def orthonormalise(matrix: Matrix) -> tuple[Basis, np.ndarray]:
     triangle = np.triu(directions.T @ small[:, kept])
     inverse, one = np.linalg.inv(triangle), np.eye(len(small))[-1]
     has_constant = np.linalg.norm(_residual(directions, one)) < _ROUNDING**0.75
-    basis = Basis(
+    return Basis(
         kept,
         triangle,
         mean[kept],
-        spread[kept] * np.sqrt(num_rows / max(num_rows - 1, 1)),
+        moments.sd[kept],
         inverse @ directions.T @ small[:, ~kept],
         inverse @ directions[-1] if has_constant else None,
+        directions[-1],
     )
-    padded = np.zeros((len(kept), len(inverse)))
-    padded[kept] = inverse
-    orthonormal = centred @ padded
-    orthonormal += directions[-1]
-    return basis, orthonormal
 
 
 def _residual(directions: np.ndarray, column: np.ndarray) -> np.ndarray:

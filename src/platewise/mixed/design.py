@@ -1,6 +1,11 @@
 """From a formula and a table to design matrices, for training rows and for new ones."""
 
+import ast
 import dataclasses
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import formulaic
@@ -9,7 +14,8 @@ import pandas as pd
 from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
-from platewise.io import labels
+from platewise.io.labels import Known
+from platewise.io.pieces import Pieces
 from platewise.io.table import Table
 from platewise.mixed import expressions, limits, sizes, variables
 from platewise.mixed.expansion import Terms
@@ -30,6 +36,14 @@ class Regression(NamedTuple):
     columns: Matrix
     offset: np.ndarray | None
 
+    @property
+    def values(self) -> np.ndarray:
+        return self.columns.values
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.broadcast_to(0.0 if self.offset is None else self.offset, len(self.values))
+
 
 class Matrices(NamedTuple):
     """The design of some rows.
@@ -44,6 +58,35 @@ class Matrices(NamedTuple):
     mean: Regression
     blocks: list[list[Matrix]]
     sides: dict[str, Regression]
+
+    @property
+    def every(self) -> list[Matrix]:
+        """The columns of eta, of each block, and of each side."""
+        sides = (side.columns for side in self.sides.values())
+        return [self.mean.columns, *itertools.chain(*self.blocks), *sides]
+
+    def with_every(self, every: list[Matrix]) -> "Matrices":
+        new = iter(every)
+        mean = self.mean._replace(columns=next(new))
+        blocks = [[next(new) for _ in factor] for factor in self.blocks]
+        sides = {role: side._replace(columns=next(new)) for role, side in self.sides.items()}
+        return Matrices(mean, blocks, sides)
+
+
+class Training(NamedTuple):
+    """The rows that a fit uses.
+
+    Attributes:
+        batches: Those rows.
+        num_rows: Their number.
+        left_out: The numbers of the others.
+        gaps: How many of those lack each column.
+    """
+
+    batches: Pieces[Table]
+    num_rows: int
+    left_out: np.ndarray
+    gaps: dict[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +111,31 @@ class Grouping:
 
     def find(self, table: Table) -> np.ndarray:
         """Return each row's group, or -1 if it is not known."""
+        known, groups = self._indexes
         found = [
-            labels.match(table.labels(name), levels, known_numeric=numeric)
-            for name, levels, numeric in zip(self.columns, self.levels, self.numeric, strict=True)
+            each.match(table.labels(name)) for each, name in zip(known, self.columns, strict=True)
         ]
-        known = pd.MultiIndex.from_arrays(list(self.codes.T))
-        return known.get_indexer(pd.MultiIndex.from_arrays(found))
+        return groups.get_indexer(pd.MultiIndex.from_arrays(found))
+
+    @functools.cached_property
+    def _indexes(self) -> tuple[list[Known], pd.MultiIndex]:
+        known = list(map(Known, self.levels, self.numeric))
+        return known, pd.MultiIndex.from_arrays(list(self.codes.T))
+
+    @staticmethod
+    def joined(columns: tuple[str, ...], pieces: list[Sequence[Any]]) -> "Grouping":
+        """Put the levels, `numeric` and codes of some pieces' groups one after another."""
+        levels, codes = [], []
+        for j in range(len(columns)):
+            starts = itertools.accumulate((len(piece[0][j]) for piece in pieces), initial=0)
+            own = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
+            every = list(itertools.chain.from_iterable(piece[0][j] for piece in pieces))
+            if len(columns) > 1 < len(pieces):
+                distinct, places = np.unique(np.array(every, object), return_inverse=True)
+                every, own = distinct.tolist(), places[own]
+            levels.append(every)
+            codes.append(own)
+        return Grouping(columns, levels, pieces[0][1], np.column_stack(codes))
 
 
 def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndarray]:
@@ -88,18 +150,6 @@ def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndar
     return Grouping(columns, levels, numeric, codes), group
 
 
-def learn_groupings(formula: Formula, table: Table) -> tuple[list[Grouping], list[np.ndarray]]:
-    """Return each grouping factor, and each row's group in it."""
-    found = [groups_in(columns, table) for columns in formula.groupings]
-    for grouping, _ in found:
-        if len(grouping) < 2:
-            raise DataError(
-                f"The grouping factor {grouping.name!r} has only one level, so variation "
-                "between groups cannot be estimated."
-            )
-    return [grouping for grouping, _ in found], [group for _, group in found]
-
-
 def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
     """Keep the rows that have every column, and count the gaps in each."""
     missing = {name: table.missing(name) for name in columns}
@@ -109,26 +159,45 @@ def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, in
     }
 
 
-def training_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
-    """Apply one row mask for the whole formula, and refuse a table that leaves nothing."""
+def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
+    """Apply one row mask for the whole formula, and count the gaps in each column."""
     complete, gaps = complete_rows(table, formula.columns)
-    if not len(table):
-        raise DataError("The table has no rows.")
-    if empty := [name for name, count in gaps.items() if count == len(table)]:
-        raise DataError(f"Column {listed(empty)} is empty.")
-    if not len(complete):
-        raise DataError(f"Every row has a missing value in one of {listed(gaps)}.")
     for name in formula.weights:
         weights = complete.numbers(name)
-        if weights.min() < 0 or not weights.any():
+        if weights.min(initial=0) < 0:
             least = f"{weights.min():g} in {complete.place(weights.argmin())}"
-            raise DataError(f"Weights cannot be negative or all zero, but {name!r} is {least}.")
+            raise DataError(f"Weights cannot be negative, but {name!r} is {least}.")
         complete = complete.where(weights > 0)
     return complete, gaps
 
 
+def training_rows(formula: Formula, batches: Pieces[Table]) -> Training:
+    """Keep the usable rows, and refuse a table that leaves none."""
+
+    def survey(table: Table) -> tuple[Table, np.ndarray, dict[str, int]]:
+        usable, gaps = usable_rows(formula, table)
+        is_left_out = np.ones(len(table), bool)
+        is_left_out[usable.rows] = False
+        return usable, table.source.number(np.flatnonzero(is_left_out)), gaps
+
+    surveyed = batches.map(survey)
+    counts, left_out, gaps = zip(*surveyed.over(lambda x: (len(x[0]), *x[1:])), strict=True)
+    left_out, gaps = np.concatenate(left_out), dict(sum(map(Counter, gaps), Counter()))
+    if not sum(counts):
+        if not len(left_out):
+            raise DataError("The table has no rows.")
+        if empty := [name for name, count in gaps.items() if count == len(left_out)]:
+            raise DataError(f"Column {listed(empty)} is empty.")
+        causes = [f"a missing value in one of {listed(gaps)}"] * bool(gaps)
+        causes += [f"a weight of zero in {name!r}" for name in formula.weights]
+        raise DataError(f"Every row has {', or '.join(causes)}.")
+    usable = surveyed.map(lambda each: each[0])
+    usable = dataclasses.replace(usable, each=lambda each=usable.each: filter(len, each()))
+    return Training(usable, sum(counts), left_out, gaps)
+
+
 def learn_state(formula: Formula, table: Table) -> State:
-    """Decide which variables are factors. The first call of `matrices` learns the rest."""
+    """Decide which variables are factors, and learn their levels and what each call needs."""
     state: State = {}
     contrasts = 0
     for variable in formula.variables:
@@ -144,6 +213,12 @@ def learn_state(formula: Formula, table: Table) -> State:
             contrasts += len(levels) - 1
             if contrasts > limits.MOST_COLUMNS + limits.MOST_EFFECTS_IN_ALL:
                 raise sizes.too_many_columns(((variable,),), state)
+    sizes.require_room(formula, state, 1)
+    offsets = (each for side in (formula.mean, *formula.sides.values()) for each in side.offsets)
+    with np.errstate(all="ignore"):
+        for each in (*formula.variables, *offsets):
+            if not isinstance(each.node, ast.Name):
+                _values(each, table, state)
     return state
 
 

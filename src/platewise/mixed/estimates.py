@@ -11,7 +11,7 @@ from platewise.errors import listed
 from platewise.fitting.result import Result
 from platewise.fitting.verdict import Problem
 from platewise.mixed.families.links import LINKS
-from platewise.mixed.model import MixedModel
+from platewise.mixed.model import MixedModel, Rows
 from platewise.mixed.parameters import Natural, Parameters, pairs
 from platewise.report.summary import Parameter
 
@@ -162,13 +162,14 @@ def _boundary(parameters: Parameters, result: Result, effects: list[str]) -> lis
 
 def _separation(model: MixedModel, result: Result, fixed: list[str]) -> list[Problem]:
     """Name the coefficients that run to infinity because they predict some rows perfectly."""
-    x, root = model.rows["fixed"], result.shape.root[: len(fixed)]
-    if (
-        np.linalg.norm(root) * max(x.max(initial=0), -x.min(initial=0)) * math.sqrt(len(fixed))
-        < _UNBOUNDED
-    ):
-        return []
-    if np.linalg.norm(x @ root, axis=1).max() < _UNBOUNDED:
+    root = result.shape.root[: len(fixed)]
+
+    def is_unbounded(rows: Rows) -> bool:
+        x = rows.columns["fixed"]
+        most = np.linalg.norm(root) * max(x.max(initial=0), -x.min(initial=0)) * len(fixed) ** 0.5
+        return bool(most >= _UNBOUNDED and np.linalg.norm(x @ root, axis=1).max() >= _UNBOUNDED)
+
+    if not any(model.rows.over(is_unbounded)):
         return []
     reach = np.linalg.norm(model.parameters.to_coefficients @ root, axis=1)
     reach *= np.hypot(model.fixed.sd, model.fixed.mean)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from platewise.errors import DataError, FormulaError, excerpt, nearest
+from platewise.io.moments import Moments
 from platewise.io.table import Table
 from platewise.mixed import limits
 
@@ -222,9 +223,12 @@ def _evaluate(node: ast.expr, table: Table, state: State) -> Any:
             return _OPERATORS[type(op)](_evaluate(operand, table, state))
         case ast.Compare(ast.Name(name), [op], [ast.Constant(str(label))]):
             codes, levels, _ = table.labels(name)
-            if f"{name} has {label}" not in state and label not in levels:
-                raise DataError(f"Column {name!r} never is {label!r}. {nearest(label, levels)}")
-            state.setdefault(f"{name} has {label}", {})
+            if f"{name} has {label}" not in state:
+                every = set().union(*table.over(lambda batch: batch.labels(name).levels))
+                if label not in every:
+                    hint = nearest(label, sorted(every))
+                    raise DataError(f"Column {name!r} never is {label!r}. {hint}")
+                state[f"{name} has {label}"] = {}
             return _OPERATORS[type(op)](np.array(levels, object), label).astype(float)[codes]
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             sides = _evaluate(left, table, state), _evaluate(right, table, state)
@@ -235,9 +239,11 @@ def _evaluate(node: ast.expr, table: Table, state: State) -> Any:
     name, values = _dotted(node.func), _evaluate(node.args[0], table, state)
     if name in _ELEMENTWISE:
         return _ELEMENTWISE[name](values)
-    if not np.isfinite(values).all():
-        return values
     if (key := ast.unparse(node)) not in state:
-        scale = float(np.std(values, ddof=1)) if name == "scale" and np.ptp(values) > 0 else 1.0
-        state[key] = {"center": float(np.mean(values)), "scale": scale}
+        inner = Expression(ast.unparse(node.args[0]), node.args[0], ())
+        moments = Moments.joined(
+            table.over(lambda x: Moments.of(numbers(inner, x, state)[:, None]))
+        )
+        scale = float(moments.sd[0]) if name == "scale" else 1.0
+        state[key] = {"center": float(moments.mean[0]), "scale": scale or 1.0}
     return (values - state[key]["center"]) / state[key]["scale"]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.mixed import distributions, priors
-from platewise.mixed.basis import Basis, orthonormalise
-from platewise.mixed.design import Regression
+from platewise.mixed.basis import Basis
+from platewise.mixed.blocks import Block
 from platewise.mixed.distributions import HalfStudent
 from platewise.mixed.families import Extra
 from platewise.mixed.priors import Term
+from platewise.mixed.standard import Standard
 
 
 class Part(NamedTuple):
@@ -18,7 +19,8 @@ class Part(NamedTuple):
 
     Attributes:
         basis: That of its formula's columns, if it has a formula.
-        side: Then also those columns, orthonormal, and their offset.
+        mean_offset: Then also the mean of its offset.
+        log_unit: And the log of what the response, and so this extra, has been divided by.
     """
 
     extra: Extra
@@ -28,23 +30,31 @@ class Part(NamedTuple):
     start: np.ndarray
     left_out: list[str]
     basis: Basis | None = None
-    side: Any = None
     mean_offset: float = 0.0
+    log_unit: float = 0.0
 
     @staticmethod
-    def of(extra: Extra, design: Regression | None, y: np.ndarray, unit: float) -> "Part":
-        """`unit` is what the response, and so this extra, has been divided by."""
-        start, log_unit = np.array([extra.start(y)], float), math.log(unit)
-        if design is None:
+    def of(extra: Extra, standard: Standard, y: np.ndarray, unit: float) -> "Part":
+        """`y` is some of the response, in units of `unit`."""
+        role, log_unit = str(extra.role), math.log(unit)
+        start = np.array([standard.blocks.cluster.agreed(float(extra.start(y)))])
+        if (basis := standard.sides.get(role)) is None:
             return Part(extra, [extra.name], np.array([log_unit]), np.eye(1), start, [])
-        basis, x = orthonormalise(design.columns)
-        offset = np.zeros(len(x)) if design.offset is None else design.offset
-        names = np.array([f"{extra.name}_{name}" for name in design.columns.names], object)
-        start, matrix = (start + log_unit - offset) @ x / len(x), np.linalg.inv(basis.triangle)
-        kept, left_out, side = list(names[basis.kept]), list(names[~basis.kept]), offset - log_unit
-        return Part(
-            extra, kept, 0 * start, matrix, start, left_out, basis, (x, side), offset.mean()
-        )
+
+        def sums(block: Block) -> np.ndarray:
+            side = block.design.sides[role]
+            return np.r_[side.offsets.sum(), (start + log_unit - side.offsets) @ side.values]
+
+        columns, means = standard.blocks.first.design.sides[role].columns, standard.mean(sums)
+        names = np.array([f"{extra.name}_{name}" for name in columns.names], object)
+        kept, left_out = list(names[basis.kept]), list(names[~basis.kept])
+        matrix, start = np.linalg.inv(basis.triangle), means[1:]
+        return Part(extra, kept, 0 * start, matrix, start, left_out, basis, means[0], log_unit)
+
+    def side(self, block: Block) -> Any:
+        """Return the orthonormal columns of its formula, and their offset, if it has one."""
+        side = block.design.sides.get(str(self.extra.role))
+        return side and (side.values, side.offsets - self.log_unit)
 
     @property
     def links(self) -> list[str]:

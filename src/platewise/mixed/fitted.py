@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import DataError
+from platewise.io import batches
+from platewise.io.pieces import Pieces
 from platewise.io.table import Table
 from platewise.mixed import design
 from platewise.mixed.families import Response
@@ -26,13 +28,18 @@ class Signature(NamedTuple):
     design: list[float]
 
     @staticmethod
-    def of(
-        response: Response, x: np.ndarray, kept: np.ndarray, groups: list[np.ndarray]
-    ) -> "Signature":
-        probe, (values, *others) = np.arange(len(x)) * 0.618034 % 1, response
-        sums = [probe @ values, *(probe.sum() if each is None else probe @ each for each in others)]
-        design = [*(probe @ x)[kept], *(probe @ each for each in groups)]
-        return Signature(list(map(float, [response.mean, len(x), *sums])), list(map(float, design)))
+    def sums(
+        response: Response, x: np.ndarray, kept: Any, groups: list[np.ndarray], places: np.ndarray
+    ) -> np.ndarray:
+        """Return what some rows add, given their places among them all."""
+        probe, (values, *others) = places * 0.618034 % 1, response
+        sums = [response.total(values), response.total(response.trials), len(x), probe @ values]
+        sums += [probe.sum() if each is None else probe @ each for each in others]
+        return np.array([*sums, *(probe @ x)[kept], *(probe @ each for each in groups)])
+
+    @staticmethod
+    def of(sums: np.ndarray) -> "Signature":
+        return Signature([float(sums[0] / sums[1]), *sums[2:6].tolist()], sums[6:].tolist())
 
     def has_response_of(self, other: "Signature") -> bool:
         return are_close(self.response, other.response)
@@ -73,16 +80,21 @@ class Fitted(NamedTuple):
             raise DataError("This needs the data. A saved fit holds no rows, nor does a large one.")
         return self.table
 
+    def batches(self, data: Any) -> Pieces[Table]:
+        """Do the same, a batch at a time if it is a large Parquet file."""
+        text = " ".join(self.predictor.formula.texts.values())
+        return Pieces.of(self.read(None)) if data is None else batches.read(data, text)
+
     def training_rows(self, data: Any) -> Rows:
         """Prepare the training rows, and refuse any others."""
         predictor = self.predictor
-        new = predictor.rows(design.training_rows(predictor.formula, self.read(data))[0], "known")
+        training = design.training_rows(predictor.formula, Pieces.of(self.read(data)))
+        new = predictor.rows(training.batches.first, "known")
         assert new is not None
         assert new.columns[0] is not None
         x, own = new.columns[0][:, :-1], self.signature
-        found = Signature.of(
-            predictor.response(new.table), x, np.ones(x.shape[1], bool), new.groups
-        )
+        response, places = predictor.response(new.table), np.arange(len(x))
+        found = Signature.of(Signature.sums(response, x, slice(None), new.groups, places))
         same = len(x) == self.summary.rows and all(each.min() >= 0 for each in new.groups)
         if not (same and (own is None or all(map(are_close, own, found)))):
             raise DataError(

@@ -1,5 +1,6 @@
 """Fit a formula to a table."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -11,9 +12,26 @@ from platewise.errors import FormulaError, ModelError, require_whole_number
 from platewise.fitting import engine
 from platewise.fitting.correction import NUM_DRAWS
 from platewise.fitting.result import Result
+from platewise.fitting.settings import one_blas_thread
+from platewise.io.batches import sample_of
+from platewise.io.pieces import Pieces
+from platewise.io.resources import Resources
 from platewise.io.table import Table
-from platewise.mixed import design, estimates, families, model, notes, priors, recovery, response
-from platewise.mixed.families import Family, Response, outcomes
+from platewise.mixed import (
+    blocks,
+    checkpoint,
+    design,
+    estimates,
+    families,
+    model,
+    notes,
+    priors,
+    recovery,
+    response,
+)
+from platewise.mixed.design import Grouping
+from platewise.mixed.expressions import State
+from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
 from platewise.mixed.fitted import Fitted, Signature
 from platewise.mixed.formula import Formula
@@ -36,33 +54,47 @@ class Options(NamedTuple):
     prior_only: bool = False
 
 
+class _Prepared(NamedTuple):
+    """A model and its data, with what was learned of the table on the way."""
+
+    model: MixedModel
+    state: State
+    groupings: list[Grouping]
+    signature: Signature
+    remarks: list[str]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {grouping.name: len(grouping) for grouping in self.groupings}
+
+
 def fit(
-    formula: Formula, table: Table, options: Options, *, ml: bool, seed: int, **how: Any
+    formula: Formula,
+    batches: Pieces[Table],
+    options: Options,
+    resources: Resources,
+    *,
+    ml: bool,
+    seed: int,
+    **how: Any,
 ) -> MixedFit:
     """Check everything, fit, and put the answer in the user's terms."""
     require_whole_number("seed", seed, least=0)
     family, ml = _family(formula, options, ml or options.reml, how), ml or options.reml
-    complete, dropped = design.training_rows(formula, table)
-    outcome, remarks = response.read(formula, complete, family, of_response := {})
-    response.require_variation(formula.response, outcome)
-    if family.support == "ordered":
-        family = outcomes.ordinal(family.link, tuple(of_response[formula.response.text]["levels"]))
-    groupings, groups = design.learn_groupings(formula, complete)
-    counts = {grouping.name: len(grouping) for grouping in groupings}
-    state = design.learn_state(formula, complete) | {OF_RESPONSE: of_response}
-    matrices = design.matrices(formula, complete, state)
     given = None if ml else {} if options.priors is None else options.priors
-    mixed = model.build(matrices, outcome, family, list(counts), given)
-    signature = Signature.of(outcome, matrices.mean.columns.values, mixed.fixed.kept, groups)
-    remarks += notes.omissions(formula, len(table) - len(complete), dropped, mixed.names.left_out)
-    remarks += table.source.notes
-    remarks += notes.lookalike_levels(state)
-    remarks += notes.one_sided_levels(formula, complete, state, outcome, family)
-    if not ml:
-        remarks += notes.influential_priors(counts, len(complete), mixed.far_from_zero, family)
-    kept = table.detached() if len(table) <= _MOST_KEPT_ROWS else None
-    table.release()
-    del matrices
+    resources.cluster.require_same([formula.texts, ml, options.prior_only])
+    training = design.training_rows(formula, batches)
+    with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
+        prepared = _prepare(formula, family, given, training, resources)
+    (mixed, state, groupings, signature, remarks), counts = prepared, prepared.counts
+    family, kept = mixed.family, None
+    described = {term.label: str(term.distribution) for term in mixed.terms}
+    resources.cluster.require_same([described, family.name, family.link, seed])
+    if batches.is_resident:
+        kept = batches.first.detached() if len(batches.first) <= _MOST_KEPT_ROWS else None
+        batches.first.release()
+    if resources.checkpoint is not None:
+        how["journal"] = checkpoint.journal(resources.checkpoint, mixed, seed)
 
     result = None
     if options.prior_only:
@@ -72,7 +104,7 @@ def fit(
         found = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
         found |= {"inference": "prior", "diagnostics": {}, "problems": []}
     else:
-        result = _run(mixed, outcome, groups, options.reml, seed, how)
+        result = _run(mixed, options.reml, seed, how)
         vectors, found = result.draws, result.outcome()
     with np.errstate(over="ignore", invalid="ignore"):
         natural = mixed.parameters.natural(vectors)
@@ -82,22 +114,59 @@ def fit(
     link = {} if options.link is None else {"link": family.link}
     summary = Summary(
         model={"formula": formula.texts["formula"], "family": family.name} | link | formula.texts,
-        rows=len(complete),
+        rows=training.num_rows,
         groups=counts,
         parameters=dict(zip(estimates.names(mixed), values, strict=True)),
-        dropped=dropped,
+        dropped=training.gaps,
         notes=remarks,
-        priors={term.label: str(term.distribution) for term in mixed.terms},
+        priors=described,
         **found,
     )
     # The rows are no longer needed, and a large table's would double what the fit holds.
-    mixed = mixed._replace(rows={}, parts=[part._replace(side=None) for part in mixed.parts])
+    mixed = mixed._replace(rows=Pieces(lambda: iter(())))
     count, effects = recovery.plan(mixed, result, vectors, list(counts.values()), seed)
     names, linears = list(mixed.names.effects.values()), _linears(mixed, natural)
     rest = natural.loadings, np.linalg.inv(mixed.parameters.group_triangle), count
     predictor = Predictor(formula, family, state, groupings, names, linears, *rest)
     profile = maximum and functools.partial(estimates.profile, mixed, maximum)
     return MixedFit(Fitted(summary, draws, predictor, effects, signature, kept, profile))
+
+
+def takes_pieces(formula: Formula, options: Options, how: dict[str, Any]) -> bool:
+    """Tell whether the fit is by sweeps alone, and so never needs all the rows at once."""
+    return not (_is_tuned(how) or len(formula.groupings) > 1 or options.reml)
+
+
+def _is_tuned(how: dict[str, Any]) -> bool:
+    return how["method"] is not None or how["batch_size"] is not None or how["budget"].is_given
+
+
+def _prepare(
+    formula: Formula,
+    family: Family,
+    given_priors: Mapping[str, Any] | None,
+    training: design.Training,
+    resources: Resources,
+) -> _Prepared:
+    """Every process learns the same from the whole table, and then keeps its own groups."""
+    table, num_rows = sample_of(training.batches), training.num_rows
+    remarks = response.read(formula, table, family, of_response := {})[1]
+    if family.support == "ordered":
+        family = outcomes.ordinal(family.link, tuple(of_response[formula.response.text]["levels"]))
+    state = design.learn_state(formula, table) | {OF_RESPONSE: of_response}
+    count = blocks.count_for(formula, state, num_rows, resources.memory)
+    count = 1 if training.batches.is_resident and resources.memory is None else count
+    resources.cluster.require_same([state, num_rows, count])
+    grouped = blocks.build(formula, family, state, training, count, resources.cluster)
+    counts = {grouping.name: len(grouping) for grouping in grouped.groupings}
+    mixed = model.build(grouped.blocks, family, list(counts), given_priors)
+    remarks += notes.omissions(formula, len(training.left_out), training.gaps, mixed.names.left_out)
+    remarks += table.source.notes
+    remarks += notes.lookalike_levels(state)
+    remarks += notes.one_sided_levels(formula, table, state, family)
+    if given_priors is not None:
+        remarks += notes.influential_priors(counts, num_rows, mixed.far_from_zero, family)
+    return _Prepared(mixed, state, grouped.groupings, grouped.signature(mixed.fixed.kept), remarks)
 
 
 def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -> Family:
@@ -114,28 +183,20 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
         raise ModelError("A maximum has no priors. Leave out ml and reml to use them.")
     if options.reml and not (family.is_gaussian and formula.groupings):
         raise ModelError("reml needs a group term, and the gaussian or the lognormal family.")
-    is_tuned = how["method"] is not None or how["batch_size"] is not None or how["budget"].is_given
-    if is_tuned and (len(formula.groupings) > 1 or options.reml or options.prior_only):
+    if _is_tuned(how) and (len(formula.groupings) > 1 or options.reml or options.prior_only):
         raise ModelError(
             "A method and its options need at most one grouping factor, and no reml or prior_only."
         )
     return family
 
 
-def _run(
-    mixed: MixedModel,
-    outcome: Response,
-    groups: list[np.ndarray],
-    reml: bool,
-    seed: int,
-    how: dict[str, Any],
-) -> Result:
-    ml, single = mixed.parameters.ml, mixed.suits_single_precision(outcome, groups)
-    if len(groups) > 1 or reml:
+def _run(mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]) -> Result:
+    ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
+    if factors > 1 or reml:
         from platewise.fitting.crossed import driver
 
         result = driver.fit(
-            *mixed.crossed(groups, single=single),
+            *mixed.crossed(),
             restricted=reml,
             seed=seed,
             progress=how["progress"],
@@ -143,12 +204,12 @@ def _run(
     else:
         how |= {
             "other_starts": mixed.starts[1:],
-            "log_concave": mixed.family.log_concave or not groups,
+            "log_concave": mixed.family.log_concave or not factors,
         }
         run = functools.partial(engine.run, mixed.hierarchy(), ml=ml, seed=seed, **how)
-        result = run(mixed.data(groups, np.float32 if single else np.float64))
+        result = run(mixed.data(np.float32 if single else np.float64))
         if single and not result.settled:
-            result = run(mixed.data(groups, np.float64))
+            result = run(mixed.data(np.float64))
     result = result._replace(value=result.value + mixed.constant)
     if reml:
         # The flat prior is on the coefficients of the user's own columns.

@@ -9,12 +9,18 @@ import numpy as np
 from jax.tree_util import Partial
 
 from platewise.errors import DataError, ModelError, listed
+from platewise.fitting.shards import Shards
+from platewise.io.moments import Moments
+from platewise.io.pieces import Pieces
+from platewise.io.spill import Spill
 from platewise.mixed import likelihood, priors, starts
-from platewise.mixed.basis import Basis, orthonormalise
-from platewise.mixed.design import Matrices, Matrix
+from platewise.mixed.basis import Basis
+from platewise.mixed.blocks import Block
+from platewise.mixed.design import Matrices
 from platewise.mixed.extras import Part
-from platewise.mixed.families import Family, Response
+from platewise.mixed.families import Family
 from platewise.mixed.parameters import Parameters, block_diagonal, pairs
+from platewise.mixed.standard import Standard
 from platewise.model.crossed import Crossed, Factor, Globals
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import GlobalDensity, Hierarchy
@@ -32,6 +38,19 @@ class Names(NamedTuple):
     effects: dict[str, list[str]]
 
 
+class Rows(NamedTuple):
+    """A block as the likelihood reads it, with each factor's groups."""
+
+    columns: dict[str, Any]
+    groups: list[np.ndarray]
+
+    @property
+    def units(self) -> np.ndarray:
+        """Number the groups of the one factor. With none, some rows at a time stand in for one."""
+        rows = np.arange(len(self.columns["fixed"]))
+        return self.groups[0] if self.groups else rows // _ROWS_IN_A_STAND_IN
+
+
 class MixedModel(NamedTuple):
     """Everything that an engine needs, and what turns its answer back into the user's terms.
 
@@ -40,33 +59,23 @@ class MixedModel(NamedTuple):
         terms: The priors, or nothing for a maximum.
         parts: The family's extras.
         constant: The terms of the log-likelihood that the engines leave out.
+        is_single: Whether float32's rounding, which grows with the counts, will be negligible.
         far_from_zero: The group slopes whose columns lie many sd from zero.
         starts: Where to search from. Such a slope can give two peaks: one where it hardly varies,
             and one where it does and the intercepts at zero are far apart.
     """
 
     family: Family
-    rows: dict[str, Any]
+    rows: Pieces[Rows]
     parameters: Parameters
     names: Names
     terms: list[priors.Term]
     fixed: Basis
     parts: list[Part]
     constant: float
+    is_single: bool
     far_from_zero: list[str]
     starts: list[np.ndarray]
-
-    def suits_single_precision(self, response: Response, groups: list[np.ndarray]) -> bool:
-        """Tell whether float32's rounding, which grows with the counts, will be negligible."""
-        plain = (
-            self.family.name in ("bernoulli", "binomial", "poisson") and response.weights is None
-        )
-        if not (plain and groups and self.family.link in ("logit", "log")) or self.far_from_zero:
-            return False
-        counts = response.values if response.trials is None else response.trials / 4
-        totals = np.bincount(groups[0], counts)
-        # The first keeps the log-likelihood accurate, and the second differences of the gradient.
-        return bool(totals.sum() < 3e5 + 8 * len(counts) and np.mean(totals**2) < 1e8)
 
     def log_prior(self) -> Partial | None:
         if self.parameters.ml:
@@ -85,66 +94,96 @@ class MixedModel(NamedTuple):
             row_likelihood=likelihood.of_grouped_row(self.family),
         )
 
-    def data(self, groups: list[np.ndarray], dtype: type) -> Groups:
-        group = groups[0] if groups else np.arange(len(self.rows["fixed"])) // _ROWS_IN_A_STAND_IN
-        return Groups(jax.tree.map(lambda x: x.astype(dtype, copy=False), self.rows), group)
+    def data(self, dtype: type) -> Groups | Shards:
+        def groups(rows: Rows) -> Groups:
+            cast = jax.tree.map(lambda x: x.astype(dtype, copy=False), rows.columns)
+            return Groups(cast, rows.units)
 
-    def crossed(self, groups: list[np.ndarray], *, single: bool) -> tuple[Crossed, Globals]:
-        """Return a model of any number of grouping factors."""
-        widths = np.cumsum([len(each) for each in self.names.effects.values()])
-        columns = np.split(np.hstack(self.rows["group"]).T.copy(), widths[:-1])
+        if self.rows.is_whole:
+            return groups(self.rows.first)
+        cluster, keep = self.rows.cluster, None if self.rows.is_resident else Spill().keep
+        counts = cluster.gather(sum(self.rows.map(lambda x: int(x.units.max()) + 1).each()))
+        first = sum(counts[: cluster.process_id])
+        return Shards(self.rows.map(groups).each(), first, sum(counts), cluster, keep)
+
+    def crossed(self) -> tuple[Crossed, Globals]:
+        """Return a model of any number of grouping factors. The rows must be in one piece."""
+        (rows, groups), widths = self.rows.first, list(map(len, self.names.effects.values()))
+        columns = np.split(np.hstack(rows["group"]).T.copy(), np.cumsum(widths)[:-1])
         factors = [Factor(*each) for each in zip(groups, columns, strict=True)]
-        offset = np.zeros(1) if self.rows["offset"] is None else self.rows["offset"]
-        rest = self.rows["observed"], likelihood.of_row(self.family), self.family.is_gaussian
+        offset = np.zeros(1) if rows["offset"] is None else rows["offset"]
+        rest = rows["observed"], likelihood.of_row(self.family), self.family.is_gaussian
         space = unconstrain(self.starts[0], None, "global")[0]
         derive = Partial(Parameters.for_factors, self.parameters)
-        density = GlobalDensity(space, self.log_prior(), derive)
-        return Crossed(self.rows["fixed"], offset, factors, *rest, single), Globals(
-            density, self.starts
-        )
+        of_theta = Globals(GlobalDensity(space, self.log_prior(), derive), self.starts)
+        return Crossed(rows["fixed"], offset, factors, *rest, self.is_single), of_theta
+
+
+class _Units(NamedTuple):
+    """How the response is standardised.
+
+    Attributes:
+        centre: The eta that suits it as a whole, less the mean offset.
+        spread: Its standard deviation, if the family rescales it, and otherwise 1.
+        taken_off: If so, the orthonormal coefficients of the fit that is subtracted from it.
+        unit: And what the rest is divided by.
+        start: The first coefficients, beyond those.
+    """
+
+    centre: float
+    spread: float
+    taken_off: np.ndarray
+    unit: float
+    start: np.ndarray
+
+    @staticmethod
+    def of(standard: Standard, family: Family) -> "_Units":
+        def sums(block: Block) -> np.ndarray:
+            return np.r_[family.level(block.response), block.design.mean.offsets.sum()]
+
+        means, fixed = standard.mean(sums), standard.fixed
+        centre, zeros = family.centre(means[:2]) - means[2], np.zeros(len(fixed.mean))
+        if not family.rescales:
+            first = np.linalg.inv(fixed.triangle).T @ fixed.mean * centre
+            return _Units(centre, 1.0, zeros, 1.0, starts.pooled(standard, family, first))
+        moments = standard.blocks.over(lambda x: Moments.of(x.response.values[:, None]))
+        [spread] = Moments.joined(moments).sd
+        fit = starts.least_squares(standard, lambda block: block.response.values)
+        square = standard.mean(lambda x: np.sum(starts.residual(x, x.response.values, fit) ** 2))
+        if not math.sqrt(square) > 1e-12 * spread:
+            raise DataError("The fixed effects fit the response exactly, leaving nothing to model.")
+        return _Units(centre, float(spread), fit, math.sqrt(square), zeros)
+
+    def applied(self, block: Block) -> Block:
+        """Standardise the response, which then has no offset."""
+        values = starts.residual(block, block.response.values, self.taken_off) / self.unit
+        design = block.design._replace(mean=block.design.mean._replace(offset=None))
+        return block._replace(response=block.response._replace(values=values), design=design)
 
 
 def build(
-    design: Matrices,
-    response: Response,
+    blocks: Pieces[Block],
     family: Family,
     factors: list[str],
     given_priors: Mapping[str, Any] | None,
 ) -> MixedModel:
     """Standardise the data, and write the model for them. Without priors, it is for a maximum."""
-    fixed, x = orthonormalise(design.mean.columns)
-    offset = np.zeros(1) if design.mean.offset is None else design.mean.offset
-    centre, inverse = family.centre(response) - offset.mean(), np.linalg.inv(fixed.triangle)
-    rows: dict[str, Any] = {"fixed": x, "offset": design.mean.offset}
-    if family.rescales:
-        spread = float(np.std(response.values, ddof=1))
-        least_squares, residual = starts.least_squares(x, response.values - offset)
-        unit = float(np.sqrt(np.mean(residual**2)))
-        if not unit > 1e-12 * spread:
-            raise DataError("The fixed effects fit the response exactly, leaving nothing to model.")
-        origin, start = inverse @ least_squares, np.zeros(len(inverse))
-        response, rows["offset"] = response._replace(values=residual / unit), None
-    else:
-        spread, unit, origin = 1.0, 1.0, np.zeros(len(inverse))
-        start = starts.pooled(x, offset, response, family, inverse.T @ fixed.mean * centre)
+    standard = Standard.of(blocks)
+    units, fixed, bases = _Units.of(standard, family), standard.fixed, standard.effects
+    blocks = standard.blocks.map(units.applied) if family.rescales else standard.blocks
+    design, response = blocks.first[:2]
     parts = [
-        Part.of(extra, design.sides.get(str(extra.role)), response.values, 1 if j else unit)
+        Part.of(extra, standard, response.values, 1 if j else units.unit)
         for j, extra in enumerate(family.extras)
     ]
-    rows["observed"], constants = likelihood.observe(family, response, [x.side for x in parts])
-    total_weight = len(x) if response.weights is None else response.weights.sum()
-    constant = float(constants.sum() - total_weight * math.log(unit))
-
-    matrices = [block for factor in design.blocks for block in factor]
-    orthonormal = [_group_basis(block) for block in matrices]
-    bases, rows["group"] = [each[0] for each in orthonormal], tuple(x[1] for x in orthonormal)
+    inverse = np.linalg.inv(fixed.triangle)
     parameters = Parameters(
-        origin,
-        unit * inverse,
+        inverse @ units.taken_off,
+        units.unit * inverse,
         _joined([part.origin for part in parts]),
         block_diagonal([part.matrix for part in parts]),
         block_diagonal([basis.triangle for basis in bases]),
-        unit,
+        units.unit,
         tuple(len(basis.mean) for basis in bases),
         given_priors is None,
     )
@@ -152,20 +191,56 @@ def build(
     means, sd = _joined([basis.mean for basis in bases]), _joined([basis.sd for basis in bases])
     scales, terms = np.where(sd > 0, sd, 1), []
     if given_priors is not None:
-        terms = _default_terms(names, fixed, parameters, parts, scales, centre, spread)
+        terms = _default_terms(names, fixed, parameters, parts, scales, *units[:2])
         terms = priors.replaced(terms, given_priors)
 
     widths = [len(each) for each in names.effects.values()]
     is_far = (np.repeat(widths, np.array(widths, int)) > 1) & (sd > 0) & (_FAR * sd < np.abs(means))
-    far = [name for block in matrices for name in block.names]
+    far = [name for own in names.effects.values() for name in own]
     far = [name for name, flag in zip(far, is_far, strict=True) if flag]
     # Within a block the orthonormal design removes the shift. Between blocks it remains.
     is_split = any(len(factor) > 1 for factor in design.blocks)
     stretch = float(np.max(np.abs(means) / scales, initial=1)) if is_split else 1.0
-    vectors = parameters.starts(start, stretch, _joined([part.start for part in parts]))
-    likelihood.check(family, rows["observed"], parameters.split(vectors[0])[3])
-    rest = fixed, parts, constant, far, vectors if far else vectors[:1]
+    vectors = parameters.starts(units.start, stretch, _joined([part.start for part in parts]))
+    rows, constant = _rows(blocks, family, parts, units.unit)
+    likelihood.check(family, rows.first.columns["observed"], parameters.split(vectors[0])[3])
+    is_single = bool(factors) and not far and _suits_single_precision(blocks, family)
+    rest = fixed, parts, constant, is_single, far, vectors if far else vectors[:1]
     return MixedModel(family, rows, parameters, names, terms, *rest)
+
+
+def _rows(
+    blocks: Pieces[Block], family: Family, parts: list[Part], unit: float
+) -> tuple[Pieces[Rows], float]:
+    """Also return the terms of the log-likelihood that the engines leave out."""
+
+    def read(block: Block) -> tuple[Rows, float]:
+        design, response = block[:2]
+        observed, constants = likelihood.observe(family, response, [x.side(block) for x in parts])
+        columns = {"fixed": design.mean.values, "offset": design.mean.offset, "observed": observed}
+        columns["group"] = tuple(each.values for factor in design.blocks for each in factor)
+        return Rows(columns, block.groups), constants.sum() - response.total() * math.log(unit)
+
+    both = blocks.map(read)
+    return both.map(lambda each: each[0]), float(both.total(lambda each: each[1]))
+
+
+def _suits_single_precision(blocks: Pieces[Block], family: Family) -> bool:
+    def sums(block: Block) -> np.ndarray:
+        values, trials, weights = block.response
+        totals = np.bincount(block.groups[0], values if trials is None else trials / 4)
+        return np.array(
+            [weights is not None, len(values), len(totals), totals.sum(), totals @ totals]
+        )
+
+    if family.name not in ("bernoulli", "binomial", "poisson") or family.link not in (
+        "logit",
+        "log",
+    ):
+        return False
+    weighted, rows, groups, total, squares = blocks.total(sums)
+    # The first keeps the log-likelihood accurate, and the second differences of the gradient.
+    return bool(not weighted and total < 3e5 + 8 * rows and squares / groups < 1e8)
 
 
 def _joined(vectors: list[np.ndarray]) -> np.ndarray:
@@ -212,16 +287,3 @@ def _default_terms(
     for part in parts:
         terms += part.terms(len(terms), spread)
     return terms
-
-
-def _group_basis(block: Matrix) -> tuple[Basis, np.ndarray]:
-    basis, columns = orthonormalise(block)
-    varies = np.zeros(len(block.names), bool)
-    varies[basis.kept] = (basis.sd > 0) | (basis.mean == 1)
-    if not varies.all():
-        names = [name for name, fine in zip(block.names, varies, strict=True) if not fine]
-        raise DataError(
-            f"The group effect {listed(names)} is constant, or a combination of the others in "
-            "its term. Remove it."
-        )
-    return basis, columns

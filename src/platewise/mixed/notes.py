@@ -1,17 +1,20 @@
 """What a summary should say about the data, whatever the verdict."""
 
+import itertools
 import unicodedata
 
 import numpy as np
 
 from platewise.errors import listed
 from platewise.io.table import Table
-from platewise.mixed import variables
+from platewise.mixed import response, variables
 from platewise.mixed.expressions import State
-from platewise.mixed.families import Family, Response
+from platewise.mixed.families import Family
 from platewise.mixed.formula import Formula
+from platewise.mixed.predictor import OF_RESPONSE
 
 _FEW_GROUPS = 5
+_ENDS = ["zero", "a success"]
 
 
 def omissions(
@@ -46,22 +49,24 @@ def lookalike_levels(state: State) -> list[str]:
     return notes
 
 
-def one_sided_levels(
-    formula: Formula, table: Table, state: State, outcome: Response, family: Family
-) -> list[str]:
+def one_sided_levels(formula: Formula, table: Table, state: State, family: Family) -> list[str]:
     """Name the levels of fixed factors whose outcomes are all at an end of the support."""
-    sides = {"zero": outcome.values} if family.support in ("binary", "trials", "count") else {}
-    if family.support in ("binary", "trials"):
-        sides["a success"] = (1 if outcome.trials is None else outcome.trials) - outcome.values
-    notes = []
-    for [variable] in (term for term in formula.mean.fixed if len(term) == 1):
-        if sides and (levels := state.get(variable.text, {}).get("levels")):
-            codes = variables.codes(variable, table, state)
-            for side, others in sides.items():
-                if alike := [levels[j] for j in np.flatnonzero(np.bincount(codes, others) == 0)]:
-                    notes.append(
-                        f"Every outcome is {side} where {variable.text} is {listed(alike)}."
-                    )
+    sides = {"count": ["zero"], "binary": _ENDS, "trials": _ENDS}.get(family.support, [])
+    single = (term[0] for term in formula.mean.fixed if len(term) == 1)
+    factors = {x: levels for x in single if (levels := state.get(x.text, {}).get("levels"))}
+
+    def totals(batch: Table) -> list[np.ndarray]:
+        values, trials, _ = response.read(formula, batch, family, state[OF_RESPONSE])[0]
+        others, found = [values, (1 if trials is None else trials) - values][: len(sides)], []
+        for variable, levels in factors.items():
+            codes = variables.codes(variable, batch, state)
+            found += [np.bincount(codes, each, len(levels)) for each in others]
+        return found
+
+    notes, found = [], zip(*table.over(totals), strict=True) if sides and factors else []
+    for (variable, side), each in zip(itertools.product(factors, sides), found, strict=False):
+        if alike := [factors[variable][j] for j in np.flatnonzero(sum(each) == 0)]:
+            notes.append(f"Every outcome is {side} where {variable.text} is {listed(alike)}.")
     return notes
 
 

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from platewise.errors import ModelError, require_choice
+from platewise.io.pieces import Pieces
 from platewise.mixed import design, prediction
 from platewise.mixed.averages import Averages
 from platewise.mixed.fitted import Fitted
@@ -99,7 +100,7 @@ def _groups(fit: "MixedFit") -> Figure:
 def _check(fitted: Fitted, data: Any) -> Figure:
     """Set the response's histogram, and the spread of the groups' means, beside simulated ones."""
     predictor, family = fitted.predictor, fitted.predictor.family
-    table = design.training_rows(predictor.formula, fitted.read(data))[0]
+    table = design.training_rows(predictor.formula, Pieces.of(fitted.read(data))).batches.first
     observed = predictor.response(table).values + bool(family.levels)
     count = min(_SIMULATIONS, predictor.num_draws, max(int(2e7 / len(table)), 20))
     drawn = prediction.simulate(predictor, table, fitted.effects, "known", count, 0)[table.rows]

@@ -1,11 +1,13 @@
 """Recover the groups' effects from a finished fit, in a form that needs no rows."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from platewise.fitting import latents
+from platewise.fitting.cluster import ALONE, Cluster
 from platewise.fitting.correction import CORRECTED
 from platewise.fitting.marginal import Marginal
 from platewise.fitting.result import Result
@@ -29,10 +31,9 @@ def plan(
     target, size = result and result.sweeps and result.sweeps.target, int(np.dot(counts, widths))
     if not size:
         return NUM_DRAWS, list
+    cluster = target.cluster if isinstance(target, Marginal) else ALONE
     if result is not None and isinstance(target, Marginal) and not target.is_split:
-        return NUM_DRAWS, functools.cache(
-            lambda: [_of_one_factor(result, target, parameters, seed)]
-        )
+        return NUM_DRAWS, _once(lambda: [_of_one_factor(result, target, parameters, seed)], cluster)
     count = int(np.clip(2 ** math.floor(math.log2(_MOST_NUMBERS / size)), _FEWEST_DRAWS, NUM_DRAWS))
 
     def drawn() -> list[Effects]:
@@ -45,21 +46,30 @@ def plan(
         elif result.factor_effects is not None:
             found = result.factor_effects(seed, count)
         else:
-            found = [(loadings @ result.local_draws(seed, count)).T]
+            found = [np.concatenate(cluster.gather((loadings @ result.local_draws(seed, count)).T))]
         return [Drawn((parameters.unit * each).astype(np.float32, copy=False)) for each in found]
 
-    return count, functools.cache(drawn)
+    return count, _once(drawn, cluster)
+
+
+def _once(known: Known, cluster: Cluster) -> Known:
+    """Wait until they are needed, unless other processes have to take part."""
+    known = functools.cache(known)
+    if cluster.processes > 1:
+        known()
+    return known
 
 
 def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
     assert result.sweeps is not None
     particles, draws = result.sweeps.particles, result.draws[:NUM_DRAWS]
-    size, corrected = len(target.groups) * sum(parameters.blocks), result.tier in CORRECTED
+    size, corrected = target.totals.groups * sum(parameters.blocks), result.tier in CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
     if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
-        return Drawn((loadings @ z).transpose(2, 1, 0).astype(np.float32))
+        own = (loadings @ z).transpose(2, 1, 0).astype(np.float32)
+        return Drawn(np.concatenate(target.cluster.gather(own)))
 
     # The effects are far from linear in a scale that the data leave uncertain.
     halvings = 0 if not corrected else 4 if size <= 50_000 else 3
@@ -67,8 +77,12 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if corrected else [result.centre])
     count, axes = max(4 * particles.number, 64), result.shape.root
-    expansions = [_expand(target, axes, parameters, centre, count, seed) for centre in centres]
-    mean, slope, root, skew = (np.stack(each) for each in zip(*expansions, strict=True))
+    own = []
+    for shard in target.by_shard():
+        expansions = [_expand(shard, axes, parameters, centre, count, seed) for centre in centres]
+        own.append([np.stack(each) for each in zip(*expansions, strict=True)])
+    every = itertools.chain.from_iterable(target.cluster.gather(own))
+    mean, slope, root, skew = (np.concatenate(each, axis=1) for each in zip(*every, strict=True))
     deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope, root, skew, regions, deviations)
 

@@ -71,13 +71,20 @@ def trials(formula: Formula, table: Table, family: Family) -> np.ndarray:
     return counts[0] if counts else np.ones(len(table))
 
 
-def require_variation(expression: Expression, response: Response) -> None:
-    successes, trials, _ = response
-    if trials is None or trials.max() == 1:
-        if np.ptp(successes) == 0:
+def extremes(response: Response) -> np.ndarray:
+    """Return the greatest value and its negative, and the most failures and trials."""
+    values, trials = response.values, np.ones(1) if response.trials is None else response.trials
+    return np.array([values.max(), -values.min(), (trials - values).max(), trials.max()])
+
+
+def require_variation(expression: Expression, extremes: list[np.ndarray]) -> None:
+    """Refuse a response that is constant, given the `extremes` of its pieces."""
+    greatest, minus_least, failures, trials = np.max(extremes, axis=0)
+    if trials == 1:
+        if greatest == -minus_least:
             raise DataError(f"The response {expression.text} has the same value in every row.")
-    elif not (successes.any() and (trials - successes).any()):
-        lacking = "failures" if successes.any() else "successes"
+    elif not (greatest and failures):
+        lacking = "failures" if greatest else "successes"
         raise DataError(f"{expression.text} has no {lacking}, so there is nothing to fit.")
 
 

@@ -1,14 +1,14 @@
 """A fitted mixed model."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from platewise.errors import ModelError, require_choice, require_whole_number
-from platewise.fitting.settings import with_usual_arithmetic
+from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
 from platewise.io.files import PathLike
 from platewise.mixed import averages, export, prediction, storage
 from platewise.mixed.averages import Averages
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import xarray
     from matplotlib.figure import Figure
 
+UNSEEN = "rows_in_unseen_groups"
 # A draw of the groups' likelihoods costs a fit of all their effects.
 _ROW_DRAWS_FOR_GROUPS = 2e6
 _DRAWS_FOR_GROUPS = 128, 500
@@ -99,19 +100,35 @@ class MixedFit(Fit):
             seed: Seeds the draws of effects.
             progress: As for `platewise.fit`.
         """
+        how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
+        frames = list(self.predict_batches(data, seed=seed, progress=progress, **how))
+        frame = frames[0] if len(frames) == 1 else pd.concat(frames)
+        frame.attrs[UNSEEN] = sum(each.attrs[UNSEEN] for each in frames)
+        return frame
+
+    def predict_batches(
+        self,
+        data: Any = None,
+        *,
+        groups: GroupChoice = "known",
+        scale: str = "response",
+        observation: bool = False,
+        seed: int = 0,
+        progress: Progress | None = None,
+    ) -> Iterator[pd.DataFrame]:
+        """Yield the rows of `predict` in order, never holding all of a large Parquet file's."""
         require_whole_number("seed", seed, least=0)
         fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
-        columns, unseen = prediction.predict(
-            fitted.predictor,
-            fitted.read(data),
-            fitted.effects,
-            groups=groups,
-            progress=progress,
-            **how,
-        )
-        frame = Frame(columns, _index(data))
-        frame.attrs["rows_in_unseen_groups"] = unseen
-        return frame
+        for table in fitted.batches(data).each():
+            with usual_arithmetic():
+                columns, unseen = prediction.predict(
+                    fitted.predictor, table, fitted.effects, groups=groups, progress=progress, **how
+                )
+            index, first = _index(data), table.source.number(0)
+            index = pd.RangeIndex(first, first + len(table)) if index is None else index
+            frame = Frame(columns, index)
+            frame.attrs[UNSEEN] = unseen
+            yield frame
 
     def simulate(
         self,

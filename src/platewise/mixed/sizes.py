@@ -15,8 +15,8 @@ _COPIES = 3
 _SMALL_BYTES = 2**26
 
 
-def require_room(formula: Formula, state: State, num_rows: int) -> None:
-    """Refuse a design with too many columns or effects, or too many cells for the memory."""
+def require_room(formula: Formula, state: State, num_rows: int) -> int:
+    """Return a design's width, unless it has too many columns, effects or cells for the memory."""
     fixed = [side.fixed for side in (formula.mean, *formula.sides.values())]
     width = sum(count_columns(terms, state) for terms in fixed)
     if width > limits.MOST_COLUMNS:
@@ -44,6 +44,7 @@ def require_room(formula: Formula, state: State, num_rows: int) -> None:
             f"{needed / 1e9:,.1f} GB of memory, and there is {memory / 1e9:,.1f} GB. Use fewer "
             "rows or terms, or write a factor f of many levels as (1 | f)."
         )
+    return width
 
 
 def too_many_columns(terms: Terms, state: State) -> FormulaError:

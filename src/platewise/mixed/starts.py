@@ -1,41 +1,54 @@
 """Rough fits without groups, as places to start from."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from platewise.mixed.families import Family, Response
+from platewise.mixed.blocks import Block
+from platewise.mixed.families import Family
 from platewise.mixed.families.links import LINKS
+from platewise.mixed.standard import Standard
 
 _ROWS = 20_000
 
 
-def least_squares(orthonormal: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return coefficients and residuals. A second pass mends a response far from zero."""
-    first = y @ orthonormal / len(y)
-    coefficients = first + (y - orthonormal @ first) @ orthonormal / len(y)
-    return coefficients, y - orthonormal @ coefficients
+def least_squares(standard: Standard, response: Callable[[Block], np.ndarray]) -> np.ndarray:
+    """Return the coefficients for a response less its offset. Two passes mend one far from zero."""
+
+    def improved(old: np.ndarray) -> np.ndarray:
+        return old + standard.mean(lambda x: residual(x, response(x), old) @ x.design.mean.values)
+
+    return improved(improved(np.zeros(len(standard.fixed.mean))))
 
 
-def pooled(
-    x: np.ndarray, offset: np.ndarray, response: Response, family: Family, start: np.ndarray
-) -> np.ndarray:
+def residual(block: Block, y: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return y - block.design.mean.offsets - block.design.mean.values @ coefficients
+
+
+def pooled(standard: Standard, family: Family, start: np.ndarray) -> np.ndarray:
     """Match the means of some of the rows."""
+    link, stride = LINKS[family.link], -(-standard.num_rows // _ROWS)
     if family.support == "ordered":
         return start
     if family.support in ("positive", "real"):
-        return least_squares(x, LINKS[family.link].forward(response.values) - offset)[0]
-    trials = np.ones(1) if response.trials is None else response.trials
-    rows, inverse = slice(None, None, -(-len(x) // _ROWS)), LINKS[family.link].inverse
-    y, trials, offset = (each[rows] for each in (response.values, trials, offset))
-    every, x, coefficients = x, x[rows], start
+        return least_squares(standard, lambda block: link.forward(block.response.values))
+
+    def sample(block: Block) -> list[np.ndarray]:
+        (y, trials, _), mean = block.response, block.design.mean
+        trials = np.broadcast_to(1.0 if trials is None else trials, len(y))
+        return [each[::stride].copy() for each in (mean.values, y, trials, mean.offsets)]
+
+    x, y, trials, offset = map(np.concatenate, zip(*standard.blocks.over(sample), strict=True))
+    coefficients = start
     for _ in range(6):
         eta = np.clip(x @ coefficients + offset, -30, 30)
-        mean = trials * inverse(eta)
-        slope = (trials * inverse(eta + 1e-4) - mean) / 1e-4
+        mean = trials * link.inverse(eta)
+        slope = (trials * link.inverse(eta + 1e-4) - mean) / 1e-4
         # The ridge keeps a coefficient that predicts perfectly from running away.
         gradient = (y - mean) @ x - (coefficients - start)
         step = np.linalg.solve(x.T * slope @ x + np.eye(len(start)), gradient)
         coefficients = coefficients + step / max(np.abs(x @ step).max() / 3, 1)
     # An outlying row that was not among these must not overflow.
     change = coefficients - start
-    reach = 15 if family.link in ("logit", "log") else 3
-    return start + change / max(np.abs(every @ change).max() / reach, 1)
+    largest = max(standard.blocks.over(lambda x: np.abs(x.design.mean.values @ change).max()))
+    return start + change / max(largest / (15 if family.link in ("logit", "log") else 3), 1)

@@ -8,12 +8,14 @@ import pandas as pd
 from formulaic.transforms import contrasts
 
 from platewise.errors import DataError, FormulaError, listed, nearest
-from platewise.io import labels
+from platewise.io import labels, partition
+from platewise.io.moments import Moments
 from platewise.io.table import Labels, Table
 from platewise.mixed import expressions, splines
 from platewise.mixed.expressions import BASES, FACTOR_CALLS, Expression, State
 
 _MOST_DEGREE, _MOST_COLUMNS = 20, 100
+_THINNING = 64
 # This leads every level that formulaic sees, since it drops the columns of names like `__a`.
 _LEVEL_MARK = "\x01"
 
@@ -95,11 +97,11 @@ def factor(expression: Expression, table: Table, state: State) -> Labels:
 
 def learn_levels(expression: Expression, table: Table, state: State) -> list[str]:
     """Record a factor's levels in `state`, and return them."""
-    found = factor(expression, table, state)
+    found = factor(expression, _witnesses(expression, table, state), state)
     levels = found.levels
     if (declared := options(expression).get("levels")) is not None:
         each_once = found._replace(codes=np.arange(len(levels)))
-        rank = labels.match(each_once, declared, known_numeric=False)
+        rank = labels.Known(declared, False).match(each_once)
         if rank.min() < 0:
             raise DataError(f"{expression.text} leaves out the level {levels[rank.argmin()]!r}.")
         levels = [levels[index] for index in np.argsort(rank)]
@@ -107,10 +109,23 @@ def learn_levels(expression: Expression, table: Table, state: State) -> list[str
     return levels
 
 
+def _witnesses(expression: Expression, table: Table, state: State) -> Table:
+    """Return rows that have every level of the whole table between them."""
+    if table.whole is None:
+        return table
+
+    def of(batch: Table) -> Any:
+        firsts = np.unique(factor(expression, batch, state).codes, return_index=True)[1]
+        return partition.to_arrow(batch, firsts)
+
+    factor(expression, table, state)
+    return partition.from_arrow(table.over(of), table.source)
+
+
 def codes(expression: Expression, table: Table, state: State) -> np.ndarray:
     """Return each row's index among the levels that were learned."""
     learned, found = state[expression.text], factor(expression, table, state)
-    matched = labels.match(found, learned["levels"], known_numeric=learned["numeric"])
+    matched = labels.Known(learned["levels"], learned["numeric"]).match(found)
     if matched.min() < 0:
         position = matched.argmin()
         raise DataError(
@@ -145,7 +160,7 @@ def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
     coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
     if (baseline := chosen.get("baseline")) is not None:
         wanted = Labels(np.zeros(1, int), [baseline], False)
-        [index] = labels.match(wanted, levels, known_numeric=learned["numeric"])
+        [index] = labels.Known(levels, learned["numeric"]).match(wanted)
         if index < 0:
             hint = nearest(baseline, levels)
             raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
@@ -158,9 +173,45 @@ def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.
     x = expressions.numbers(expression.argument(0), table, state)
     chosen = options(expression) | {"natural": expression.call == "ns"}
     if expression.text not in state:
-        state[expression.text] = splines.learn(x, expression.text, **chosen)
+        state[expression.text] = splines.learn(
+            _quantiles(expression, table, state), expression.text, **chosen
+        )
     del chosen["df"]
     return dict(enumerate(splines.basis(x, state[expression.text]["knots"], **chosen).T, 1))
+
+
+def _quantiles(expression: Expression, table: Table, state: State) -> np.ndarray:
+    """Return the argument's values or, for a table in batches, evenly spaced ones and the ends."""
+    if table.whole is None:
+        return expressions.numbers(expression.argument(0), table, state)
+
+    def of(batch: Table) -> tuple[np.ndarray, np.ndarray]:
+        x = np.sort(expressions.numbers(expression.argument(0), batch, state))
+        return x[_THINNING // 2 :: _THINNING].copy(), x[[0, -1]]
+
+    inner, ends = map(np.concatenate, zip(*table.over(of), strict=True))
+    return np.r_[ends.min(), inner, ends.max()]
+
+
+def _learn_polynomial(expression: Expression, table: Table, state: State) -> dict[str, Any]:
+    def x(batch: Table) -> np.ndarray:
+        return expressions.numbers(expression.argument(0), batch, state)
+
+    def survey(batch: Table) -> tuple[Moments, np.ndarray]:
+        distinct = np.unique(values := x(batch))
+        return Moments.of(values[:, None]), np.r_[distinct[:size], distinct[-1]]
+
+    def triangle(batch: Table) -> Any:
+        return np.linalg.qr(np.vander((x(batch) - center) / scale, size, increasing=True), "r")
+
+    size = options(expression)["degree"] + 1
+    moments, some = zip(*table.over(survey), strict=True)
+    if len(distinct := np.unique(np.concatenate(some))) < size:
+        raise DataError(f"{expression.text} needs more than {size - 1} different values.")
+    center, scale = float(Moments.joined(moments).mean[0]), float(np.ptp(distinct) / 2)
+    r = np.linalg.qr(np.vstack(table.over(triangle)), "r")
+    weights = np.linalg.inv(r * np.sign(np.diag(r))[:, None])
+    return {"center": center, "scale": scale, "weights": weights.tolist()}
 
 
 def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
@@ -170,12 +221,7 @@ def _polynomial(expression: Expression, table: Table, state: State) -> dict[int,
         options(expression)["degree"],
     )
     if expression.text not in state:
-        if len(np.unique(x)) <= degree:
-            raise DataError(f"{expression.text} needs more than {degree} different values.")
-        center, scale = float(x.mean()), float(np.ptp(x) / 2)
-        r = np.linalg.qr(np.vander((x - center) / scale, degree + 1, increasing=True), "r")
-        weights = np.linalg.inv(r * np.sign(np.diag(r))[:, None])
-        state[expression.text] = {"center": center, "scale": scale, "weights": weights.tolist()}
+        state[expression.text] = _learn_polynomial(expression, table, state)
     learned = state[expression.text]
     powers = np.vander((x - learned["center"]) / learned["scale"], degree + 1, increasing=True)
     basis = powers @ np.array(learned["weights"])

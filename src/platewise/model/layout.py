@@ -6,9 +6,10 @@ and elementwise. Groups of like size share a chunk, and the loop's length is not
 the shape, so there is little padding and one compilation however ragged the groups are.
 
 A long group is spread over neighbouring lanes. They hold the same z and the same draws,
-and `pool` adds up their partial sums.
+and `pool` adds up their partial sums. The chunks are dealt to the devices in turn.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,13 +28,18 @@ _LANE_COST = 8
 # Longer sums lose digits in single precision.
 _MOST_DEPTH = 256
 _SPARE_STEPS = 96
+# Every device needs a program of its own, which fewer chunks than this each would not repay.
+_CHUNKS_FOR_A_DEVICE = 2
+
+Keep = Callable[[PyTree], Callable[[], PyTree]]
+"""Puts arrays away, and returns what fetches them."""
 
 
 class Chunk(NamedTuple):
     """One chunk, on the device. The lane is the last axis of every array.
 
     Attributes:
-        rows: The rows of all chunks, with the step of the loop as the first axis.
+        rows: The rows of all its device's chunks, with the step of the loop as the first axis.
         covariates: The covariates of each lane's group.
         first_step: Where this chunk's rows start in `rows`.
         num_steps: The length of its longest lane, or None for all of `rows`. A loop of fixed
@@ -59,14 +65,25 @@ class Part(NamedTuple):
 
     Attributes:
         number: Its place in the layout.
+        chunk: It has no rows if those are kept away from the device.
+        device: Where it is.
         groups: The groups that it holds.
         leaders: The first lane of each.
+        sizes: Their numbers of rows.
+        fetch: Brings the rows of its shard to their devices, if they are kept away.
     """
 
     number: int
     chunk: Chunk
+    device: Any
     groups: np.ndarray
     leaders: np.ndarray
+    sizes: np.ndarray
+    fetch: Callable[[], dict[Any, PyTree]] | None = None
+
+    def loaded(self, rows: dict[Any, PyTree] | None) -> Chunk:
+        """Return the whole chunk, given what `fetch` returned."""
+        return self.chunk if rows is None else self.chunk._replace(rows=rows[self.device])
 
 
 class _Plan(NamedTuple):
@@ -81,34 +98,54 @@ def pack(
     *,
     local_size: int = 1,
     num_lanes: int | None = None,
+    first_group: int = 0,
+    first_number: int = 0,
+    keep: Keep | None = None,
 ) -> list[list[Part]]:
-    """Pack each batch of groups (by default, one of all groups) into chunks of its own."""
+    """Pack each batch of groups (by default, one of all groups) into chunks of its own.
+
+    For a shard, the groups and the chunks are numbered on from `first_group` and `first_number`.
+    """
     batches = batches or [np.arange(len(data.sizes))]
-    lanes = num_lanes or _num_lanes(data, batches, local_size)
-    plans = [_plan(batch, data.sizes[batch], lanes) for batch in batches]
+    lanes = num_lanes or _num_lanes(data, sum(len(batch) > 0 for batch in batches), local_size)
+    plans = [_plan(batch, data.sizes[batch], lanes) if len(batch) else [] for batch in batches]
     flat = [plan for batch in plans for plan in batch]
-    firsts = np.cumsum([0] + [plan.depth for plan in flat])
+    devices = jax.local_devices()[: max(len(flat) // _CHUNKS_FOR_A_DEVICE, 1)]
+    places, ends = [], np.zeros(len(devices), int)
+    for number, plan in enumerate(flat):
+        places.append((number % len(devices), ends[number % len(devices)]))
+        ends[places[-1][0]] += plan.depth
     order, starts = data.order()
-    index = np.zeros((_round_up(int(firsts[-1])), lanes), np.intp)
-    tables = []
-    for plan, first in zip(flat, firsts, strict=False):
+    index, tables = np.zeros((len(devices), _round_up(int(ends.max())), lanes), np.intp), []
+    for plan, (at, first) in zip(flat, places, strict=True):
         table, offset = _lane_table(plan, data.sizes, lanes)
         # Padding repeats a real row, so that the model never sees an impossible one.
         step = np.minimum(np.arange(plan.depth)[:, None], np.maximum(table[0], 1) - 1)
-        index[first : first + plan.depth] = order[starts[table[1]] + offset + step]
+        index[at, first : first + plan.depth] = order[starts[table[1]] + offset + step]
         tables.append(table)
 
-    rows = lanes_last(data.rows, index, data.dtype)
+    rows = [lanes_last(data.rows, each, data.dtype) for each in index]
+    fetch = keep and functools.partial(_fetch, keep(rows), devices)
+    placed = {} if keep else _fetch(lambda: rows, devices)
     spread, parts = any(plan.widths.max() > 1 for plan in flat), []
-    for number, (plan, (length, group, leader)) in enumerate(zip(flat, tables, strict=True)):
-        steps = np.int32(firsts[number]), np.int32(plan.depth)
+    for plan, (at, first), (length, group, leader) in zip(flat, places, tables, strict=True):
         leads = (leader == np.arange(lanes)) & (length > 0)
-        covariates = lanes_last(data.covariates, group, data.dtype)
-        own = jax.device_put((covariates, *steps, length, group, leads, leader if spread else None))
-        chunk = Chunk(rows, *own)
-        parts.append(Part(number, chunk, plan.groups, np.cumsum(plan.widths) - plan.widths))
+        own = lanes_last(data.covariates, group, data.dtype), np.int32(first), np.int32(plan.depth)
+        own += length, group + first_group, leads, leader if spread else None
+        chunk = Chunk(placed.get(devices[at]), *jax.device_put(own, devices[at]))
+        host = (
+            plan.groups + first_group,
+            np.cumsum(plan.widths) - plan.widths,
+            data.sizes[plan.groups],
+        )
+        host = [each.astype(np.int32) for each in host]
+        parts.append(Part(first_number + len(parts), chunk, devices[at], *host, fetch=fetch))
     remaining = iter(parts)
     return [[next(remaining) for _ in batch] for batch in plans]
+
+
+def _fetch(read: Callable[[], list[PyTree]], devices: list[Any]) -> dict[Any, PyTree]:
+    return {each: jax.device_put(rows, each) for each, rows in zip(devices, read(), strict=True)}
 
 
 def copies(shared: PyTree, lanes: int) -> PyTree:
@@ -119,19 +156,21 @@ def copies(shared: PyTree, lanes: int) -> PyTree:
 def lanes_last(tree: PyTree, index: np.ndarray, dtype: type) -> PyTree:
     """Gather along each leaf's first axis, and put the last axis of `index` last."""
 
-    def gathered(leaf: np.ndarray) -> Array:
+    def gathered(leaf: np.ndarray) -> np.ndarray:
         leaf = leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf
-        return jax.device_put(np.moveaxis(leaf.take(index, axis=0), index.ndim - 1, -1))
+        return np.ascontiguousarray(np.moveaxis(leaf.take(index, axis=0), index.ndim - 1, -1))
 
     return jax.tree.map(gathered, tree)
 
 
-def _num_lanes(data: Groups, batches: list[np.ndarray], local_size: int) -> int:
+def _num_lanes(data: Groups, num_batches: int, local_size: int) -> int:
     """Choose among a few widths, so that data of a similar size share a program."""
-    work = (len(data.group) + _LANE_COST * len(data.sizes)) / len(batches)
+    work = (len(data.group) + _LANE_COST * len(data.sizes)) / num_batches
     row_size = sum(leaf[0].size for leaf in jax.tree.leaves(data.rows))
-    most = min(work / 8, 2**18 / row_size, 2**16 / local_size**2)
-    for lanes in (2048, 512, 128):
+    # A core wants a chunk that stays in its cache, and a GPU one that keeps all its threads busy.
+    room = 1 if jax.default_backend() == "cpu" else 64
+    most = min(work / 8, room * min(2048, 2**18 / row_size, 2**16 / local_size**2))
+    for lanes in (131_072, 32_768, 8192, 2048, 512, 128):
         if lanes <= most and (
             len(data.sizes) >= lanes
             or sum(plan.widths.sum() for plan in _plan(data.sizes, data.sizes, lanes)) > lanes / 2

@@ -188,7 +188,7 @@ class Density:
 
     def _sweep(self, position: Vector, gradient: bool) -> Sweep:
         (table, at), none = self.approximate(position), np.empty(0)
-        failed = Sweep(position, -np.inf, 0 * position, none, 0, none, none, {})
+        failed = Sweep(position, -np.inf, 0 * position, none, 0, {})
         if at is None:
             return failed
         value, slope = self.ridge(position)

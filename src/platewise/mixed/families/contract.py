@@ -20,10 +20,10 @@ class Response(NamedTuple):
     trials: np.ndarray | None = None
     weights: np.ndarray | None = None
 
-    @property
-    def mean(self) -> float:
-        trials = 1 if self.trials is None else np.average(self.trials, weights=self.weights)
-        return float(np.average(self.values, weights=self.weights) / trials)
+    def total(self, values: np.ndarray | None = None) -> float:
+        """Add up a number for each row, or else 1, with the rows' weights."""
+        values = np.ones(len(self.values)) if values is None else values
+        return float(values.sum() if self.weights is None else values @ self.weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,12 +105,15 @@ class Family:
         """Return the mean response, or with `trials` the chance of a success."""
         return LINKS[self.link].inverse(eta) if self.mean is None else self.mean(eta, *extras)
 
-    def centre(self, response: Response) -> float:
-        """Return the eta that suits the response as a whole."""
-        if self.support == "ordered":
-            lowest = np.average(response.values == 0, weights=response.weights)
-            return -float(LINKS[self.link].forward(lowest))
-        return float(LINKS[self.link].forward(response.mean))
+    def level(self, response: Response) -> np.ndarray:
+        """Return a total and a count. Their ratio is the mean, or the lowest level's share."""
+        values = response.values == 0 if self.support == "ordered" else response.values
+        return np.array([response.total(values), response.total(response.trials)])
+
+    def centre(self, level: np.ndarray) -> float:
+        """Return the eta that suits a response of that `level` as a whole."""
+        eta = float(LINKS[self.link].forward(level[0] / level[1]))
+        return -eta if self.support == "ordered" else eta
 
 
 def log_factorial(counts: np.ndarray) -> np.ndarray:

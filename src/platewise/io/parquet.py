@@ -1,0 +1,86 @@
+"""A Parquet file, or a folder of them, read whole or a batch at a time."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from platewise.errors import FileError
+from platewise.io.files import existing
+from platewise.io.sheets import is_wanted
+
+ENDINGS = ".parquet", ".pq"
+
+
+class Parquet:
+    """A folder's files come in the order of their names, and `name=value` folders are columns."""
+
+    def __init__(self, path: Path) -> None:
+        from pyarrow import parquet
+
+        self.path = path
+        with self._explaining():
+            if path.is_dir():
+                self.names, self.num_rows = self._dataset.schema.names, self._dataset.count_rows()
+            else:
+                with parquet.ParquetFile(path) as file:
+                    self.names, self.num_rows = file.schema_arrow.names, file.metadata.num_rows
+
+    @staticmethod
+    def named_by(data: Any) -> "Parquet | None":
+        if not isinstance(data, str | os.PathLike):
+            return None
+        path = existing(data, or_folder=True)
+        return Parquet(path) if path.is_dir() or path.suffix.lower() in ENDINGS else None
+
+    def read(self, formula: str | None) -> pa.Table:
+        from pyarrow import parquet
+
+        with self._explaining():
+            if self.path.is_dir():
+                return self._dataset.to_table(self._wanted(formula))
+            with parquet.ParquetFile(self.path) as file:
+                return file.read(self._wanted(formula))
+
+    def batches(self, formula: str, size: int) -> Iterator[pa.Table]:
+        """Yield about `size` rows at a time. Arrow would read far ahead across row groups."""
+        waiting, count, wanted = [], 0, self._wanted(formula)
+        with self._explaining():
+            schema = self._dataset.schema
+            for file in self._dataset.get_fragments():
+                for row_group in file.split_by_row_group(schema=schema):
+                    for batch in row_group.to_batches(schema, wanted, None, size, 1):
+                        waiting.append(batch.replace_schema_metadata(schema.metadata))
+                        if (count := count + len(batch)) > size / 2:
+                            yield pa.Table.from_batches(waiting)
+                            waiting, count = [], 0
+        if count:
+            yield pa.Table.from_batches(waiting)
+
+    def _wanted(self, formula: str | None) -> list[str]:
+        return [name for name in self.names if is_wanted(name, formula)]
+
+    @functools.cached_property
+    def _dataset(self) -> Any:
+        """One file may hold whole numbers where another has fractions, or nothing at all."""
+        from pyarrow import dataset
+
+        found = dataset.dataset(self.path, format="parquet", partitioning="hive")
+        if not (schemas := [file.physical_schema for file in found.get_fragments()]):
+            raise FileError(
+                f"Cannot read {str(self.path)!r}: it is a folder with no Parquet files."
+            )
+        schema = pa.unify_schemas([found.schema, *schemas], promote_options="permissive")
+        return dataset.dataset(self.path, schema, format="parquet", partitioning="hive")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            kind = "a folder of Parquet files" if self.path.is_dir() else "Parquet"
+            raise FileError(f"Cannot read {str(self.path)!r} as {kind}: {error}") from error

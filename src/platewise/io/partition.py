@@ -1,0 +1,84 @@
+"""Sort rows that come in any order into pieces that each hold whole groups."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from platewise.errors import DataError
+from platewise.fitting.cluster import Cluster
+from platewise.io.pieces import Pieces
+from platewise.io.sheets import Source
+from platewise.io.spill import Spill
+from platewise.io.table import Table
+
+# No formula can name this column.
+_ROW_NUMBER = "`"
+
+
+def by_group(
+    batches: Pieces[Table], keys: Sequence[str], count: int, cluster: Cluster
+) -> Pieces[Table]:
+    """Deal the groups into `count` pieces for each process, at random, and keep this one's.
+
+    Every process reads all the batches, so no row is sent anywhere. With no `keys`, each row is a
+    group.
+    """
+    total, first = count * cluster.processes, count * cluster.process_id
+    if total == 1 and batches.is_resident:
+        return batches
+    spill, like = Spill(), batches.first.source._replace(columns={}, row_numbers=None)
+
+    def deal(batch: Table) -> list[Callable[[], np.ndarray] | None]:
+        piece = (_hashes(batch, keys) % total).astype(np.min_scalar_type(total))
+        order = np.argsort(piece, kind="stable")
+        cuts = np.searchsorted(piece[order], np.arange(first, first + count + 1))
+        rows = to_arrow(batch, order[cuts[0] : cuts[-1]], keys)
+        return [
+            spill.put(_to_bytes(rows[start:stop])) if stop > start else None
+            for start, stop in itertools.pairwise((cuts - cuts[0]).tolist())
+        ]
+
+    dealt = [list(filter(None, each)) for each in zip(*batches.map(deal).each(), strict=True)]
+    if not any(dealt):
+        raise DataError(f"There are too few groups to share among {cluster.processes} processes.")
+
+    def each() -> Iterator[Table]:
+        for fetches in filter(None, dealt):
+            parts = (pa.ipc.open_stream(pa.py_buffer(fetch())).read_all() for fetch in fetches)
+            yield from_arrow(list(parts), like)
+
+    return Pieces.of(next(each()), cluster) if count == 1 else Pieces(each, False, cluster)
+
+
+def to_arrow(table: Table, positions: np.ndarray, plain: Sequence[str] = ()) -> pa.Table:
+    """Take some rows, with their numbers. The `plain` columns lose any long list of levels."""
+    rows = table.rows[positions]
+    columns = {name: column.take(rows) for name, column in table.source.columns.items()}
+    for name in filter(table.declares_order, plain):
+        columns[name] = columns[name].dictionary_decode()
+    return pa.table(columns | {_ROW_NUMBER: table.source.number(rows)})
+
+
+def from_arrow(parts: list[pa.Table], like: Source) -> Table:
+    """Join what `to_arrow` took from the batches of one table."""
+    joined = pa.concat_tables(parts)
+    columns = {name: joined[name].combine_chunks() for name in joined.column_names}
+    own = {"row_numbers": columns.pop(_ROW_NUMBER).to_numpy(), "num_rows": len(joined)}
+    return Table(like._replace(columns=columns, **own), np.arange(len(joined)))
+
+
+def _hashes(table: Table, keys: Sequence[str]) -> np.ndarray:
+    found = np.zeros(len(table), np.uint64)
+    for values in [table.keys(name) for name in keys] or [table.source.number(table.rows)]:
+        found = found * np.uint64(3) + pd.util.hash_array(values, categorize=False)  # type: ignore[attr-defined]
+    return found
+
+
+def _to_bytes(rows: pa.Table) -> np.ndarray:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as stream:
+        stream.write_table(rows)
+    return np.frombuffer(sink.getvalue(), np.uint8)

@@ -1,0 +1,39 @@
+"""What a fit may use, apart from this process's devices."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from platewise.errors import ModelError
+from platewise.fitting.cluster import ALONE, Cluster
+from platewise.io import spill
+from platewise.io.files import PathLike
+
+if TYPE_CHECKING:
+    from platewise.io.checkpoints import Checkpoint
+
+
+class Resources(NamedTuple):
+    """The options of `platewise.fit` by these names. `memory` is None if it was not given."""
+
+    memory: float | None = None
+    cluster: Cluster = ALONE
+    checkpoint: "Checkpoint | None" = None
+
+    @staticmethod
+    def of(
+        memory: float | None, cluster: Cluster, checkpoint: PathLike | None, *inputs: PathLike
+    ) -> "Resources":
+        spill.budget(memory)
+        if checkpoint is None:
+            return Resources(memory, cluster)
+        from platewise.io.checkpoints import Checkpoint
+
+        return Resources(memory, cluster, Checkpoint.open(checkpoint, cluster, *inputs))
+
+    def refuse(self) -> None:
+        """Refuse any that were asked for, for a fit that needs all its data in one process."""
+        given = self.memory is not None, self.cluster.processes > 1, self.checkpoint is not None
+        if any(given):
+            raise ModelError(
+                f"{self._fields[given.index(True)]} is for a DeepLatent model, or a formula with "
+                "at most one grouping factor and no method, batch_size or reml."
+            )

@@ -1,0 +1,89 @@
+"""Room on disk for what does not fit in memory.
+
+Its files are in the temporary folder and have no names, so they go however the process ends.
+"""
+
+import contextlib
+import functools
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from platewise.errors import FileError, ModelError, require_positive
+
+_USUAL_GIGABYTES = 2.0
+_SHARE_OF_AN_ARRAY = 0.15
+
+
+def budget(memory: float | None) -> float:
+    """Return the option `memory` in bytes."""
+    if memory is not None:
+        require_positive("memory", memory)
+        if memory > 1e6:
+            raise ModelError(f"memory is in gigabytes, so it cannot be {memory:g}.")
+    return 1e9 * (memory or _USUAL_GIGABYTES)
+
+
+class Spill:
+    """A file that only grows. It lasts as long as anything that fetches from it."""
+
+    def __init__(self) -> None:
+        with _naming_the_folder():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.raw.close)
+
+    def put(self, array: np.ndarray) -> Callable[[], np.ndarray]:
+        """Store an array, and return what fetches it."""
+        with self._lock, _naming_the_folder():
+            start = self._file.seek(0, 2)
+            self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
+        return functools.partial(self._fetch, start, array.shape, array.dtype)
+
+    def keep(self, tree: Any) -> Callable[[], Any]:
+        """Do the same for the arrays in a pytree."""
+        import jax
+
+        leaves, structure = jax.tree.flatten(tree)
+        kept = [self.put(x) if isinstance(x, np.ndarray) else lambda x=x: x for x in leaves]
+        return lambda: structure.unflatten([fetch() for fetch in kept])
+
+    def _fetch(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        with self._lock:
+            self._file.seek(start)
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        return array
+
+
+def is_large(num_bytes: int, memory: float | None) -> bool:
+    return num_bytes > _SHARE_OF_AN_ARRAY * budget(memory)
+
+
+def empty(shape: tuple[int, ...], memory: float | None) -> np.ndarray:
+    """Return an array of float32, which is mapped from a file if it is large."""
+    if not is_large(size := 4 * math.prod(shape), memory):
+        return np.empty(shape, np.float32)
+    with _naming_the_folder(), tempfile.TemporaryFile() as file:
+        # A full disk would kill the process, if it were first found in a write to the mapping.
+        for start in range(0, size, 2**24):
+            file.write(bytes(min(size - start, 2**24)))
+        file.flush()
+        return np.asarray(np.memmap(file, np.float32, shape=shape))
+
+
+@contextlib.contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"Cannot keep the data in the temporary folder: {error.strerror}. Set TMPDIR to a "
+            "folder with room, or allow the fit more memory."
+        ) from error

@@ -1,0 +1,105 @@
+"""The training rows as numbers, in pieces that each hold whole groups."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.errors import DataError
+from platewise.fitting.cluster import Cluster
+from platewise.io import partition, spill
+from platewise.io.pieces import AT_ONCE, Pieces
+from platewise.io.table import Table
+from platewise.mixed import design, response, sizes
+from platewise.mixed.design import Grouping, Matrices
+from platewise.mixed.expressions import State
+from platewise.mixed.families import Family, Response
+from platewise.mixed.fitted import Signature
+from platewise.mixed.formula import Formula
+from platewise.mixed.predictor import OF_RESPONSE
+
+# At their peak, a piece's steps hold about this many bytes for each number that it has.
+_BYTES_FOR_A_NUMBER = 64
+
+
+class Block(NamedTuple):
+    """One piece. For each factor, it numbers its groups from 0.
+
+    Attributes:
+        places: Each row's place among all the training rows.
+    """
+
+    design: Matrices
+    response: Response
+    groups: list[np.ndarray]
+    places: np.ndarray
+
+
+class Grouped(NamedTuple):
+    """The blocks, and their groups.
+
+    Attributes:
+        groupings: Those of all blocks. Each block's groups follow the last one's.
+        firsts: For each of this process's blocks, the number there of its first group.
+    """
+
+    blocks: Pieces[Block]
+    groupings: list[Grouping]
+    firsts: list[int]
+
+    def signature(self, kept: np.ndarray) -> Signature:
+        def sums(block: Block, first: int) -> np.ndarray:
+            x, groups = block.design.mean.values, [first + each for each in block.groups]
+            return Signature.sums(block.response, x, kept, groups, block.places)
+
+        return Signature.of(self.blocks.map(sums, self.firsts).total(np.asarray))
+
+
+def count_for(formula: Formula, state: State, num_rows: int, memory: float | None) -> int:
+    """Return how many pieces leave half of the memory for everything else."""
+    width = sizes.require_room(formula, state, 1) + len(formula.columns)
+    return math.ceil(2 * AT_ONCE * _BYTES_FOR_A_NUMBER * width * num_rows / spill.budget(memory))
+
+
+def build(
+    formula: Formula,
+    family: Family,
+    state: State,
+    training: design.Training,
+    count: int,
+    cluster: Cluster,
+) -> Grouped:
+    """Cut the rows into at least `count` pieces, and apply what `state` has learned to each."""
+    each_has = -(-count // cluster.processes)
+    tables = partition.by_group(training.batches, formula.grouping_columns, each_has, cluster)
+
+    def block(table: Table) -> tuple[Block, list[Grouping]]:
+        found = [design.groups_in(columns, table) for columns in formula.groupings]
+        outcome = response.read(formula, table, family, state[OF_RESPONSE])[0]
+        numbers = table.source.number(table.rows)
+        places = numbers - np.searchsorted(training.left_out, numbers)
+        matrices, groups = design.matrices(formula, table, state), [group for _, group in found]
+        return Block(matrices, outcome, groups, places), [grouping for grouping, _ in found]
+
+    both = tables.map(block).stored()
+    own, ends = zip(
+        *both.map(lambda x: (x[1], response.extremes(x[0].response))).each(), strict=True
+    )
+    response.require_variation(formula.response, both.gathered(list(ends)))
+    groupings = [
+        Grouping.joined(
+            columns, both.gathered([(x[j].levels, x[j].numeric, x[j].codes) for x in own])
+        )
+        for j, columns in enumerate(formula.groupings)
+    ]
+    for grouping in groupings:
+        if len(grouping) < 2:
+            raise DataError(
+                f"The grouping factor {grouping.name!r} has only one level, so variation "
+                "between groups cannot be estimated."
+            )
+    counts = [len(each[0]) if each else 0 for each in own]
+    before = sum(cluster.gather(sum(counts))[: cluster.process_id])
+    return Grouped(
+        both.map(lambda each: each[0]), groupings, np.cumsum([before, *counts])[:-1].tolist()
+    )

@@ -1,0 +1,95 @@
+"""One process's view of a mixed model and a deep one, which it prints as JSON.
+
+python scale_worker.py TABLE [COORDINATOR PROCESSES PROCESS_ID]
+"""
+
+import json
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+
+import platewise as pw
+from platewise.deep import examples, model
+from platewise.deep.model import Marginals
+from platewise.deep.recipe import Recipe, Task
+from platewise.deep.scaling import Scaling
+from platewise.fitting import stacks
+from platewise.fitting.budget import Budget
+from platewise.fitting.cluster import ALONE
+from platewise.fitting.marginal import Marginal, Particles
+from platewise.model import layout
+
+FORMULA = "y ~ center(x) + f + (1 | g)"
+# The table of the test then has four pieces, for one process or for two.
+MEMORY = 0.0024
+
+
+def of_mixed(path, cluster):
+    found, of = {}, Marginal.of
+
+    def watched(*arguments):
+        target = of(*arguments)
+        sweep = target.sweep(np.linspace(-0.3, 0.4, 5), Particles(16, 0))
+        found.update(
+            value=sweep.value, gradient=sweep.gradient, rows=target.on(target.parts).num_rows
+        )
+        found.update(
+            devices=len({part.device for part in target.parts}), shards=len(target.by_shard())
+        )
+        return target
+
+    with (
+        mock.patch.object(Marginal, "of", watched),
+        mock.patch.object(layout, "_num_lanes", return_value=32),
+    ):
+        fit = pw.fit(FORMULA, path, family="poisson", ml=True, memory=MEMORY, cluster=cluster)
+    return found | {"summary": fit.summary().to_dict(), "mean": fit.predict()["mean"].to_numpy()}
+
+
+def of_deep(cluster, memory=None):
+    """Two batches of 50 examples have 64 slots, so the last device's are nearly all empty."""
+    rng, spec = np.random.default_rng(0), pw.DeepLatent(3, (), "bernoulli")
+    cells = examples.for_training(rng.random((99, 6)) < 0.3, None, ())
+    scaling = Scaling.of(spec, *cells)
+    data, theta = scaling.apply(*cells, memory), model.first_theta(rng, spec, scaling)
+    joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
+    task = Task(spec, scaling, joint, theta, data, np.arange(99), False, memory, cluster)
+    ascent = Recipe.of(rng, task, pw.MCMCEM(), 64, Budget(epochs=3)).ascent
+    ascent.advance(1)
+    # After one step, Adam's mean is a tenth of the gradient.
+    gradient = 10 * np.asarray(ascent.state.moments[0].network.layers[0].weights.mean).ravel()
+    while ascent.done < 1:
+        ascent.advance()
+
+    def total(theta, batches, z):
+        batch = stacks.read(batches, 0)
+        return (joint.log_joint(batch, theta, z[0][:, None])[0] * batch.filled).sum()
+
+    (theta, *_, chains), place = ascent.state.carried, ascent.placement
+    return {
+        "value": float(jax.jit(total)(theta, *place.cut((ascent.batches, chains.position)))),
+        "gradient": gradient,
+        "chains": ascent.whole_state.carried.own.position,
+        "slots": np.shape(chains.position)[-1],
+        "devices": len(place.devices),
+        "window": ascent.window,
+    }
+
+
+def of_both(path, cluster):
+    found = {"mixed": of_mixed(path, cluster), "deep": of_deep(cluster)}
+    if cluster.processes > 1:
+        try:
+            pw.fit(
+                FORMULA, path, family="poisson", cluster=cluster, memory=cluster.process_id or -1
+            )
+        except pw.PlatewiseError as error:
+            found["error"] = f"{type(error).__name__} {error}"
+    return json.dumps(found, default=np.ndarray.tolist)
+
+
+if __name__ == "__main__":
+    table, *place = sys.argv[1:]
+    print(of_both(table, pw.Cluster.join(place[0], *map(int, place[1:])) if place else ALONE))
