@@ -16,14 +16,14 @@ def _model(y: np.ndarray, x: np.ndarray, z: np.ndarray, group: np.ndarray, famil
     x_sd, z_sd = (np.r_[1, columns[:, 1:].std(axis=0, ddof=1)] for columns in (x, z))
     raw = numpyro.sample("raw", dist.Normal(jnp.zeros(len(x_sd)), 2.5)) * unit / x_sd
     beta = raw.at[0].add(link[family](mean) - x[:, 1:].mean(axis=0) @ raw[1:])
-    sd = numpyro.sample("sd", _half_student_t(2.5 * unit / z_sd))
+    sd = numpyro.sample("sd", half_student_t(2.5 * unit / z_sd))
     factor = numpyro.sample("factor", dist.LKJCholesky(size, 2.0)) if size > 1 else jnp.eye(1)
     standard = numpyro.sample("standard", dist.Normal(jnp.zeros((group.max() + 1, size))))
     effects = numpyro.deterministic("effects", standard @ factor.T * sd)
     eta = x @ beta + jnp.sum(z * effects[group], axis=1)
     parameters = [beta, sd, (factor @ factor.T)[np.triu_indices(size, 1)]]
     if family == "gaussian":
-        sigma = numpyro.sample("sigma", _half_student_t(np.array([2.5 * unit])))
+        sigma = numpyro.sample("sigma", half_student_t(np.array([2.5 * unit])))
         likelihood, parameters = dist.Normal(eta, sigma), [*parameters, sigma]
     else:
         likelihood = (
@@ -33,7 +33,7 @@ def _model(y: np.ndarray, x: np.ndarray, z: np.ndarray, group: np.ndarray, famil
     numpyro.sample("y", likelihood, obs=y)
 
 
-def _half_student_t(scale: np.ndarray) -> dist.Distribution:
+def half_student_t(scale: np.ndarray) -> dist.Distribution:
     return dist.FoldedDistribution(dist.StudentT(3, 0, scale))
 
 
