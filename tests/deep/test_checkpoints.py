@@ -11,8 +11,8 @@ import pytest
 from saved_fits import CELLS, decoder
 
 import platewise as pw
-from platewise.deep import checkpoint, held_out, networks
-from platewise.io import archive
+from platewise.deep import held_out, networks
+from platewise.io import archive, checkpoints
 
 ENCODER = eqx.nn.MLP(3, 4, 4, 1, jax.nn.silu, key=jax.random.key(0))
 MODULES = pw.DeepLatent(2, decoder=decoder(), encoder=ENCODER)
@@ -22,8 +22,8 @@ OPTIONS = {"method": "vae", "epochs": 20, "held_out": 0, "learning_rate": lambda
 @pytest.fixture(scope="module", autouse=True)
 def _keep_every_segment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint, "_LEAST_SECONDS", 0)
-        patch.setattr(checkpoint, "_SHARE_OF_TIME", 1e9)
+        patch.setattr(checkpoints, "_LEAST_SECONDS", 0)
+        patch.setattr(checkpoints, "_SHARE_OF_TIME", 1e9)
         yield
 
 

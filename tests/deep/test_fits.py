@@ -12,7 +12,8 @@ import pytest
 from scipy import special, stats
 
 import platewise as pw
-from platewise.deep import checkpoint, networks
+from platewise.deep import networks
+from platewise.io import checkpoints
 
 DIGITS = pw.demo_digits()[:400]
 MODEL = pw.DeepLatent(2, (32,), "bernoulli", binarise=True)
@@ -103,8 +104,8 @@ def test_a_fit_of_format_version_1_opens():
 
 @pytest.mark.parametrize("share", [0.1, 0.5], ids=["in the opening", "after it"])
 def test_a_killed_run_carries_on_to_the_very_same_fit(share, fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(checkpoint, "_SHARE_OF_TIME", 1e9)
+    monkeypatch.setattr(checkpoints, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_SHARE_OF_TIME", 1e9)
     options, seen = {"epochs": 60, "checkpoint": tmp_path / "run"}, []
 
     def kill(_, done, total):

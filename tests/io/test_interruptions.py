@@ -106,7 +106,7 @@ def test_a_finished_fit_whose_folder_has_gone_is_kept_elsewhere(folder, monkeypa
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     fit = pw.load("fit.pw")
     with pytest.raises(pw.FileError, match=r"gone/fit\.pw.* is saved as") as error:
-        endings.keep(fit, Path("gone/fit.pw"), as_json=False)
+        endings.keep(fit, Path("gone/fit.pw"), as_json=False, checkpoint=None)
     assert pw.load(str(error.value).split("'")[-2]).summary() == fit.summary()
     assert capsys.readouterr().out == f"{fit}\n"
 

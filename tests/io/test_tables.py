@@ -269,7 +269,7 @@ def test_text_is_the_same_factor_in_every_container(data, levels, tmp_path):
 )
 def test_ids_match_across_types_but_text_only_as_written(known, new, expected):
     known, new = (Table.read({"g": each}, "g").labels("g") for each in (known, new))
-    assert labels.match(new, known.levels, known_numeric=known.numeric).tolist() == expected
+    assert labels.Known(known.levels, known.numeric).match(new).tolist() == expected
 
 
 def test_an_accent_is_one_label_however_it_is_composed(read):

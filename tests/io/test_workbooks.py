@@ -161,5 +161,5 @@ def test_ids_match_between_any_two_kinds_of_table(book, tmp_path, written, store
         tables.append(found(tmp_path / "t.csv"))
     for known, new in itertools.product(tables, repeat=2):
         assert len(known.levels) == len(written)
-        matched = labels.match(new, known.levels, known_numeric=known.numeric)
+        matched = labels.Known(known.levels, known.numeric).match(new)
         assert matched.tolist() == known.codes.tolist()

@@ -105,7 +105,7 @@ def local_draws(
         if joint is not None and new is None:
             return learner.draw(*(each[:num_draws] for each in joint), with_z=True)[1]
         if new is not None:
-            learner = _for_new_groups(rng, job._replace(data=new), learner)
+            learner = _for_new_groups(rng, job._replace(source=new), learner)
         noise = np.linalg.solve(q.matrix, (positions[:num_draws] - q.mean).T).T[:, None]
         return learner.draw(noise, rng.integers(2**63, size=num_draws), with_z=True)[1]
 
