@@ -18,7 +18,7 @@ from numpyro.infer import NUTS, init_to_uniform
 from nuts import half_student_t
 from scipy.stats import norm, rankdata
 
-CHAINS = 4
+CHAINS, WARM_UP, DRAWS = 4, 500, 1000
 _LINKS = {"gaussian": jnp.asarray, "student_t": jnp.asarray, "bernoulli": jax.scipy.special.logit}
 
 
@@ -83,8 +83,6 @@ def _likelihood(family: str, eta: jax.Array, unit: Any) -> tuple[dist.Distributi
 @functools.partial(jax.jit, static_argnums=0)
 def _chain(shape: tuple, key: jax.Array, accept: jax.Array, *data: Any) -> tuple:
     """One program serves every problem of a shape."""
-    # With no effects to sample, a draw is dearer but nearly independent of the last.
-    warm_up, draws = 500, 300 if shape[0] == "gaussian" else 1000
     kernel = NUTS(
         lambda: _model(shape, *data),
         target_accept_prob=accept,
@@ -98,8 +96,8 @@ def _chain(shape: tuple, key: jax.Array, accept: jax.Array, *data: Any) -> tuple
         state = kernel.sample(state, (), {})
         return state, (kernel.postprocess_fn((), {})(state.z)["parameters"], state.diverging)
 
-    first = kernel.init(key, warm_up, model_args=(), model_kwargs={})
-    return jax.tree.map(lambda x: x[warm_up:], jax.lax.scan(step, first, length=warm_up + draws)[1])
+    first = kernel.init(key, WARM_UP, model_args=(), model_kwargs={})
+    return jax.tree.map(lambda x: x[WARM_UP:], jax.lax.scan(step, first, length=WARM_UP + DRAWS)[1])
 
 
 def _attempt(problem: Problem, centred: bool, accept: float) -> dict[str, Any]:

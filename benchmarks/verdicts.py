@@ -106,8 +106,9 @@ def tally(outcomes: pd.DataFrame) -> pd.Series:
     counts = {"problems": len(ok), "ok": ok.sum(), "reference passes": passed.sum()}
     counts |= {
         "ok of those": (ok & passed).sum(),
-        "wrong ok": (outcomes.error[ok] > MOST_ERROR).sum(),
+        "wrong ok": (~(outcomes.error[ok] <= MOST_ERROR)).sum(),
     }
+    counts |= {"least sd": outcomes.sd_ratio[ok].min(), "most sd": outcomes.sd_ratio[ok].max()}
     return pd.Series(
         counts | {"worst ok": outcomes.error[ok].max(), "s": outcomes.seconds.median()}
     )

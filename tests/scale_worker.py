@@ -9,6 +9,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 
 import platewise as pw
 from platewise.deep import examples, model
@@ -81,12 +82,17 @@ def of_deep(cluster, memory=None):
 def of_both(path, cluster):
     found = {"mixed": of_mixed(path, cluster), "deep": of_deep(cluster)}
     if cluster.processes > 1:
-        try:
-            pw.fit(
-                FORMULA, path, family="poisson", cluster=cluster, memory=cluster.process_id or -1
-            )
-        except pw.PlatewiseError as error:
-            found["error"] = f"{type(error).__name__} {error}"
+        table, found["errors"] = pd.read_parquet(path), []
+        for options in ({"memory": cluster.process_id or -1}, {}):
+            try:
+                pw.fit(
+                    FORMULA,
+                    table.assign(x=table.x + cluster.process_id),
+                    cluster=cluster,
+                    **options,
+                )
+            except pw.PlatewiseError as error:
+                found["errors"].append(f"{type(error).__name__} {error}")
     return json.dumps(found, default=np.ndarray.tolist)
 
 

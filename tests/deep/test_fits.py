@@ -207,6 +207,7 @@ def test_a_mixed_table_with_gaps_and_a_covariate_is_fitted_in_its_own_units():
         fit.sample(3)
 
 
+@pytest.mark.slow
 def test_sparse_and_huge_counts_fit_together():
     rng = np.random.default_rng(0)
     rates = np.exp(rng.normal(size=(600, 1)) + np.r_[np.full(8, -3), 1, 1, 10, 10])

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import platewise as pw
+from platewise.io import probes
 from platewise.fitting import engine
 from platewise.io import archive
 
@@ -145,3 +146,8 @@ def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
     assert dtypes == [np.float32]
     for ours, theirs in zip(found.parameters.values(), expected.parameters.values(), strict=True):
         assert abs(ours.estimate - theirs.estimate) < 0.15 * theirs.sd
+
+
+def test_a_made_up_covariance_is_one_and_hides_the_real_one():
+    covariance = np.array([[2.0, 0.9], [0.9, 1.0]])
+    np.testing.assert_array_equal(probes.stand_in(covariance, 0), 1.5 * np.eye(2))

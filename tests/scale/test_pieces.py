@@ -115,6 +115,20 @@ def test_levels_knots_and_nested_labels_come_from_every_batch(table, tmp_path, m
     assert labels[0] == labels[1]
 
 
+def test_a_later_batch_can_show_that_text_is_numbers(table, tmp_path):
+    table.assign(week=(table.index // 20).astype(str)).to_parquet(tmp_path / "t.parquet")
+    fit = pw.fit("y ~ week + (1 | g)", tmp_path / "t.parquet", prior_only=True)
+    assert list(fit.summary().parameters)[:3] == ["Intercept", "week", "sd(Intercept|g)"]
+
+
+def test_categorical_ids_and_a_rare_ordered_level_survive_the_pieces(table):
+    y = np.select([table.index == 300, table.y > 0], [2, 3], 1)
+    table = table.assign(y=y, g=pd.Categorical(table.g))
+    fit = pw.fit("y ~ f + (1 | g)", table, family="ordinal", prior_only=True, memory=SMALL / 4)
+    assert fit.summary().groups == {"g": table.g.nunique()}
+    assert fit.predict().attrs["rows_in_unseen_groups"] == 0
+
+
 def test_a_folders_files_may_differ_in_type_and_name_a_column(tmp_path):
     for site, x in (("a", [1, 2]), ("b", [0.5, None])):
         (tmp_path / f"site={site}").mkdir()

@@ -69,8 +69,9 @@ def test_two_processes_agree_with_one_and_share_their_errors(table, alone):
     assert [each["deep"]["slots"] for each in (first, second, alone)] == [32, 32, 64]
     assert first["mixed"]["summary"] == second["mixed"]["summary"]
     assert_agree(first, alone)
-    assert first["error"].startswith("ModelError memory must be a number above 0")
-    assert second["error"].startswith("ClusterError Process 0: memory must be")
+    assert first["errors"][0].startswith("ModelError memory must be a number above 0")
+    assert second["errors"][0].startswith("ClusterError Process 0: memory must be")
+    assert all("must be given the same data" in each["errors"][1] for each in (first, second))
 
 
 def test_chains_on_disk_take_the_same_steps(alone):

@@ -101,10 +101,10 @@ def fit(
     chosen = methods.with_options(method_of(method)[1], tuning)
     if covariate and covariates is not None:
         raise ModelError("Give covariates as columns or as a file, not both.")
-    inputs = [files.existing(x, or_folder=True) for x in (data, start, covariates) if x is not None]
     checkpoint = None if out is None else Path(os.path.expanduser(f"{out}.checkpoint"))
     cache.enable()
     with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
+        inputs = [files.existing(x, or_folder=True) for x in (data, start, covariates) if x]
         if out is not None and checkpoint is not None and cluster.leads:
             files.check_output(out, *inputs)
             files.check_output(checkpoint, out, *inputs)

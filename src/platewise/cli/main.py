@@ -125,10 +125,10 @@ def fit(
     chosen |= given(weights=weights, priors=_priors(prior), reml=reml, prior_only=prior_only)
     if profile and not (ml or reml):
         raise ModelError("--profile needs --ml or --reml.")
-    files.existing(data, or_folder=True)
     chosen |= given(family=family, ml=ml, seed=seed, checkpoint=checkpoint, memory=memory)
     cache.enable()
     with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
+        files.existing(data, or_folder=True)
         if out is not None and cluster.leads:
             files.check_output(out, data, *filter(None, [checkpoint]))
         with progress_bar(quiet=not cluster.leads) as progress:

@@ -109,7 +109,8 @@ def greatest(results: Iterable[Result]) -> Result:
     for result in results:
         best, other = sorted([best, result], key=lambda each: -each.value)
         apart = np.abs(other.centre - best.centre) > best.draws.std(axis=0) / 2
-        if apart.any() and other.value > best.value - _NEGLIGIBLE:
+        # Only an evidence that passed its checks can show that a peak holds little.
+        if apart.any() and (other.problems or other.value > best.value - _NEGLIGIBLE):
             cause = "The posterior has two separate peaks, and this is only the larger."
             step = "Centre any predictors that have group slopes, or use priors that rule one out."
             return best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])

@@ -43,11 +43,15 @@ def joint_draws(
         return z[:, chosen, np.arange(z.shape[2])]
 
     target, seeds = target.during("Drawing group effects"), rng.integers(2**32, size=len(positions))
+
+    def of_shard(shard: Marginal) -> np.ndarray:
+        visits = shard.visit(positions, requests, read)
+        draws = [np.hstack([pick(*each) for each in outcomes]) for _, outcomes in visits]
+        return np.stack(draws)[..., np.argsort(shard.groups)]
+
     with jax.enable_x64():
         requests = [target.request(Particles(count, int(each)), False, keep=True) for each in seeds]
-        visits = target.visit(positions, requests, read)
-        draws = [np.hstack([pick(*each) for each in outcomes]) for _, outcomes in visits]
-    return np.stack(draws)[..., np.argsort(target.groups)]
+        return np.concatenate(list(map(of_shard, target.by_shard())), axis=-1)
 
 
 def resampled(

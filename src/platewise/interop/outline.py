@@ -118,7 +118,7 @@ class Outline(NamedTuple):
             if name not in leaves:
                 if array.size > _MOST_MADE_UP:
                     raise plain.NotPlainError(name)
-                leaves[name] = probes.stand_ins(array, seed, len(array)) if array.size else array
+                leaves[name] = probes.stand_in(array, seed)
         if sum(len(str(x)) for x in arguments.leaves.values() if np.isscalar(x)) > _MOST_CHARACTERS:
             raise plain.NotPlainError("constants")
         keywords = jax.tree.unflatten(arguments.structure, (arguments.leaves | leaves).values())

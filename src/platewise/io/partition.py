@@ -29,13 +29,15 @@ def by_group(
     total, first = count * cluster.processes, count * cluster.process_id
     if total == 1 and batches.is_resident:
         return batches
-    spill, like = Spill(), batches.first.source._replace(columns={}, row_numbers=None)
+    spill, first_batch = Spill(), batches.first
+    like = first_batch.source._replace(columns={}, row_numbers=None)
+    categorical = list(filter(first_batch.declares_order, keys))
 
     def deal(batch: Table) -> list[Callable[[], np.ndarray] | None]:
-        piece = (_hashes(batch, keys) % total).astype(np.min_scalar_type(total))
+        piece = (hashes(batch, keys) % total).astype(np.min_scalar_type(total))
         order = np.argsort(piece, kind="stable")
         cuts = np.searchsorted(piece[order], np.arange(first, first + count + 1))
-        rows = to_arrow(batch, order[cuts[0] : cuts[-1]], keys)
+        rows = to_arrow(batch, order[cuts[0] : cuts[-1]], categorical)
         return [
             spill.put(_to_bytes(rows[start:stop])) if stop > start else None
             for start, stop in itertools.pairwise((cuts - cuts[0]).tolist())
@@ -48,29 +50,31 @@ def by_group(
     def each() -> Iterator[Table]:
         for fetches in filter(None, dealt):
             parts = (pa.ipc.open_stream(pa.py_buffer(fetch())).read_all() for fetch in fetches)
-            yield from_arrow(list(parts), like)
+            yield from_arrow(list(parts), like, categorical)
 
     return Pieces.of(next(each()), cluster) if count == 1 else Pieces(each, False, cluster)
 
 
 def to_arrow(table: Table, positions: np.ndarray, plain: Sequence[str] = ()) -> pa.Table:
-    """Take some rows, with their numbers. The `plain` columns lose any long list of levels."""
+    """Take some rows, with their numbers. The `plain` columns leave their categories behind."""
     rows = table.rows[positions]
     columns = {name: column.take(rows) for name, column in table.source.columns.items()}
-    for name in filter(table.declares_order, plain):
+    for name in plain:
         columns[name] = columns[name].dictionary_decode()
     return pa.table(columns | {_ROW_NUMBER: table.source.number(rows)})
 
 
-def from_arrow(parts: list[pa.Table], like: Source) -> Table:
+def from_arrow(parts: list[pa.Table], like: Source, plain: Sequence[str] = ()) -> Table:
     """Join what `to_arrow` took from the batches of one table."""
     joined = pa.concat_tables(parts)
     columns = {name: joined[name].combine_chunks() for name in joined.column_names}
+    columns |= {name: columns[name].dictionary_encode() for name in plain}
     own = {"row_numbers": columns.pop(_ROW_NUMBER).to_numpy(), "num_rows": len(joined)}
     return Table(like._replace(columns=columns, **own), np.arange(len(joined)))
 
 
-def _hashes(table: Table, keys: Sequence[str]) -> np.ndarray:
+def hashes(table: Table, keys: Sequence[str]) -> np.ndarray:
+    """Hash each row's cells in some columns or, given none, its number."""
     found = np.zeros(len(table), np.uint64)
     for values in [table.keys(name) for name in keys] or [table.source.number(table.rows)]:
         found = found * np.uint64(3) + pd.util.hash_array(values, categorize=False)  # type: ignore[attr-defined]

@@ -112,6 +112,15 @@ def stand_ins(rows: np.ndarray, seed: int, count: int = COUNT) -> np.ndarray:
     return made if rows.dtype.kind == "f" else made.astype(rows.dtype)
 
 
+def stand_in(array: np.ndarray, seed: int) -> np.ndarray:
+    """Make up a whole array. One that could be a covariance, or its factor, still could be."""
+    if not array.size:
+        return array
+    if array.shape == (len(array),) * 2 and array.dtype.kind == "f" and (np.diag(array) > 0).all():
+        return np.eye(len(array), dtype=array.dtype) * np.diag(array).mean()
+    return stand_ins(array, seed, len(array))
+
+
 def _fails(error: Exception) -> str:
     cause = str(error).strip().split("\n")[0].rstrip(".")
     return f"it fails with {type(error).__name__}: {cause}."

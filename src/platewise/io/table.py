@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -152,7 +153,10 @@ class Table:
             return True
         if not _is_text(column) or self._plain_numbers(name) is not None:
             return False
-        codes, levels, _ = self._levels(name)
+        counts = self._counts(name)
+        if len(counts) <= _MOST_LEVELS:
+            counts = sum(self.over(lambda batch: batch._counts(name)), Counter())
+        levels, weights = list(counts), list(counts.values())
         is_number = np.array([re.match(NUMBER, level) is not None for level in levels])
         words = [level for level, number in zip(levels, is_number, strict=True) if not number]
         whole = not any(mark in level for level in levels for mark in ".,")
@@ -161,9 +165,9 @@ class Table:
         if len(levels) <= _FEW_LEVELS and whole and all(map(_BAND.fullmatch, words)):
             return True
         dressed = np.array([_DRESSED.fullmatch(level) is not None for level in levels])
-        if np.mean(is_number[codes]) >= 0.5:
+        if np.average(is_number, weights=weights) >= 0.5:
             return False
-        if np.mean(dressed[codes]) >= 0.5 and not all(map(_BAND.fullmatch, words)):
+        if np.average(dressed, weights=weights) >= 0.5 and not all(map(_BAND.fullmatch, words)):
             return False
         if is_number.sum() > max(len(words), 2):
             return False
@@ -197,6 +201,10 @@ class Table:
                 "it as text."
             )
         return found
+
+    def _counts(self, name: str) -> Counter[str]:
+        codes, levels, _ = self._levels(name)
+        return Counter(dict(zip(levels, np.bincount(codes).tolist(), strict=True)))
 
     def _levels(self, name: str) -> Labels:
         column = self._column(name)

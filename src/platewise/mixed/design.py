@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
 from platewise.io.labels import Known
+from platewise.io.partition import hashes
 from platewise.io.pieces import Pieces
 from platewise.io.table import Table
 from platewise.mixed import expressions, limits, sizes, variables
@@ -81,12 +83,14 @@ class Training(NamedTuple):
         num_rows: Their number.
         left_out: The numbers of the others.
         gaps: How many of those lack each column.
+        digest: If it was asked for, a checksum of each batch's cells.
     """
 
     batches: Pieces[Table]
     num_rows: int
     left_out: np.ndarray
     gaps: dict[str, int]
+    digest: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,17 +175,20 @@ def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
     return complete, gaps
 
 
-def training_rows(formula: Formula, batches: Pieces[Table]) -> Training:
+def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = False) -> Training:
     """Keep the usable rows, and refuse a table that leaves none."""
 
-    def survey(table: Table) -> tuple[Table, np.ndarray, dict[str, int]]:
+    def survey(table: Table) -> tuple[Table, np.ndarray, dict[str, int], int]:
         usable, gaps = usable_rows(formula, table)
         is_left_out = np.ones(len(table), bool)
         is_left_out[usable.rows] = False
-        return usable, table.source.number(np.flatnonzero(is_left_out)), gaps
+        checksum = zlib.crc32(hashes(usable, formula.columns).data) if digest else 0
+        return usable, table.source.number(np.flatnonzero(is_left_out)), gaps, checksum
 
     surveyed = batches.map(survey)
-    counts, left_out, gaps = zip(*surveyed.over(lambda x: (len(x[0]), *x[1:])), strict=True)
+    counts, left_out, gaps, checksums = zip(
+        *surveyed.over(lambda x: (len(x[0]), *x[1:])), strict=True
+    )
     left_out, gaps = np.concatenate(left_out), dict(sum(map(Counter, gaps), Counter()))
     if not sum(counts):
         if not len(left_out):
@@ -193,7 +200,7 @@ def training_rows(formula: Formula, batches: Pieces[Table]) -> Training:
         raise DataError(f"Every row has {', or '.join(causes)}.")
     usable = surveyed.map(lambda each: each[0])
     usable = dataclasses.replace(usable, each=lambda each=usable.each: filter(len, each()))
-    return Training(usable, sum(counts), left_out, gaps)
+    return Training(usable, sum(counts), left_out, gaps, list(checksums))
 
 
 def learn_state(formula: Formula, table: Table) -> State:

@@ -37,7 +37,7 @@ class Part(NamedTuple):
     def of(extra: Extra, standard: Standard, y: np.ndarray, unit: float) -> "Part":
         """`y` is some of the response, in units of `unit`."""
         role, log_unit = str(extra.role), math.log(unit)
-        start = np.array([standard.blocks.cluster.agreed(float(extra.start(y)))])
+        start = np.array([extra.start(y)], float)
         if (basis := standard.sides.get(role)) is None:
             return Part(extra, [extra.name], np.array([log_unit]), np.eye(1), start, [])
 

@@ -82,19 +82,21 @@ def fit(
     require_whole_number("seed", seed, least=0)
     family, ml = _family(formula, options, ml or options.reml, how), ml or options.reml
     given = None if ml else {} if options.priors is None else options.priors
-    resources.cluster.require_same([formula.texts, ml, options.prior_only])
-    training = design.training_rows(formula, batches)
+    cluster, file = resources.cluster, resources.checkpoint
+    training = design.training_rows(formula, batches, digest=cluster.processes > 1 or bool(file))
+    job = [formula.texts, family.name, family.link, ml, options.prior_only, seed, resources.memory]
+    cluster.require_same(job := [*job, training.digest])
     with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
         prepared = _prepare(formula, family, given, training, resources)
     (mixed, state, groupings, signature, remarks), counts = prepared, prepared.counts
     family, kept = mixed.family, None
     described = {term.label: str(term.distribution) for term in mixed.terms}
-    resources.cluster.require_same([described, family.name, family.link, seed])
+    cluster.require_same(described)
     if batches.is_resident:
         kept = batches.first.detached() if len(batches.first) <= _MOST_KEPT_ROWS else None
         batches.first.release()
-    if resources.checkpoint is not None:
-        how["journal"] = checkpoint.journal(resources.checkpoint, mixed, seed)
+    if file is not None:
+        how["journal"] = checkpoint.journal(file, [*job, described])
 
     result = None
     if options.prior_only:
@@ -156,7 +158,6 @@ def _prepare(
     state = design.learn_state(formula, table) | {OF_RESPONSE: of_response}
     count = blocks.count_for(formula, state, num_rows, resources.memory)
     count = 1 if training.batches.is_resident and resources.memory is None else count
-    resources.cluster.require_same([state, num_rows, count])
     grouped = blocks.build(formula, family, state, training, count, resources.cluster)
     counts = {grouping.name: len(grouping) for grouping in grouped.groupings}
     mixed = model.build(grouped.blocks, family, list(counts), given_priors)

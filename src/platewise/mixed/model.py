@@ -27,6 +27,7 @@ from platewise.model.hierarchy import GlobalDensity, Hierarchy
 from platewise.model.space import unconstrain
 
 _FAR = 3
+_SAMPLE = 20_000
 _ROWS_IN_A_STAND_IN = 16
 
 
@@ -171,9 +172,10 @@ def build(
     standard = Standard.of(blocks)
     units, fixed, bases = _Units.of(standard, family), standard.fixed, standard.effects
     blocks = standard.blocks.map(units.applied) if family.rescales else standard.blocks
-    design, response = blocks.first[:2]
+    design, stride = blocks.first.design, 1 if blocks.is_whole else -(-standard.num_rows // _SAMPLE)
+    some = blocks.over(lambda x: x.response.values[::stride].copy()) if family.extras else []
     parts = [
-        Part.of(extra, standard, response.values, 1 if j else units.unit)
+        Part.of(extra, standard, _joined(some), 1 if j else units.unit)
         for j, extra in enumerate(family.extras)
     ]
     inverse = np.linalg.inv(fixed.triangle)

@@ -102,6 +102,8 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
         return sum(uniform > chance for chance in chances_up_to(link, eta, *log_gaps))
 
     def start(level: int, y: np.ndarray) -> float:
+        # A sample of a large table may lack a rare level.
+        y = np.r_[y, : len(levels)]
         return math.log(chosen.forward(np.mean(y <= level)) - chosen.forward(np.mean(y < level)))
 
     inner = list(enumerate(levels))[1:-1]
