@@ -20,7 +20,15 @@ def schools():
     return pw.fit(case.model, tuple(case.data().values()))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "theophylline"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        # Each of these is a simpler form of another.
+        pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("intercepts", "non-centred")))
+        for name in CASES
+        if name != "theophylline"
+    ],
+)
 def test_usual_models_match_long_nuts(name):
     case = CASES[name]
     fit = pw.fit(case.model, case.data())

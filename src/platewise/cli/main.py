@@ -131,6 +131,8 @@ def fit(
         files.existing(data, or_folder=True)
         if out is not None and cluster.leads:
             files.check_output(out, data, *filter(None, [checkpoint]))
+        if cluster.processes > 1:
+            cluster.wants_groups = cluster.agreed(out is not None)
         with progress_bar(quiet=not cluster.leads) as progress:
             result = api.fit(formula, data, cluster=cluster, progress=progress, **chosen)
             result = result.with_profile() if profile else result

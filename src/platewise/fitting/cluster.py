@@ -26,11 +26,13 @@ class Cluster:
     Attributes:
         processes: Their number.
         process_id: This one's, from 0.
+        wants_groups: Whether a fit ends by gathering what its answers need of every group.
         is_lost: Whether one has gone without a word, so that none can leave in good order.
     """
 
     processes: int = 1
     process_id: int = 0
+    wants_groups: bool = True
     is_lost: bool = False
     _reported: BaseException | None = dataclasses.field(default=None, repr=False)
 

@@ -55,7 +55,7 @@ def plan(
 def _once(known: Known, cluster: Cluster) -> Known:
     """Wait until they are needed, unless other processes have to take part."""
     known = functools.cache(known)
-    if cluster.processes > 1:
+    if cluster.processes > 1 and cluster.wants_groups:
         known()
     return known
 
