@@ -1,4 +1,5 @@
 import gzip
+import logging
 
 import numpy as np
 import pandas as pd
@@ -7,7 +8,8 @@ import pyarrow as pa
 import pytest
 
 import platewise as pw
-from platewise.io import labels
+from platewise.cli import options
+from platewise.io import arrays, labels
 from platewise.io.table import Table
 
 CLEAN = "x,f,g\n1.5,b,007\n-2.25,a,7\n30,b,#8\n"
@@ -40,7 +42,8 @@ def column(values):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\r\n", 2),
         CLEAN.replace("\n", "\n \t \n"),
-        CLEAN.replace("\n", "\n,,\n"),
+        CLEAN.replace("\n", "\n,\n"),
+        CLEAN + ",,\n" * 150,
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("007", "007,"),
         CLEAN.replace("g\n", "g,\n"),
@@ -199,6 +202,90 @@ def test_rows_that_are_left_out_are_noted_and_a_nameless_total_is_refused(read):
     assert "'Summe'" in note
     with pytest.raises(pw.DataError, match="Row 11, the last, is the sum"):
         read("x,X\n" + "1,2\n" * 10 + "10,20\n")
+
+
+# The 200 values of x have the sum 605, the mean 3.025 and the median 3.
+BODY = "".join(f"{'abcd'[i % 4]},{(1, 3, 3, 5.1)[i % 4]}\n" for i in range(200))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Total,605\n\nN,200\n",
+        ",\nTotal,605\n,\nSD,1.45\n",
+        "Total,605\n" + ",\n" * 150,
+        "Total,605\n" + ",\n" * 150 + "Source: me,\n",
+        "All,605\n",
+        "Mean,3.0\n",
+        "Avg,3.03\n",
+        "Median,3\n",
+        "N,200\n",
+    ],
+)
+def test_a_summary_that_agrees_with_the_rows_is_left_out(read, ending):
+    table = read("g,x\n" + BODY + ending)
+    assert len(table) == 200
+    assert table.labels("g").levels == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("rows", "number"),
+    [
+        ("Total,605\n" + BODY, 1),
+        ("Avg,9\n" + BODY, 1),
+        (BODY + "Median,9\n", 201),
+        (BODY + "Total,605\ne,1\n", 201),
+    ],
+    ids=["first", "first and wrong", "wrong", "above data"],
+)
+def test_a_summary_that_cannot_be_left_out_safely_is_refused(read, rows, number):
+    with pytest.raises(pw.DataError, match=f"Row {number} is called"):
+        read("g,x\n" + rows)
+
+
+@pytest.mark.parametrize("label", ["All", "N", "Total"])
+def test_a_group_with_a_summarys_name_is_data(read, label):
+    row = f"{label},3\n"
+    assert len(read("g,x\n" + row + BODY + row)) == 202
+    assert len(read("g,x\n" + BODY + row + BODY)) == 401
+    if label != "Total":
+        assert len(read("g,x\n" + BODY + f"{label},7\n")) == 201
+
+
+def test_rows_to_predict_are_never_lost(read):
+    for separator in ",;\t":
+        table = read("x,f,g\n1,u,a\n,,\n3,v,b\n".replace(",", separator))
+        assert table.missing("x").tolist() == [False, True, False]
+    assert read("x,g\n1,a\n,\n3,b\n").missing("g").tolist() == [False, True, False]
+    assert read("g,x\na,\nb,\n\nc,\nNew York,\n").labels("g").levels == ["New York", *"abc"]
+    ids = [*"12345678", "newA", "new B"]
+    assert len(read("g,x\n" + ",\n".join(ids) + ",\n").labels("g").levels) == 10
+
+
+def test_a_command_can_say_what_was_left_out(read, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("platewise.io.sources"), "handlers", [])
+    options.show_reading_notes()
+    read("g,x\n" + BODY + "Total,605\n")
+    assert capsys.readouterr().err.startswith("Note: The rows from 'Total' on")
+
+
+def test_negatives_with_an_en_dash_are_numbers(read):
+    table = read(column(["\u20131.5", "\u20132.5", "\u20133", "4"]))
+    assert not table.is_factor("x")
+    assert table.numbers("x").tolist() == [-1.5, -2.5, -3, 4]
+
+
+def test_booleans_are_data_to_a_deep_model(tmp_path):
+    for text in [",a,b\nr1,TRUE,FALSE\nr2,FALSE,TRUE\n", "TRUE,FALSE\nFALSE,TRUE\n"]:
+        (tmp_path / "t.csv").write_text(text)
+        found = arrays.read(tmp_path / "t.csv")
+        assert found.matrix(found.names).tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("cell", ["1.23E+11", "4.01E+15", "1.234E+12", "4E+15"])
+def test_a_rounded_id_is_refused_however_few_its_digits(read, cell):
+    with pytest.raises(pw.DataError, match="a long id"):
+        read(f"x,g\n1,{cell}\n").labels("g")
 
 
 def test_ids_that_a_spreadsheet_rounded_are_refused_but_such_numbers_are_not(read):

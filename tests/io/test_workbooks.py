@@ -17,6 +17,11 @@ ROWS = [[1.5, 10, "a"], [-2.25, 20, "a"], [0.1, 30, "b"]]
 FORMULA = "y ~ x + (1 | g)"
 
 
+def merged_header(sheet, workbook):
+    for place, name in enumerate(HEADER):
+        sheet.merge_range(0, place, 1, place, name, workbook.add_format())
+
+
 @pytest.fixture
 def book(tmp_path):
     def write(rows, *, at=(0, 0), edit=None, others=None):
@@ -39,7 +44,9 @@ def book(tmp_path):
         ([HEADER, *ROWS], {}),
         ([HEADER, *ROWS], {"at": (3, 2)}),
         ([["Results"], ["Exported", 2020, "by me"], [], HEADER, *ROWS], {}),
-        ([HEADER, ROWS[0], [], *ROWS[1:], [" "]], {}),
+        ([HEADER, *ROWS, [" "]], {}),
+        ([HEADER, *ROWS, [None, 60, "Total"], *[[" "]] * 150], {}),
+        ([[], [], *ROWS], {"edit": merged_header}),
         ([HEADER, *ROWS, [], [None, 60, "Total"], ["* estimated"]], {}),
         ([HEADER, *([str(cell) for cell in row] for row in ROWS)], {}),
         ([HEADER, *ROWS], {"edit": lambda s, _: s.write_formula("B3", "=2*B2", None, 20)}),
@@ -62,6 +69,8 @@ def test_a_sheet_is_only_chosen_where_no_other_could_be_meant(book):
     others = {"new": [HEADER[1:], [5, "a"]]}
     with pytest.raises(pw.DataError, match=r"sheets 'new', 'data'\. Hide or delete"):
         Table.read(book([HEADER, *ROWS], others=others), FORMULA)
+    with pytest.raises(pw.DataError, match="Hide or delete"):
+        Table.read(book([HEADER, *ROWS], others={"new": [["x"], [5]]}), "y ~ x")
 
     def hide(sheet, workbook):
         sheet.activate()
@@ -89,6 +98,19 @@ def test_booleans_gaps_dates_and_errors_keep_their_meaning(book):
         table.missing("g")
     with pytest.raises(pw.DataError, match="a long id"):
         table.labels("id")
+
+
+def test_an_empty_row_between_others_is_a_row_of_gaps(book):
+    table = Table.read(book([HEADER, ROWS[0], [], ROWS[1]]), FORMULA)
+    assert table.missing("x").tolist() == [False, True, False]
+
+
+def test_a_duration_that_overflows_is_refused(book):
+    def edit(sheet, workbook):
+        sheet.write("E2", 1.7e9, workbook.add_format({"num_format": "[h]:mm:ss"}))
+
+    with pytest.raises(pw.FileError, match="Format it as a number"):
+        Table.read(book([HEADER, *ROWS], edit=edit), FORMULA)
 
 
 def test_a_stored_fraction_is_never_taken_for_thousands(book):

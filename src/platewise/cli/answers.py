@@ -142,6 +142,7 @@ def _load(saved: Path) -> "MixedFit":
     if not isinstance(fit, MixedFit):
         raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
     options.warn_of_verdict(fit)
+    options.show_reading_notes()
     return fit
 
 

@@ -298,6 +298,7 @@ def _load(path: Path) -> "DeepFit":
 def _source(path: Path, key: str | None) -> Any:
     from platewise.io import arrays
 
+    options.show_reading_notes()
     return path if key is None else arrays.read(path, key)
 
 

@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,6 +58,15 @@ def save_and_show(fit: Any, out: Path | None, as_json: bool) -> None:
         show(fit.summary(), as_json)
         raise
     show(fit.summary(), as_json)
+
+
+def show_reading_notes() -> None:
+    """Say what the reading of a file assumes or leaves out, where no summary will."""
+    logger = logging.getLogger("platewise.io.sources")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("Note: %(message)s"))
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
 
 
 def warn_of_verdict(fit: Any) -> None:

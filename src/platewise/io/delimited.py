@@ -88,13 +88,11 @@ def _read(
     head = _trimmed(sheets.header(opening, formula), opening)
     above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     list(itertools.islice(above, head.start))
-    last = _last_lines(content, above.line_num)
+    last = _last_lines(content, above.line_num, separator)
     closing = [_rows([line], separator)[0] for line in last]
     end = len(closing) - sheets.footnotes(closing, head, formula)
 
-    # Between the examples of a deep model, a row of bare separators is one with nothing observed.
-    filler = " \t" + separator if formula is not None else " \t".replace(separator, "")
-    spacing = f"[{filler}]+" if len(head.names) > 1 else "[\t]+"
+    spacing = _spacing(separator, len(head.names))
     has_notes = any(line.strip("\n") for line in last[end:])
     if is_compressed or not is_utf8 or has_notes or _is_untidy(content, spacing):
         _write_tidy(content, spacing, len(last) - end, scratch)
@@ -102,7 +100,14 @@ def _read(
     del content
 
     columns, num_rows = _columns(connection, path, separator, head)
-    result = sheets.source(head, columns, num_rows, closing[:end], closing[end:])
+    first = lines[above.line_num :]
+    # The two ends must match the columns row for row. In one column, an empty line is a row.
+    skipped = re.compile(rf"({spacing})?\n?" if len(head.names) > 1 else "(?!)").fullmatch
+    ends = (
+        _rows(itertools.filterfalse(skipped, first), separator),
+        [row for row, line in zip(closing[:end], last, strict=False) if not skipped(line)],
+    )
+    result = sheets.source(head, columns, num_rows, ends, closing[end:])
     notes = [f"The file was read as Windows-1252. Do its labels look wrong? {_RESAVE}"]
     return result._replace(
         continental=separator == ";"
@@ -169,12 +174,22 @@ def _trimmed(head: sheets.Header, opening: list[Row]) -> sheets.Header:
     return head._replace(names=names, wanted=[j for j in head.wanted if j < len(names)])
 
 
-def _last_lines(content: bytes, num_above: int) -> list[str]:
+def _spacing(separator: str, width: int) -> str:
+    """Match the lines that are not rows. With all its separators, a line is a row of gaps."""
+    space = "[{}]".format(" \t".replace(separator, ""))
+    if width <= 2:
+        return f"{space}+" if width == 2 else "[\t]+"
+    return f"(?:{space}+|{space}*(?:[{separator}]{space}*){{1,{min(width - 2, MARGIN)}}})"
+
+
+def _last_lines(content: bytes, num_above: int, separator: str) -> list[str]:
     """Return the last lines that are below the header, and not part of a cell of several lines."""
-    start = len(content)
-    for _ in range(MARGIN + num_above + 2):
-        start = content.rfind(b"\n", 0, max(start, 0))
-    lines = list(_lines(content[start + 1 :]))[num_above:][-MARGIN:]
+    start, count, filler = len(content), 0, " \t\r\n" + separator
+    while start > 0 and count < MARGIN + num_above + 2:
+        start, end = content.rfind(b"\n", 0, start), start
+        count += bool(content[start + 1 : end].strip(filler.encode()))
+    lines = list(_lines(content[start + 1 :] if start > 0 else content))[num_above:]
+    lines = lines[len(lines) - sheets.margin(bool(x.strip(filler)) for x in reversed(lines)) :]
     return [*itertools.takewhile(lambda line: line.count('"') % 2 == 0, reversed(lines))][::-1]
 
 

@@ -10,6 +10,10 @@ import pyarrow.compute
 pc: Any = pyarrow.compute  # Its functions are made at import, so they have no types.
 
 NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+# Spreadsheets translate their booleans, and write them in capitals.
+TRUE = "(?i:true)|WAHR|VRAI|VERDADERO|VERDADEIRO|VERO|WAAR|SANT|SAND|SANN|TOSI|PRAWDA|ИСТИНА"
+_FALSE = "(?i:false)|FALSCH|FAUX|FALSO|ONWAAR|FALSKT|FALSK|USANN|EPÄTOSI|FAŁSZ|ЛОЖЬ"
+BOOLEAN = f"^({TRUE}|{_FALSE})$"
 _MINUS = "^[\u2212\u2013]"
 _SPACES = " \u00a0\u2009\u202f'\u2019"
 _ANY_STYLE = re.compile(
@@ -20,6 +24,15 @@ _ANY_STYLE = re.compile(
 def is_number(cell: str) -> bool:
     """Tell whether a cell could stand in a column of numbers, in some country's style."""
     return _ANY_STYLE.fullmatch(cell) is not None
+
+
+def is_value(cell: str) -> bool:
+    return is_number(cell) or re.match(BOOLEAN, cell) is not None
+
+
+def is_word(cell: str) -> bool:
+    # No column is named by a mark alone, such as the ? that some use for a gap.
+    return any(map(str.isalnum, cell)) and not is_value(cell)
 
 
 def has_decimal_comma(cell: str) -> bool:

@@ -9,25 +9,17 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from platewise.errors import DataError
-from platewise.io import numerals
-from platewise.io.numerals import is_number
-
-Row = list[str]
+from platewise.io import numerals, totals
+from platewise.io.numerals import is_number, is_value, is_word
+from platewise.io.totals import Row
 
 MARGIN = 100
 """The number of rows at each end of a sheet that may be something other than the table."""
 
-_SUMMARY = re.compile(
-    r"(grand |overall )?(total[es]?|totaal|totalt|sum|summe|somme|suma|summa|gesamt\w*|razem"
-    r"|mean|average|mittelwert|moyenne|media|promedio|итого|всего|合計|合计|总计|합계)\b.{0,20}",
-    re.IGNORECASE,
-)
-_MOST_SUMMARIES = 8
-_SHEET_ROWS = 2**20
+_NOTE = re.compile(r"[*†‡]|(notes?|sources?)$|.*\w: ", re.IGNORECASE)
 
 
 class Source(NamedTuple):
@@ -75,7 +67,7 @@ def is_wanted(name: str, formula: str | None) -> bool:
 def relevance(opening: list[Row], formula: str | None) -> int:
     """Count the formula's names in the row that has most or, with no formula, the numbers."""
     if formula is None:
-        return sum(is_number(cell) for row in opening for cell in row)
+        return sum(is_value(cell) for row in opening for cell in row)
     return max((_mentions(row, formula) for row in opening), default=0)
 
 
@@ -91,10 +83,15 @@ def header(opening: list[Row], formula: str | None) -> Header:
     return Header(names, [j for j, name in enumerate(names) if is_wanted(name, formula)], start)
 
 
+def margin(filled: Iterable[bool]) -> int:
+    """Count the rows, from one end of a sheet, among which `MARGIN` are not empty."""
+    return sum(1 for _ in itertools.takewhile(MARGIN.__ge__, itertools.accumulate(filled)))
+
+
 def footnotes(closing: list[Row], head: Header, formula: str | None) -> int:
     """Count the notes and the empty rows that end the last rows of a table."""
     width = _filled(head.names)
-    end = len(closing)
+    end = num_rows = len(closing)
     while end and _filled(closing[end - 1]) < width and not any(map(is_number, closing[end - 1])):
         end -= 1
     above = itertools.zip_longest(*closing[:end], fillvalue="")
@@ -103,31 +100,48 @@ def footnotes(closing: list[Row], head: Header, formula: str | None) -> int:
     has_gaps = formula is None and any(0 < _filled(row) < width for row in closing[:end])
     has_gaps |= len(head.names) == 1
     for index, row in enumerate(closing[end:], end):
-        is_padded = len(row) >= width
-        if not any(row):
-            is_outside = not (has_gaps and is_padded) and not any(map(any, closing[index:]))
-            is_outside |= {_filled(each) for each in closing[index:]} == {0, 1}
-        else:
-            displaces_number = any(itertools.compress(row, numeric))
-            is_phrase = len(row) == 1 and not row[0].isalnum()
-            is_outside = is_phrase or (displaces_number and (_filled(row) == 1 or not is_padded))
-        if is_outside:
-            return len(closing) - index
-    return 0
+        follows_gap = index > 0 and not any(closing[index - 1])
+        if any(row) and _is_note(row, width, numeric, follows_gap=follows_gap):
+            closing, has_gaps = closing[:index], False
+            break
+    kept = len(closing)
+    while kept and not any(closing[kept - 1]):
+        if has_gaps and len(closing[kept - 1]) >= width:
+            break
+        kept -= 1
+    return num_rows - kept
+
+
+def _is_note(row: Row, width: int, numeric: list[bool], *, follows_gap: bool) -> bool:
+    """Tell a note from a row with gaps, such as a new group's id, which may be any word."""
+    displaces_number = any(itertools.compress(row, numeric))
+    if len(row) < width:
+        return displaces_number or (len(row) == 1 and not row[0].isalnum())
+    text = "".join(row)
+    if _filled(row) > 1:
+        return False
+    if _NOTE.match(text):
+        return displaces_number or follows_gap
+    return displaces_number and len(text.split()) > 2
 
 
 def source(
-    head: Header, columns: list[pa.Array], num_rows: int, closing: list[Row], notes: list[Row]
+    head: Header,
+    columns: list[pa.Array],
+    num_rows: int,
+    ends: tuple[list[Row], list[Row]],
+    notes: list[Row],
 ) -> Source:
-    """Name the wanted columns, and leave out any totals among the `closing` rows of the data."""
-    count = _totals(columns, num_rows, closing)
-    left_out = [*closing[len(closing) - count :], *filter(any, notes)]
+    """Name the wanted columns, and leave out any totals. `ends` are their first and last rows."""
+    opening, closing = ends
+    count = totals.count(columns, num_rows, opening, closing)
+    left_out = list(filter(any, [*closing[len(closing) - count :], *notes]))
     wanted = {j: x[: num_rows - count] for j, x in zip(head.wanted, columns, strict=True)}
     named = {head.names[j]: x for j, x in wanted.items() if head.names[j]}
     unnamed = (j for j, x in wanted.items() if j and not head.names[j] and x.null_count < len(x))
     remarks = ()
     if left_out:
-        first = max(left_out[0], key=lambda cell: (_is_word(cell), bool(cell)))[:40]
+        first = max(left_out[0], key=lambda cell: (is_word(cell), bool(cell)))[:40]
         remarks = (f"The rows from {first!r} on are totals or footnotes, and were left out.",)
     return Source(
         head.names, named, num_rows - count, True, unnamed=next(unnamed, None), notes=remarks
@@ -155,19 +169,12 @@ def _mentions(row: Row, formula: str) -> int:
     return sum(is_mentioned(name) for name in names if name and name in formula)
 
 
-def _is_word(cell: str) -> bool:
-    # No column is named by a mark alone, such as the ? that some use for a gap.
-    return any(map(str.isalnum, cell)) and not is_number(cell)
-
-
 def _below_titles(opening: list[Row]) -> int:
     """Find the fullest row above the first that is plainly data, or else that one."""
     filled = list(map(_filled, opening))
     heads = []
     for index, row in enumerate(opening):
-        if any(map(is_number, row)) and (
-            filled[index] == max(filled) or not any(map(_is_word, row))
-        ):
+        if any(map(is_value, row)) and (filled[index] == max(filled) or not any(map(is_word, row))):
             return max(heads, key=filled.__getitem__, default=index)
         # A saved index has no name, and so leaves the header's first cell empty.
         follows_index = len(row) == 2 and bool(row[1])
@@ -178,7 +185,7 @@ def _below_titles(opening: list[Row]) -> int:
 
 def _is_data(cells: Row) -> bool:
     """Tell a first row of numbers from a header, which may be the columns' positions."""
-    if any(map(_is_word, cells)) or not any(map(is_number, cells)):
+    if any(map(is_word, cells)) or not any(map(is_value, cells)):
         return False
     written = [cell for cell in cells if re.match(numerals.NUMBER, cell)]
     numbers = [float(cell.replace(",", ".")) for cell in written]
@@ -193,54 +200,3 @@ def _is_data(cells: Row) -> bool:
             "columns names that are not numbers."
         )
     return True
-
-
-def _totals(columns: list[pa.Array], num_rows: int, closing: list[Row]) -> int:
-    """Count the last rows, from one that is called a total or a mean and that adds up."""
-    last = list(itertools.takewhile(any, reversed(closing)))[: min(_MOST_SUMMARIES, num_rows)]
-    labels = [next(filter(_is_word, row), "") for row in last]
-    earlier = {cell for row in closing[: len(closing) - len(last)] for cell in row}
-    for count in range(len(last), 0, -1):
-        label, end = labels[count - 1], num_rows - count
-        if end < 2 or not _SUMMARY.fullmatch(label) or label in earlier or labels.count(label) > 1:
-            continue
-        found = list(_above_and_at(columns, end))
-        # One column can be near its mean by chance, but hardly near its sum.
-        is_mean = found and all(_is_rounding(cell, x.mean()) for x, cell in found)
-        if is_mean or any(_is_rounding(cell, x.sum()) for x, cell in found):
-            return count
-        if any(_is_rounding(cell, x.sum() / 2) for x, cell in found):
-            raise DataError(f"The table ends in {label!r} and has subtotals. Remove those rows.")
-    if _MOST_SUMMARIES < num_rows <= _SHEET_ROWS and _are_sums(columns, num_rows - 1):
-        raise DataError(
-            f"Row {num_rows}, the last, is the sum of the rows above it. Remove it, or move it up "
-            "if it is data."
-        )
-    return 0
-
-
-def _are_sums(columns: list[pa.Array], row: int) -> bool:
-    count = 0
-    for above, cell in _above_and_at(columns, row):
-        if not _is_rounding(cell, above.sum()):
-            return False
-        # In sparse counts, a cell often equals the sum of the one or two above it.
-        count += int(np.count_nonzero(above) > 3)
-    return count > 1
-
-
-def _above_and_at(columns: list[pa.Array], row: int) -> Iterable[tuple[np.ndarray, float]]:
-    """Yield each numeric column's values above a row, and its value there unless that is 0."""
-    for column in columns:
-        if is_number(column[row].as_py() or ""):
-            text = column[: row + 1]
-            if (values := numerals.plain(text)) is None:
-                text = numerals.ungrouped(text, continental=True)
-                values = numerals.plain(numerals.pc.replace_substring(text, ",", "."))
-            if values is not None and values[-1] and np.isfinite(values[:-1]).any():
-                yield values[:-1][np.isfinite(values[:-1])], float(values[-1])
-
-
-def _is_rounding(shown: float, exact: float) -> bool:
-    decimals = len(repr(shown).partition(".")[2].rstrip("0"))
-    return abs(shown - exact) <= max(1e-3 * abs(exact), 0.5 * 10.0**-decimals * bool(decimals))

@@ -1,6 +1,7 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -42,12 +43,14 @@ def load(table: Any, formula: str | None) -> Source:
 
 def _from_file(path: Path, formula: str | None) -> Source:
     if path.suffix.lower() in _WORKBOOKS:
-        from platewise.io import workbooks
+        from platewise.io.workbooks import read
+    else:
+        from platewise.io.delimited import read
 
-        return workbooks.read(path, formula)
-    from platewise.io import delimited
-
-    return delimited.read(path, formula)
+    source = read(path, formula)
+    for note in source.notes:
+        logging.getLogger(__name__).info(note)
+    return source
 
 
 def from_arrow(table: pa.Table, names: list[str], formula: str | None) -> Source:

@@ -13,22 +13,19 @@ import pyarrow as pa
 
 from platewise.errors import DataError, nearest
 from platewise.io import numerals, sources
-from platewise.io.numerals import NUMBER, pc
+from platewise.io.numerals import BOOLEAN, NUMBER, TRUE, pc
 from platewise.io.pieces import Pieces
 from platewise.io.sheets import Source
 
 Outcome = TypeVar("Outcome")
 
 # Numbers dressed as currency, percentages, thousands or dates.
-_DRESSED = re.compile(r"[-+−(]?\s?[$€£¥]?\s?[-+−]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
+_DRESSED = re.compile(r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
-# Spreadsheets translate their booleans and errors, and write them in capitals.
-_TRUE = "(?i:true)|WAHR|VRAI|VERDADERO|VERDADEIRO|VERO|WAAR|SANT|SAND|SANN|TOSI|PRAWDA|ИСТИНА"
-_FALSE = "(?i:false)|FALSCH|FAUX|FALSO|ONWAAR|FALSKT|FALSK|USANN|EPÄTOSI|FAŁSZ|ЛОЖЬ"
-_BOOLEAN = f"^({_TRUE}|{_FALSE})$"
+# Spreadsheets translate their errors, and write them in capitals.
 _NOT_AVAILABLE = ["#N/A", "#NV", "#N/D", "#N/B", "#I/T", "#SAKNAS!", "#PUUTTUU!", "#Н/Д"]  # noqa: RUF001
 _ERROR = r"^(#[¡¿]?[\p{Lu}/0]{3,}[!?]|#{4,})$"
-_ROUNDED_ID = r"^\d[.,]\d{4,}E\+(1[1-9]|[2-9]\d)$"
+_ROUNDED_ID = r"^\d([.,]\d+)?E\+(1[1-9]|[2-9]\d)$"
 _FEW_LEVELS = 12
 _MOST_LEVELS = 200
 
@@ -140,7 +137,7 @@ class Table:
     def is_boolean(self, name: str) -> bool:
         column = self._column(name)
         if _is_text(column) and self.source.untyped:
-            return all(_all_match(cells, _BOOLEAN) for cells in (column.drop_null()[:64], column))
+            return all(_all_match(cells, BOOLEAN) for cells in (column.drop_null()[:64], column))
         return pa.types.is_boolean(column.type)
 
     def declares_order(self, name: str) -> bool:
@@ -265,7 +262,7 @@ class Table:
             if _is_text(column) and self.source.untyped:
                 numbers = numerals.plain(column)
                 if numbers is None and self.is_boolean(name):
-                    numbers = numerals.plain(pc.match_substring_regex(column, f"^({_TRUE})$"))
+                    numbers = numerals.plain(pc.match_substring_regex(column, f"^({TRUE})$"))
             elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
                 numbers = numerals.plain(column)
             self._parsed[name] = numbers

@@ -14,6 +14,9 @@ from platewise.io.sheets import MARGIN, Row, Source
 # A spreadsheet keeps 15 digits of a number.
 _LARGEST_EXACT = 1e15
 
+Span = tuple[int, int, int]
+"""The first row, the last row and the column of a merged cell."""
+
 
 def read(path: Path, formula: str | None) -> Source:
     """Read the wanted columns of the one visible sheet that holds the table."""
@@ -27,27 +30,33 @@ def read(path: Path, formula: str | None) -> Source:
                 and each.visible == calamine.SheetVisibleEnum.Visible
             ]
             sheet = _chosen(visible, path, formula)
-            cells = _cells(sheet, merges)
+            spans = _spans(sheet) if merges else []
+            cells = _cells(sheet, spans)
     except calamine.PasswordError as error:
         raise FileError(f"{str(path)!r} has a password. Save a copy without one.") from error
+    except OverflowError as error:
+        raise FileError(
+            f"In {str(path)!r}, a cell that is formatted as a date or a duration is too large to "
+            "be one. Format it as a number."
+        ) from error
     except (calamine.CalamineError, OSError) as error:
         raise FileError(f"Cannot read {str(path)!r} as a workbook: {error}") from error
 
     head = sheets.header(_rows(cells[:MARGIN]), formula)
-    cells = cells[head.start :]
-    closing = _rows(cells[-MARGIN:])
+    named = [j for j in head.wanted if head.names[j]]
+    cells = cells[_below_header(cells, head.start, [x for x in spans if x[2] in named]) :]
+    closing = _rows(cells[len(cells) - sheets.margin(map(_is_filled, reversed(cells))) :])
     end = len(closing) - sheets.footnotes(closing, head, formula)
     cells = cells[: len(cells) - len(closing) + end]
-    filled = [row for row in cells if any(map(_text, row))]
+    closing, footnotes = closing[:end], closing[end:]
     # Where a deep model's gaps are empty cells, a row of them is an example with nothing observed.
-    named = [j for j in head.wanted if head.names[j]]
-    if formula is not None or all(row[j] != "" for row in filled for j in named):
-        cells = filled
+    if formula is None and all(row[j] != "" for row in filter(_is_filled, cells) for j in named):
+        cells, closing = list(filter(_is_filled, cells)), list(filter(any, closing))
     columns = [
         pa.array([None if (x := _text(row[j])) in ("", "NA") else x for row in cells], pa.string())
         for j in head.wanted
     ]
-    result = sheets.source(head, columns, len(cells), closing[:end], closing[end:])
+    result = sheets.source(head, columns, len(cells), (_rows(cells[:MARGIN]), closing), footnotes)
     values = {head.names[j]: [row[j] for row in cells[: result.num_rows]] for j in named}
     numeric = {name for name, each in values.items() if all(map(_is_number_or_gap, each))}
     written = [cell for name in values.keys() - numeric for cell in values[name]]
@@ -69,14 +78,21 @@ def _chosen(
     visible: list[calamine.CalamineSheet], path: Path, formula: str | None
 ) -> calamine.CalamineSheet:
     openings = [(x, _rows(x.to_python(nrows=MARGIN, preserve_errors=True))) for x in visible]
-    scores = [(x, sheets.relevance(rows, formula)) for x, rows in openings if any(map(any, rows))]
-    if not scores:
+    openings = [(sheet, rows) for sheet, rows in openings if any(map(any, rows))]
+    if not openings:
         raise DataError(f"{str(path)!r} is empty.")
-    best = max(score for _, score in scores)
+    scores = [sheets.relevance(rows, formula) for _, rows in openings]
+    best = max(scores)
     # A sheet of rows to predict lacks the response, so a rival need not have every name. A sheet
     # of notes may hold a number or two.
     least = best / 2 if formula is not None else min(best / 2, 3)
-    rivals = [sheet for sheet, score in scores if score > least or not best]
+    right_side = (formula or "").partition("~")[2]
+    predictors = [sheets.relevance(rows, right_side) for _, rows in openings]
+    rivals = [
+        sheet
+        for (sheet, _), score, count in zip(openings, scores, predictors, strict=True)
+        if score > least or not best or count == max(predictors) > 0
+    ]
     if len(rivals) > 1:
         raise DataError(
             f"In {str(path)!r}, the table could be any of the sheets "
@@ -85,15 +101,36 @@ def _chosen(
     return rivals[0]
 
 
-def _cells(sheet: calamine.CalamineSheet, merges: bool) -> list[list[Any]]:
+def _spans(sheet: calamine.CalamineSheet) -> list[Span]:
+    top, left = sheet.start or (0, 0)
+    return [
+        (first - top, last - top, column - left)
+        for (first, column), (last, _) in sheet.merged_cell_ranges
+        if first >= top and 0 <= column - left < sheet.width
+    ]
+
+
+def _cells(sheet: calamine.CalamineSheet, spans: list[Span]) -> list[list[Any]]:
     """Return a sheet's values. One that is merged over several rows belongs to each of them."""
     cells: list[list[Any]] = sheet.to_python(preserve_errors=True)
-    top, left = sheet.start or (0, 0)
-    for (first, column), (last, _) in sheet.merged_cell_ranges if merges else []:
-        if 0 <= first - top < len(cells) and 0 <= column - left < sheet.width:
-            for row in cells[first - top + 1 : last - top + 1]:
-                row[column - left] = cells[first - top][column - left]
+    for first, last, column in spans:
+        for row in cells[first + 1 : last + 1]:
+            row[column] = cells[first][column]
     return cells
+
+
+def _below_header(cells: list[list[Any]], start: int, spans: list[Span]) -> int:
+    """Pass the further rows that the header's names are merged over."""
+    end = max((last + 1 for first, last, _ in spans if first < start), default=start)
+    while start < min(end, len(cells)) and not any(
+        map(numerals.is_value, map(_text, cells[start]))
+    ):
+        start += 1
+    return start
+
+
+def _is_filled(row: list[Any]) -> bool:
+    return any(map(_text, row))
 
 
 def _rows(cells: list[list[Any]]) -> list[Row]:
