@@ -7,9 +7,8 @@ import pytest
 from scipy import stats
 
 import platewise as pw
-from platewise.io import probes
 from platewise.fitting import engine
-from platewise.io import archive
+from platewise.io import archive, probes
 
 CASES = numpyro_models.cases()
 
