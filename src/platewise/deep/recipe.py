@@ -19,9 +19,10 @@ from platewise.deep.recentring import recentred
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.errors import ModelError
-from platewise.fitting.ascent import Ascent, State, Tally, cooling
+from platewise.fitting.ascent import Ascent, State, Tally
 from platewise.fitting.budget import Budget
 from platewise.fitting.cluster import ALONE, Cluster
+from platewise.fitting.loop import cooling
 from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod
 from platewise.fitting.placement import Placement
 from platewise.fitting.rules import ByChains, ByEncoder

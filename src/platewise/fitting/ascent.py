@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from platewise.errors import ModelError
-from platewise.fitting import stacks
+from platewise.fitting import loop
+from platewise.fitting.loop import Split, cooling
 from platewise.fitting.moments import Moments, directions, renewed
 from platewise.fitting.placement import Placement
-from platewise.fitting.programs import jit
+from platewise.fitting.stacks import SEGMENT
 from platewise.model.space import PyTree
 
 _WARM_UP = 40
@@ -94,11 +95,6 @@ Rule = Callable[[Array, Carried, Any, Array], Step]
 
 Dial = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """The one setting of a rule that changes, given the steps' numbers and the shares of the run."""
-
-
-def cooling(share: Any) -> Any:
-    """Return the height of the cosine schedule, which falls from 1 to 0."""
-    return (1 + np.cos(np.pi * share)) / 2
 
 
 def fading(first: float = 1.0) -> Dial:
@@ -192,7 +188,7 @@ class Ascent:
         self.rule, self.state = rule, State(carried, moments, usual)
         self.dial, self._pace, self._compiled = fading(), None, False
 
-    def advance(self, most: int = stacks.SEGMENT) -> Tally:
+    def advance(self, most: int = SEGMENT) -> Tally:
         """Take at most `most` steps, and fewer if they are slow."""
         started = time.monotonic()
         count = 1 if self._pace is None else math.ceil(_SEGMENT_SECONDS / self._pace)
@@ -204,37 +200,26 @@ class Ascent:
         )
         shares = self.placement.cluster.agreed(self._shares(count, started))
         ready = time.monotonic()
-        tally = self._follow(*self._plan(self.step + np.arange(len(shares) - 1), shares[:-1]))
+        tally = self._follow(self._plan(self.step + np.arange(len(shares) - 1), shares[:-1]))
         if self._compiled:
             self._pace = (time.monotonic() - ready + 1e-6) / (len(shares) - 1)
         self.step, self.done, self._compiled = self.step + len(shares) - 1, float(shares[-1]), True
         return tally
 
-    def _follow(self, plan: _Plan, count: np.int32) -> Tally:
-        place, own = self.placement, self.state.carried.own
-        if self.window is None:
-            batches, visiting = self._resident, own
-        else:
-            needed, places = np.unique(plan.batch, return_inverse=True)
-            plan, window = (
-                plan._replace(batch=places.astype(np.int32)),
-                np.resize(needed, self.window),
-            )
-            batches, visiting = jax.tree.map(lambda x: x[window], (self.batches, own))
-        state, tally = jit(_run, large=self._is_large, donate_argnums=0)(
-            place.copied(self.state.with_own(None)).with_own(place.cut(visiting)),
-            place.copied(self.rule),
-            place.cut(batches),
-            np.random.SeedSequence(self.seed).generate_state(2),
+    def _follow(self, plan: _Plan) -> Tally:
+        key = np.random.SeedSequence(self.seed).generate_state(2)
+        (shared, own), counts = loop.follow(
+            Partial(_step, self.rule, key),
+            Split(self.state.with_own(None), self.state.carried.own),
+            self._resident if self.window is None else self.batches,
             plan,
-            count,
+            np.zeros(len(Tally()), np.float32),
+            placement=self.placement,
+            window=self.window,
+            large=self._is_large,
         )
-        visited = place.held(state.carried.own)
-        if self.window is not None:
-            for stack, new in zip(*map(jax.tree.leaves, (own, visited)), strict=True):
-                stack[needed] = np.asarray(new)[: len(needed)]  # type: ignore[unbound]
-        self.state = place.copied(state.with_own(None)).with_own(own if self.window else visited)
-        return Tally(*map(float, tally))
+        self.state = shared.with_own(own)
+        return Tally(*counts.sum(axis=0, dtype=float).tolist())
 
     @functools.cached_property
     def _resident(self) -> Any:
@@ -253,7 +238,7 @@ class Ascent:
         left = max(int((self.deadline - now) / self._pace), 1)
         return 1 - (1 - self.done) * (1 - np.arange(min(count, left) + 1) / left)
 
-    def _plan(self, steps: np.ndarray, shares: np.ndarray) -> tuple[_Plan, np.int32]:
+    def _plan(self, steps: np.ndarray, shares: np.ndarray) -> _Plan:
         epochs, places = np.divmod(steps, self.epoch)
         orders = {
             epoch: np.random.default_rng([self.seed, epoch]).permutation(self.epoch)
@@ -273,8 +258,7 @@ class Ascent:
             rate = self.learning_rate * np.minimum((ages + 1) / _WARM_UP, 1) * cooling(shares)
         rates = rate, self.dial(steps, shares), self.decay * rate
         rate, setting, decay = np.array(rates, np.float32)
-        plan = _Plan(batch.astype(np.int32), steps.astype(np.uint32), rate, setting, decay, held)
-        return stacks.padded(plan), np.int32(len(steps))
+        return _Plan(batch.astype(np.int32), steps.astype(np.uint32), rate, setting, decay, held)
 
 
 def _square(tree: PyTree) -> Array | int:
@@ -285,40 +269,27 @@ def _scaled(tree: PyTree, kept: Array, factor: Array) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.where(kept, leaf * factor, 0), tree)
 
 
-def _run(
-    state: State, rule: Rule, batches: Any, key: Array, plan: _Plan, count: Array
-) -> tuple[State, Tally]:
-    def own_at(state: State, step: Any) -> PyTree:
-        return stacks.read(state.carried.own, stacks.read(plan.batch, step))
-
-    def advance(step: Array, loop: tuple[State, PyTree, Tally]) -> tuple[State, PyTree, Tally]:
-        (carried, moments, usual), own, total = loop
-        index, number, rate, setting, decay, held = stacks.read(plan, step)
-        step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
-        (of_theta, of_learned), shared, own, tally = rule(
-            step_key, carried._replace(own=own), stacks.read(batches, index), setting
-        )
-        squares = jnp.where(held, 0, _square(of_theta)) + _square(of_learned)
-        norm = jnp.sqrt(squares).astype(usual.dtype)
-        finite = jnp.isfinite(norm)
-        # The square of one outlier would stall Adam for a thousand steps.
-        limit = jnp.where(usual > 0, _OUTLYING * usual, jnp.inf)
-        shrink = jnp.where(norm > limit, limit / norm, 1)
-        gradient = _scaled(of_theta, finite & ~held, shrink), _scaled(of_learned, finite, shrink)
-        norm = jnp.where(finite, norm * shrink, usual)
-        usual = jnp.where(usual > 0, 0.9 * usual + 0.1 * norm, norm)
-        direction, moments = directions(gradient, moments)
-        theta, learned = jax.tree.map(
-            lambda x, step: x * (jnp.exp(-decay) if x.ndim > 1 else 1) + rate * step,
-            carried[:2],
-            direction,
-        )
-        own = stacks.write(carried.own, own, index)
-        state = State(Carried(theta, learned, shared, own), moments, usual)
-        tally = tally._replace(skipped=tally.visits * ~finite)
-        tally = Tally(*(jnp.asarray(each, np.float32) for each in tally))
-        return state, own_at(state, step + 1), total.plus(tally)
-
-    first = state, own_at(state, np.int32(0)), Tally(*jnp.zeros(4, np.float32))
-    state, _, tally = lax.fori_loop(np.int32(0), count, advance, first)
-    return state, tally
+def _step(rule: Rule, key: Array, state: Split, batch: Any, entry: _Plan) -> tuple[Split, Array]:
+    """Follow the rule's gradient, and return the counts of a `Tally`."""
+    (carried, moments, usual), (_, number, rate, setting, decay, held) = state.shared, entry
+    step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
+    (of_theta, of_learned), shared, own, tally = rule(
+        step_key, carried._replace(own=state.own), batch, setting
+    )
+    squares = jnp.where(held, 0, _square(of_theta)) + _square(of_learned)
+    norm = jnp.sqrt(squares).astype(usual.dtype)
+    finite = jnp.isfinite(norm)
+    # The square of one outlier would stall Adam for a thousand steps.
+    limit = jnp.where(usual > 0, _OUTLYING * usual, jnp.inf)
+    shrink = jnp.where(norm > limit, limit / norm, 1)
+    gradient = _scaled(of_theta, finite & ~held, shrink), _scaled(of_learned, finite, shrink)
+    norm = jnp.where(finite, norm * shrink, usual)
+    usual = jnp.where(usual > 0, 0.9 * usual + 0.1 * norm, norm)
+    direction, moments = directions(gradient, moments)
+    theta, learned = jax.tree.map(
+        lambda x, step: x * (jnp.exp(-decay) if x.ndim > 1 else 1) + rate * step,
+        carried[:2],
+        direction,
+    )
+    counts = jnp.array(tally._replace(skipped=tally.visits * ~finite), np.float32)
+    return Split(State(Carried(theta, learned, shared), moments, usual), own), counts

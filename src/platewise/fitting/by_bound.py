@@ -15,7 +15,8 @@ from platewise.fitting import (
 )
 from platewise.fitting.job import Job
 from platewise.fitting.judgement import LEAVE_OUT
-from platewise.fitting.learner import Learner, Split
+from platewise.fitting.learner import Learner
+from platewise.fitting.loop import Split
 from platewise.fitting.marginal import Positions
 from platewise.fitting.methods import LocalIW, Method
 from platewise.fitting.minibatch import Training

@@ -1,8 +1,4 @@
-"""A bound with its data and its parameters, and the compiled loops over minibatches.
-
-A step reads and writes only its own batch's slice of the groups' parameters, and of their
-optimiser's state, so its cost does not grow with the number of groups.
-"""
+"""A bound with its data and its parameters: its step in the minibatch loop, and its draws."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
+from platewise.fitting import loop
 from platewise.fitting.bounds import Bound, Noise, Parameters
+from platewise.fitting.loop import Split
 from platewise.fitting.methods import Method
 from platewise.fitting.programs import jit
-from platewise.fitting.stacks import SEGMENT, padded, read, write
+from platewise.fitting.stacks import SEGMENT, padded, read
 from platewise.fitting.variational import Variational
 from platewise.local.encoder import Encoder
 from platewise.local.proposals import AtMode, Learned
@@ -36,13 +35,6 @@ _RETREAT = 3.0
 # A draw of z is resampled from this many particles, or annealing runs. One run ends too wide.
 _RESAMPLED = 64
 _ANNEALING_RUNS = 8
-
-
-class Split(NamedTuple):
-    """Something that all batches share, and the stack of each batch's own, if there is any."""
-
-    shared: PyTree
-    own: PyTree
 
 
 class Plan(NamedTuple):
@@ -113,15 +105,13 @@ class Learner:
 
     def run(self, plan: Plan) -> np.ndarray:
         """Take at most a segment of steps, and return each one's draw of the bound."""
-        count = len(plan.batch)
         if self.moments is None:
             self.moments = _no_moments(self.parameters, self.num_batches)
-        state = jax.device_put((self.parameters, self.moments))
-        options = np.int32(count), np.bool_(self.held)
-        (self.parameters, self.moments), values = jit(_run, donate_argnums=0)(
-            state, self.bound, self.batches, padded(plan), *options
-        )
-        return np.asarray(values)[:count]
+        step = Partial(_step, self.bound, self.num_batches, np.bool_(self.held))
+        state = Split(*zip(self.parameters, self.moments, strict=True))
+        state, values = loop.follow(step, state, self.batches, plan, np.zeros(()))
+        self.parameters, self.moments = map(Split, *state)
+        return values
 
     def draw(
         self, noise: np.ndarray, seeds: np.ndarray, *, with_z: bool
@@ -177,51 +167,39 @@ def _moved(bound: Bound, parameters: Split, change: Split, haste: Array) -> Spli
     return Split(Parameters(q, *map(moved, rest, change.shared[1:])), moved(own, change.own))
 
 
-def _run(
-    state: tuple[Split, Split], bound: Bound, batches: Batch, plan: Plan, count: Array, held: Array
-) -> tuple[tuple[Split, Split], Array]:
+def _step(
+    bound: Bound, weight: Array, held: Array, state: Split, batch: Batch, entry: Plan
+) -> tuple[Split, Array]:
+    """Move the parameters, which the state pairs with their moments, and draw the bound."""
     import optax
 
-    def own_at(state: tuple[Split, Split], step: Any) -> PyTree:
-        return read(tuple(each.own for each in state), read(plan.batch, step))
+    (here, moments), (_, theta_noise, seed, rate, haste) = map(Split, *state), entry
+    noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
+    warmth = (1 - haste).astype(noise.z.dtype)
 
-    def advance(step: Array, carried: tuple) -> tuple:
-        (parameters, moments), (own, own_moments), values = carried
-        index, theta_noise, seed, rate, haste = read(plan, step)
-        here, batch = Split(parameters.shared, own), read(batches, index)
-        noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
-        warmth = (1 - haste).astype(noise.z.dtype)
+    def objective(change: Split) -> tuple[Array, tuple[Array, Array]]:
+        moved = _joined(_moved(bound, here, change, jnp.zeros_like(haste)))
+        return bound.mirrored(moved, batch, noise, weight, warmth)
 
-        def objective(change: Split) -> tuple[Array, tuple[Array, Array]]:
-            moved = _joined(_moved(bound, here, change, jnp.zeros_like(haste)))
-            return bound.mirrored(moved, batch, noise, len(batches.group), warmth)
+    def adam(gradient: PyTree, moments: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
+        # A short memory forgets the huge gradients of a poor start.
+        memory = jnp.where(haste > 0, 0.9, 0.995).astype(np.float32)
+        rule = optax.scale_by_adam(b1=0.8, b2=memory, eps=1e-12)  # type: ignore[arg-type]
+        direction, moments = rule.update(jax.tree.map(_tame, gradient, moments.nu), moments)
+        return jax.tree.map(lambda x: rate.astype(x.dtype) * x, direction), moments
 
-        unchanged = jax.tree.map(jnp.zeros_like, here)
-        gradient, (value, refused) = jax.grad(objective, has_aux=True)(unchanged)
-
-        def adam(gradient: PyTree, moments: PyTree, rate: Array) -> tuple[PyTree, PyTree]:
-            # A short memory forgets the huge gradients of a poor start.
-            memory = jnp.where(haste > 0, 0.9, 0.995).astype(np.float32)
-            rule = optax.scale_by_adam(b1=0.8, b2=memory, eps=1e-12)  # type: ignore[arg-type]
-            direction, moments = rule.update(jax.tree.map(_tame, gradient, moments.nu), moments)
-            return jax.tree.map(lambda x: rate.astype(x.dtype) * x, direction), moments
-
-        # Scales in theta would collapse on to proposals that have not yet had time to widen.
-        waiting = (own is not None) * haste * (own_moments.count < _HEAD_START)
-        shared_rate = rate * ~held * (1 - waiting)
-        shared_change, shared_moments = adam(gradient.shared, moments.shared, shared_rate)
-        own_change, own_moments = adam(gradient.own, own_moments, rate)
-        shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
-        if shared.schedule is not None:
-            retreat = _RETREAT * shared_rate * refused
-            shared = shared._replace(schedule=shared.schedule.shortened(retreat))
-        own, own_moments = write((parameters.own, moments.own), (own, own_moments), index)
-        state = Split(shared, own), Split(shared_moments, own_moments)
-        return state, own_at(state, step + 1), values.at[step].set(value)
-
-    first = state, own_at(state, np.int32(0)), jnp.zeros(SEGMENT)
-    state, _, values = lax.fori_loop(np.int32(0), count, advance, first)
-    return state, values
+    unchanged = jax.tree.map(jnp.zeros_like, here)
+    gradient, (value, refused) = jax.grad(objective, has_aux=True)(unchanged)
+    # Scales in theta would collapse on to proposals that have not yet had time to widen.
+    waiting = (here.own is not None) * haste * (moments.own.count < _HEAD_START)
+    shared_rate = rate * ~held * (1 - waiting)
+    shared_change, shared_moments = adam(gradient.shared, moments.shared, shared_rate)
+    own_change, own_moments = adam(gradient.own, moments.own, rate)
+    shared, own = _moved(bound, here, Split(shared_change, own_change), haste)
+    if shared.schedule is not None:
+        retreat = _RETREAT * shared_rate * refused
+        shared = shared._replace(schedule=shared.schedule.shortened(retreat))
+    return Split((shared, shared_moments), (own, own_moments)), value
 
 
 def _tame(gradient: Array, mean_square: Array) -> Array:

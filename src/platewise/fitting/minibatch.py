@@ -11,6 +11,7 @@ import numpy as np
 
 from platewise.fitting import newton
 from platewise.fitting.learner import Learner, Plan
+from platewise.fitting.loop import cooling
 from platewise.fitting.marginal import Progress
 from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.variational import Variational
@@ -97,7 +98,7 @@ def _stage(
         index = np.arange(first, min(first + SEGMENT, steps))
         done = index / steps
         # Adam's first steps are all of full length, whatever the gradient.
-        rates = rate * np.minimum(done * 20 + 0.1, 1) * (1 + np.cos(np.pi * done)) / 2
+        rates = rate * np.minimum(done * 20 + 0.1, 1) * cooling(done)
         haste = np.minimum(2 - 2 * done, 1) * hasty
         noise = _theta_noise(rng, learner, len(index))
         values = learner.run(Plan(order[index], noise, _seeds(rng, len(index)), rates, haste))

@@ -1,4 +1,4 @@
-"""What the compiled loops over minibatches share: inputs stacked by step, and state by batch."""
+"""The stacks that a compiled loop works on: inputs by step, and state by batch."""
 
 from typing import Any
 
