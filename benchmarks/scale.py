@@ -1,7 +1,7 @@
 """Large panels from Parquet, in any row order, by one process or by two.
 
     python benchmarks/scale.py sizes FOLDER 1e6 1e7 1e8
-    python benchmarks/scale.py processes FOLDER 1e7
+    python benchmarks/scale.py processes FOLDER 1e7 --effects 4
     python benchmarks/scale.py kill FOLDER 1e7
 
 FOLDER keeps the tables, which take 22 bytes a row. Each has a tenth as many groups as rows. This
@@ -9,6 +9,7 @@ needs Linux, for `taskset` and for its count of the bytes that cross the loopbac
 """
 
 import argparse
+import math
 import socket
 import subprocess
 import sys
@@ -19,8 +20,7 @@ from pathlib import Path
 
 from race import Run, elsewhere, timed
 
-FORMULA = "y ~ x1 + x2 + x3 + x4 + (1 + x1 | g)"
-TRUTH = -1, 0.7, -0.5, 0.3, 0, 1.5, 0.8, 0.4
+COEFFICIENTS, SD, CORRELATION = (-1, 0.7, -0.5, 0.3, 0), (1.5, 0.8, 0.6, 0.5), 0.4
 _ROWS_IN_A_FILE = 2_000_000
 _EXCHANGES = """
 import sys, time, numpy as np, platewise as pw
@@ -33,39 +33,38 @@ print(flush=True), sys.stdin.readline()
 """
 
 
-def write(path: Path, rows: int) -> None:
+def write(path: Path, rows: int, size: int) -> None:
     """Every group has one row for certain, and all rows are in random order."""
     import numpy as np
     import pandas as pd
 
-    rng, count, (*slopes, first, second, correlation) = (
-        np.random.default_rng(rows),
-        rows // 10,
-        TRUTH,
-    )
-    covariance = np.outer([first, second], [first, second]) * [[1, correlation], [correlation, 1]]
-    effects = rng.multivariate_normal([0, 0], covariance, count)
+    rng, count, slopes = np.random.default_rng(rows), rows // 10, COEFFICIENTS
+    covariance = np.outer(SD[:size], SD[:size]) * np.where(np.eye(size), 1, CORRELATION)
+    effects = rng.multivariate_normal(np.zeros(size), covariance, count)
     groups = rng.permutation(np.r_[np.arange(count), rng.integers(count, size=rows - count)])
     path.mkdir(parents=True)
     for number, group in enumerate(np.array_split(groups, -(-rows // _ROWS_IN_A_FILE))):
         x, own = rng.standard_normal((len(group), 4), np.float32), effects[group]
-        eta = slopes[0] + x @ slopes[1:] + own[:, 0] + own[:, 1] * x[:, 0]
+        eta = slopes[0] + x @ slopes[1:] + own[:, 0] + np.sum(own[:, 1:] * x[:, : size - 1], axis=1)
         table = pd.DataFrame(x, columns=["x1", "x2", "x3", "x4"])
         table = table.assign(g=group, y=(rng.logistic(size=len(eta)) < eta).astype(np.int8))
         table.to_parquet(path / f"{number:03}.parquet", index=False, use_dictionary=["y"])
 
 
-def command(folder: Path, rows: int, options: list[str]) -> list[str]:
-    if not (path := folder / f"panel-{rows}").exists():
-        elsewhere(write, path, rows)
-    own = ["fit", str(path), "--formula", FORMULA, "--family", "bernoulli", "--json"]
+def command(folder: Path, rows: int, size: int, options: list[str]) -> list[str]:
+    if not (path := folder / f"panel-{rows}-{size}").exists():
+        elsewhere(write, path, rows, size)
+    formula = f"y ~ x1 + x2 + x3 + x4 + ({' + '.join(['1', 'x1', 'x2', 'x3'][:size])} | g)"
+    own = ["fit", str(path), "--formula", formula, "--family", "bernoulli", "--json"]
     return [sys.executable, "-m", "platewise", *own, *options]
 
 
 def described(run: Run) -> str:
     assert run.answer is not None
-    found = run.answer["parameters"].values()
-    errors = [(x["estimate"] - truth) / x["sd"] for x, truth in zip(found, TRUTH, strict=True)]
+    found = run.answer["parameters"]
+    size = sum(name.startswith("sd(") for name in found)
+    truth = *COEFFICIENTS, *SD[:size], *[CORRELATION] * math.comb(size, 2)
+    errors = [(x["estimate"] - t) / x["sd"] for x, t in zip(found.values(), truth, strict=True)]
     return (
         f"{run.answer['rows']:,} rows, {run.answer['groups']['g']:,} groups: {run.seconds:.1f} s, "
         f"{run.megabytes:.0f} MB, {run.answer['verdict']}, {run.answer['diagnostics']}, "
@@ -149,10 +148,11 @@ def main() -> None:
     parser.add_argument("study", choices=["sizes", "processes", "kill"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("rows", type=float, nargs="+")
+    parser.add_argument("--effects", type=int, choices=[2, 3, 4], default=2)
     given, options = parser.parse_known_args()
     studies = {"sizes": lambda fit: print(described(timed(fit)), flush=True)}
     for rows in given.rows:
-        fit = command(given.folder, int(rows), options)
+        fit = command(given.folder, int(rows), given.effects, options)
         (studies | {"processes": processes, "kill": kill})[given.study](fit)
 
 

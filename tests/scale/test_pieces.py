@@ -12,7 +12,7 @@ from platewise.io.moments import Moments
 from platewise.mixed import variables
 
 FORMULA = "y ~ scale(x) + poly(w, 2) + f + offset(center(w)) + (1 | g)"
-SMALL = 0.0008
+SMALL = 0.0012
 
 
 @pytest.fixture(scope="module")

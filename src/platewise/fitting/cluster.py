@@ -80,7 +80,10 @@ class Cluster:
         return self.process_id == 0
 
     def gather(self, value: Shared) -> list[Shared]:
-        """Return every process's value: arrays, in JSON's containers. Tuples come back as lists."""
+        """Return every process's value: arrays, in JSON's containers.
+
+        A tuple, or an array of text, comes back as a list.
+        """
         if self.processes == 1:
             return [value]
         return [_decoded(message) for message in self._exchange(_encoded(value))]
@@ -170,7 +173,9 @@ def _encoded(value: Any) -> bytes:
     """Write a line of JSON, and then the bytes of the arrays that it describes."""
     arrays = []
 
-    def described(array: np.ndarray) -> dict[str, Any]:
+    def described(array: np.ndarray) -> Any:
+        if array.dtype.kind == "T":
+            return array.tolist()
         arrays.append(array.tobytes())
         return {"dtype": array.dtype.str, "shape": array.shape}
 

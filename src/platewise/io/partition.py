@@ -1,6 +1,7 @@
 """Sort rows that come in any order into pieces that each hold whole groups."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -34,7 +35,7 @@ def by_group(
     categorical = list(filter(first_batch.declares_order, keys))
 
     def deal(batch: Table) -> list[Callable[[], np.ndarray] | None]:
-        piece = (hashes(batch, keys) % total).astype(np.min_scalar_type(total))
+        piece = (_hashes(batch, keys) % total).astype(np.min_scalar_type(total))
         order = np.argsort(piece, kind="stable")
         cuts = np.searchsorted(piece[order], np.arange(first, first + count + 1))
         rows = to_arrow(batch, order[cuts[0] : cuts[-1]], categorical)
@@ -73,12 +74,25 @@ def from_arrow(parts: list[pa.Table], like: Source, plain: Sequence[str] = ()) -
     return Table(like._replace(columns=columns, **own), np.arange(len(joined)))
 
 
-def hashes(table: Table, keys: Sequence[str]) -> np.ndarray:
+def _hashes(table: Table, keys: Sequence[str]) -> np.ndarray:
     """Hash each row's cells in some columns or, given none, its number."""
     found = np.zeros(len(table), np.uint64)
     for values in [table.keys(name) for name in keys] or [table.source.number(table.rows)]:
-        found = found * np.uint64(3) + pd.util.hash_array(values, categorize=False)  # type: ignore[attr-defined]
+        found = found * np.uint64(3) + _hashed(values)
     return found
+
+
+def checksum(table: Table, columns: Sequence[str]) -> int:
+    """Digest the cells of some columns, in order."""
+    found = 0
+    for values in map(table.keys, columns):
+        plain = _hashed(values) if values.dtype == object else values
+        found = zlib.crc32(plain.view(np.uint8).data, found)
+    return found
+
+
+def _hashed(values: np.ndarray) -> np.ndarray:
+    return pd.util.hash_array(values, categorize=False)  # type: ignore[attr-defined]
 
 
 def _to_bytes(rows: pa.Table) -> np.ndarray:

@@ -18,6 +18,10 @@ from platewise.errors import FileError, ModelError, require_positive
 
 _USUAL_GIGABYTES = 2.0
 _SHARE_OF_AN_ARRAY = 0.15
+# Every mapping holds a file descriptor.
+_FEWEST_MAPPED_BYTES = 2**16
+# XLA copies an array that starts anywhere else.
+_ALIGNMENT = 64
 
 
 def budget(memory: float | None) -> float:
@@ -39,27 +43,48 @@ class Spill:
         weakref.finalize(self, self._file.raw.close)
 
     def put(self, array: np.ndarray) -> Callable[[], np.ndarray]:
-        """Store an array, and return what fetches it."""
-        with self._lock, _naming_the_folder():
-            start = self._file.seek(0, 2)
-            self._file.write(np.ascontiguousarray(array).data)
-            self._file.flush()
-        return functools.partial(self._fetch, start, array.shape, array.dtype)
+        """Store an array, and return what reads it."""
+        return functools.partial(self._read, self._write(array), array.shape, array.dtype)
 
     def keep(self, tree: Any) -> Callable[[], Any]:
-        """Do the same for the arrays in a pytree."""
+        """Do the same for the arrays in a pytree, of which only a few may be in use at a time.
+
+        The large ones come back mapped, so a step pays only for those that it looks at.
+        """
         import jax
 
-        leaves, structure = jax.tree.flatten(tree)
-        kept = [self.put(x) if isinstance(x, np.ndarray) else lambda x=x: x for x in leaves]
-        return lambda: structure.unflatten([fetch() for fetch in kept])
+        def kept(leaf: Any) -> Callable[[], Any]:
+            if not isinstance(leaf, np.ndarray):
+                return lambda: leaf
+            if np.isfortran(leaf):
+                transposed = kept(leaf.T)
+                return lambda: transposed().T
+            if leaf.nbytes < _FEWEST_MAPPED_BYTES:
+                return self.put(leaf)
+            return functools.partial(self._map, self._write(leaf), leaf.shape, leaf.dtype)
 
-    def _fetch(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        leaves, structure = jax.tree.flatten(tree)
+        fetches = list(map(kept, leaves))
+        return lambda: structure.unflatten([fetch() for fetch in fetches])
+
+    def _write(self, array: np.ndarray) -> int:
+        with self._lock, _naming_the_folder():
+            end = self._file.seek(0, 2)
+            start = end + self._file.write(bytes(-end % _ALIGNMENT))
+            self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
+        return start
+
+    def _read(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         array = np.empty(shape, dtype)
         with self._lock:
             self._file.seek(start)
             self._file.readinto(array.reshape(-1).view(np.uint8).data)
         return array
+
+    def _map(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        with self._lock:
+            return np.asarray(np.memmap(self._file, dtype, "r", start, shape))
 
 
 def is_large(num_bytes: int, memory: float | None) -> bool:

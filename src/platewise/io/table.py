@@ -90,7 +90,7 @@ class Table:
 
     def keys(self, name: str) -> np.ndarray:
         """Return values that are equal exactly where the `labels` are, and far sooner."""
-        column = self._column(name).take(self.rows)
+        column = self._taken(name)
         return (column.dictionary_decode() if self.declares_order(name) else column).to_numpy(False)
 
     def detached(self) -> "Table":
@@ -204,8 +204,7 @@ class Table:
         return Counter(dict(zip(levels, np.bincount(codes).tolist(), strict=True)))
 
     def _levels(self, name: str) -> Labels:
-        column = self._column(name)
-        column = column if len(self) == len(column) else column.take(self.rows)
+        column = self._taken(name)
         declared = pa.types.is_dictionary(column.type)
         encoded = column if declared else column.dictionary_encode()
         codes, values = encoded.indices.to_numpy(zero_copy_only=False), encoded.dictionary
@@ -223,6 +222,10 @@ class Table:
         levels = list(map(str, values.to_numpy() if floating else values.to_pylist()))
         typed = floating or pa.types.is_integer(values.type)
         return Labels(rank[codes], levels, typed or name in self.source.stored_as_numbers)
+
+    def _taken(self, name: str) -> pa.Array:
+        column = self._column(name)
+        return column if len(self) == len(column) else column.take(self.rows)
 
     def _chosen(self, values: np.ndarray) -> np.ndarray:
         return values if len(self) == len(values) else values[self.rows]

@@ -33,9 +33,12 @@ class Basis(NamedTuple):
     orthonormal_mean: np.ndarray
 
     def orthonormal(self, values: np.ndarray) -> np.ndarray:
-        """Return Q for some rows of the design. Centring first keeps the digits."""
+        """Return Q for some rows of the design. Centring first keeps the digits.
+
+        Each column stays in one run of memory: NumPy is slow along a short last axis.
+        """
         centred = (values if self.kept.all() else values[:, self.kept]) - self.mean
-        columns = centred @ np.linalg.inv(self.triangle)
+        columns = (np.linalg.inv(self.triangle).T @ centred.T).T
         columns += self.orthonormal_mean
         return columns
 

@@ -19,7 +19,7 @@ from platewise.mixed.formula import Formula
 from platewise.mixed.predictor import OF_RESPONSE
 
 # At their peak, a piece's steps hold about this many bytes for each number that it has.
-_BYTES_FOR_A_NUMBER = 64
+_BYTES_FOR_A_NUMBER = 96
 
 
 class Block(NamedTuple):

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import functools
 import itertools
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,8 +14,8 @@ import pandas as pd
 from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
-from platewise.io.labels import Known
-from platewise.io.partition import hashes
+from platewise.io.labels import Known, compact
+from platewise.io.partition import checksum
 from platewise.io.pieces import Pieces
 from platewise.io.table import Table
 from platewise.mixed import expressions, limits, sizes, variables
@@ -98,7 +97,7 @@ class Grouping:
     """The known groups. Group i has level `codes[i, j]` of grouping column j."""
 
     columns: tuple[str, ...]
-    levels: list[list[str]]
+    levels: list[np.ndarray]
     numeric: list[bool]
     codes: np.ndarray
 
@@ -111,7 +110,7 @@ class Grouping:
 
     def labels(self) -> list[np.ndarray]:
         """Return each grouping column's label for every group."""
-        return [np.array(each, object)[self.codes[:, j]] for j, each in enumerate(self.levels)]
+        return [each.astype(object)[self.codes[:, j]] for j, each in enumerate(self.levels)]
 
     def find(self, table: Table) -> np.ndarray:
         """Return each row's group, or -1 if it is not known."""
@@ -123,7 +122,7 @@ class Grouping:
 
     @functools.cached_property
     def _indexes(self) -> tuple[list[Known], pd.MultiIndex]:
-        known = list(map(Known, self.levels, self.numeric))
+        known = list(map(Known, map(np.ndarray.tolist, self.levels), self.numeric))
         return known, pd.MultiIndex.from_arrays(list(self.codes.T))
 
     @staticmethod
@@ -133,10 +132,10 @@ class Grouping:
         for j in range(len(columns)):
             starts = itertools.accumulate((len(piece[0][j]) for piece in pieces), initial=0)
             own = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
-            every = list(itertools.chain.from_iterable(piece[0][j] for piece in pieces))
+            every = np.concatenate([compact(piece[0][j]) for piece in pieces])
             if len(columns) > 1 < len(pieces):
-                distinct, places = np.unique(np.array(every, object), return_inverse=True)
-                every, own = distinct.tolist(), places[own]
+                distinct, places = np.unique(every.astype(object), return_inverse=True)
+                every, own = compact(distinct), places[own]
             levels.append(every)
             codes.append(own)
         return Grouping(columns, levels, pieces[0][1], np.column_stack(codes))
@@ -150,7 +149,7 @@ def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndar
         group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
     codes = np.zeros((group.max() + 1, len(found)), np.int64)
     codes[group] = np.column_stack([each.codes for each in found])
-    levels, numeric = [each.levels for each in found], [each.numeric for each in found]
+    levels, numeric = [compact(each.levels) for each in found], [each.numeric for each in found]
     return Grouping(columns, levels, numeric, codes), group
 
 
@@ -182,8 +181,8 @@ def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = Fa
         usable, gaps = usable_rows(formula, table)
         is_left_out = np.ones(len(table), bool)
         is_left_out[usable.rows] = False
-        checksum = zlib.crc32(hashes(usable, formula.columns).data) if digest else 0
-        return usable, table.source.number(np.flatnonzero(is_left_out)), gaps, checksum
+        left_out = table.source.number(np.flatnonzero(is_left_out))
+        return usable, left_out, gaps, checksum(usable, formula.columns) if digest else 0
 
     surveyed = batches.map(survey)
     counts, left_out, gaps, checksums = zip(
@@ -278,6 +277,6 @@ def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
     )
     encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(len(table))), context=values)
     names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
-    columns = np.asarray(encoded, np.float64)
+    columns = np.asarray(encoded, np.float64, order="F")
     expressions.require_moderate(names, columns, table)
     return Matrix(names, columns)

@@ -97,7 +97,7 @@ class MixedModel(NamedTuple):
 
     def data(self, dtype: type) -> Groups | Shards:
         def groups(rows: Rows) -> Groups:
-            cast = jax.tree.map(lambda x: x.astype(dtype, copy=False), rows.columns)
+            cast = jax.tree.map(lambda x: np.asarray(x, dtype, order="C"), rows.columns)
             return Groups(cast, rows.units)
 
         if self.rows.is_whole:
@@ -142,12 +142,12 @@ class _Units(NamedTuple):
         def sums(block: Block) -> np.ndarray:
             return np.r_[family.level(block.response), block.design.mean.offsets.sum()]
 
-        means, fixed = standard.mean(sums), standard.fixed
+        means, fixed = standard.plain.total(sums) / standard.num_rows, standard.fixed
         centre, zeros = family.centre(means[:2]) - means[2], np.zeros(len(fixed.mean))
         if not family.rescales:
             first = np.linalg.inv(fixed.triangle).T @ fixed.mean * centre
             return _Units(centre, 1.0, zeros, 1.0, starts.pooled(standard, family, first))
-        moments = standard.blocks.over(lambda x: Moments.of(x.response.values[:, None]))
+        moments = standard.plain.over(lambda x: Moments.of(x.response.values[:, None]))
         [spread] = Moments.joined(moments).sd
         fit = starts.least_squares(standard, lambda block: block.response.values)
         square = standard.mean(lambda x: np.sum(starts.residual(x, x.response.values, fit) ** 2))
@@ -206,7 +206,7 @@ def build(
     vectors = parameters.starts(units.start, stretch, _joined([part.start for part in parts]))
     rows, constant = _rows(blocks, family, parts, units.unit)
     likelihood.check(family, rows.first.columns["observed"], parameters.split(vectors[0])[3])
-    is_single = bool(factors) and not far and _suits_single_precision(blocks, family)
+    is_single = bool(factors) and not far and _suits_single_precision(standard.plain, family)
     rest = fixed, parts, constant, is_single, far, vectors if far else vectors[:1]
     return MixedModel(family, rows, parameters, names, terms, *rest)
 

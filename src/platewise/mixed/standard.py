@@ -19,12 +19,14 @@ class Standard(NamedTuple):
     """The blocks, with the columns of each matrix replaced by those of its basis.
 
     Attributes:
+        plain: The blocks as they were, which are quicker to read.
         fixed: The basis of eta's columns.
         effects: Those of the blocks of group effects, for all factors.
         sides: Those of the extras that have a formula, by role.
     """
 
     blocks: Pieces[Block]
+    plain: Pieces[Block]
     num_rows: int
     fixed: Basis
     effects: list[Basis]
@@ -47,7 +49,7 @@ class Standard(NamedTuple):
 
         sides = dict(zip(design.sides, bases[1 + count :], strict=True))
         return Standard(
-            blocks.map(orthonormal), moments[0].num_rows, bases[0], bases[1:][:count], sides
+            blocks.map(orthonormal), blocks, moments[0].num_rows, bases[0], bases[1:][:count], sides
         )
 
     def mean(self, total: Callable[[Block], Any]) -> Any:

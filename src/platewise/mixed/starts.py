@@ -36,9 +36,10 @@ def pooled(standard: Standard, family: Family, start: np.ndarray) -> np.ndarray:
     def sample(block: Block) -> list[np.ndarray]:
         (y, trials, _), mean = block.response, block.design.mean
         trials = np.broadcast_to(1.0 if trials is None else trials, len(y))
-        return [each[::stride].copy() for each in (mean.values, y, trials, mean.offsets)]
+        x, *rest = (each[::stride].copy() for each in (mean.values, y, trials, mean.offsets))
+        return [standard.fixed.orthonormal(x), *rest]
 
-    x, y, trials, offset = map(np.concatenate, zip(*standard.blocks.over(sample), strict=True))
+    x, y, trials, offset = map(np.concatenate, zip(*standard.plain.over(sample), strict=True))
     coefficients = start
     for _ in range(6):
         eta = np.clip(x @ coefficients + offset, -30, 30)

@@ -9,6 +9,7 @@ from platewise.errors import ModelError
 from platewise.io import archive, probes, schema
 from platewise.io.archive import Arrays, Contents
 from platewise.io.files import PathLike
+from platewise.io.labels import compact
 from platewise.io.schema import Shapes, conformed, require
 from platewise.mixed import families, formula, own_family
 from platewise.mixed.design import Grouping
@@ -41,7 +42,7 @@ def write(path: PathLike, fitted: Fitted) -> None:
         zip(predictor.groupings, fitted.effects(), strict=True)
     ):
         # Millions of labels would not fit in the header.
-        labels = np.frombuffer(json.dumps(grouping.levels).encode(), np.uint8)
+        labels = np.frombuffer(json.dumps([x.tolist() for x in grouping.levels]).encode(), np.uint8)
         own = vars(effects) | {"levels": labels, "codes": grouping.codes}
         arrays |= {f"factor.{j}.{name}": array for name, array in own.items()}
         form, names = type(effects).__name__.lower(), predictor.effect_names[j]
@@ -90,7 +91,7 @@ def _grouping(array: Shapes, j: int, columns: tuple[str, ...], numeric: list[boo
     require(len(levels) == len(numeric) == len(columns), "a factor's columns are not its formula's")
     is_known = (codes >= 0) & (codes < np.array([list(map(len, levels))]))
     require(codes.size and is_known.all(), "a group has no label")
-    return Grouping(columns, levels, numeric, codes)
+    return Grouping(columns, list(map(compact, levels)), numeric, codes)
 
 
 def _effects(array: Shapes, j: int, form: str) -> Effects:

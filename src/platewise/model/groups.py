@@ -46,7 +46,11 @@ class Groups:
 
     def order(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows' indices sorted stably by group, and where each group starts."""
-        return np.argsort(self.group, kind="stable"), np.cumsum(self.sizes) - self.sizes
+        count = len(self.group)
+        # Distinct keys need no stable sort, which is many times slower.
+        keys = self.group.astype(np.int64) * count + np.arange(count)
+        keys.sort()
+        return keys % count, np.cumsum(self.sizes) - self.sizes
 
     def whole(self) -> "Groups":
         """Make each group a single row that holds all its rows and their mask."""
