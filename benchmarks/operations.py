@@ -1,0 +1,241 @@
+"""Time every public operation, on a small and a large input, beside the fastest peer.
+
+    uv run --group benchmarks python benchmarks/operations.py [WORD ...] [--size small|large]
+
+A time is that of a whole process, with an empty compilation cache. A case runs if its name holds
+any WORD. Each result is written as it comes, in place of that case's last one.
+
+To hold the run to about 20 minutes, most cases take one of the two interfaces, and a large input
+gets the two peers that are likeliest to be fastest. A peer is stopped at --patience times our time,
+or sooner once it is slower than both platewise and another peer.
+
+The peers in R need data.table and jsonlite, and lme4, glmmTMB, ordinal or emmeans.
+"""
+
+import argparse
+import functools
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import operations_cases as cases
+import operations_report as report
+from operations_cases import CASES, PEERS, SAVED, Case, Job
+from operations_tables import SIZES, imputation_error
+from race import timed
+
+Outcome = dict[str, Any]
+MOST_SECONDS, LARGE_PEERS = 150, 2
+KEPT = ("inside", "verdict", "bound", "log_likelihood", "effective_draws")
+# `timed` wants JSON and an empty cache, so a shell prints the one, and points PyTensor and Numba
+# at the other. It then becomes the command, whose output goes to two files.
+WRAPPER = """echo {}
+export PYTENSOR_FLAGS="base_compiledir=$XDG_CACHE_HOME" NUMBA_CACHE_DIR="$XDG_CACHE_HOME"
+exec "$@" >"$0.out" 2>"$0.err"
+"""
+
+
+def execute(command: list[str], limit: float) -> Outcome:
+    """Return the `status` (finished, stopped or failed), the cost, and the `answer` or `error`."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = timed(["sh", "-c", WRAPPER, f"{folder}/log", *command], limit)
+        out, err = (Path(folder, f"log.{x}").read_text(errors="replace") for x in ("out", "err"))
+    outcome = {"seconds": round(run.seconds, 3), "megabytes": round(run.megabytes)}
+    if run.answer is not None:
+        return outcome | {"status": "finished", "answer": _answer(out)}
+    if run.stopped:
+        return outcome | {"status": "stopped"}
+    return outcome | {"status": "failed", "error": _last_error(err)}
+
+
+def _answer(output: str) -> dict[str, Any]:
+    """Return the last object that starts a line. A peer's own code may print before it."""
+    start = f"\n{output}".rfind("\n{")
+    return json.JSONDecoder().raw_decode(output, start)[0] if start >= 0 else {}
+
+
+def _last_error(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if lines[-1:] == ["Execution halted"]:
+        first = max((at for at, line in enumerate(lines) if line.startswith("Error")), default=0)
+        return " ".join(lines[first:-1])[:300]
+    return lines[-1][:300] if lines else "It ended with no message."
+
+
+def distance(estimates: dict[str, float], ours: dict[str, Any]) -> dict[str, float]:
+    """Return the worst distance of a fixed effect, and of a group sd, in our standard errors."""
+    found: dict[str, float] = {}
+    for name, own in ours.items():
+        if name in estimates and own["sd"]:
+            kind = "sd" if name.startswith("sd(") else "fixed"
+            gap = abs(float(estimates[name]) - own["estimate"]) / own["sd"]
+            found[kind] = round(max(found.get(kind, 0), math.inf if math.isnan(gap) else gap), 3)
+    return found
+
+
+class Session:
+    """One run's inputs, saved fits and peers' results, each made when it is first needed."""
+
+    def __init__(self, folder: Path, options: argparse.Namespace) -> None:
+        self.folder, self.options = folder, options
+        self.shapes: dict[Path, str] = {}
+        self.saved: set[tuple[str, Path]] = set()
+        self.raced: dict[str, Outcome] = {}
+
+    def race(self, case: Case, size: str) -> dict[str, Any]:
+        job = self.job(case, size, case.job) | {"needs": case.needs}
+        commands = {"Python": cases.in_python(job), "command": cases.on_command_line(job)}
+        ours = {
+            interface: self.attempt("platewise", case, size, command, MOST_SECONDS)
+            for interface, command in commands.items()
+            if command and (self.options.thorough or interface in case.interfaces)
+        }
+        finished = [each for each in ours.values() if each["status"] == "finished"]
+        own = max((each["seconds"] for each in finished), default=10.0)
+        reference = finished[0]["answer"].get("parameters", {}) if finished else {}
+        peers, limit = {}, self.options.patience * own
+        for name in case.peers:
+            if not is_installed(name, self.python(name)):
+                peers[name] = {"status": "absent"}
+                continue
+            tried = sum(each["status"] in ("finished", "stopped") for each in peers.values())
+            if size == "large" and tried >= LARGE_PEERS and not self.options.thorough:
+                break
+            peers[name] = found = self.peer(name, case, size, job, limit)
+            if found["status"] == "finished":
+                limit = min(limit, max(found["seconds"], own))
+        return {
+            "case": case.name,
+            "size": size,
+            "input": self.shapes[Path(job["folder"])],
+            "ours": {name: _record(each, {}) for name, each in ours.items()},
+            "peers": {name: _record(each, reference) for name, each in peers.items()},
+        }
+
+    def peer(self, name: str, case: Case, size: str, job: Job, limit: float) -> Outcome:
+        """A peer does not repeat a fit for each of our ways to the same answer."""
+        command = cases.in_peer(name, self.python(name), cases.for_peers(job))
+        old = self.raced.get(key := json.dumps(command))
+        if old is None or (old["status"] == "stopped" and old["seconds"] < 0.8 * limit):
+            self.raced[key] = self.attempt(name, case, size, command, limit)
+        return self.raced[key]
+
+    def attempt(
+        self, tool: str, case: Case, size: str, command: list[str], limit: float
+    ) -> Outcome:
+        if failure := self.prepare(tool, case, size):
+            return failure
+        folder = self.folder / case.table.name(size)
+        for old in folder.glob("out.*"):
+            old.unlink()
+        outcome = execute(command, limit)
+        if case.name == "deep impute" and outcome["status"] == "finished":
+            outcome["imputation_error"] = imputation_error(folder, folder / "out.npy")
+        return outcome
+
+    def prepare(self, tool: str, case: Case, size: str) -> Outcome | None:
+        """Have the tool save the fits that the case opens. Return only a failure."""
+        tool, folder = cases.SAVERS.get(tool), self.folder / case.table.name(size)
+        missing = [name for name in case.needs if (tool, folder / name) not in self.saved]
+        if tool is None or not missing:
+            return None
+        jobs = [self.job(case, size, SAVED[name]) | {"keep": name} for name in missing]
+        is_ours = tool == "platewise"
+        command = cases.in_python(*jobs) if is_ours else cases.in_peer(tool, sys.executable, *jobs)
+        outcome = execute(command, MOST_SECONDS)
+        if outcome["status"] != "finished":
+            return {
+                "status": "failed",
+                "error": f"Making its fit: {outcome.get('error', 'stopped')}",
+            }
+        self.saved |= {(tool, folder / name) for name in missing}
+        return None
+
+    def job(self, case: Case, size: str, job: Job) -> Job:
+        folder = self.folder / case.table.name(size)
+        if folder not in self.shapes:
+            folder.mkdir()
+            self.shapes[folder] = case.table.write(size, folder)
+        job = job | {"folder": str(folder)}
+        return job | {"epochs": job["epochs"][size]} if "epochs" in job else job
+
+    def python(self, peer: str) -> str:
+        return self.options.bambi_python if peer == "Bambi" else sys.executable
+
+
+def _record(outcome: Outcome, reference: dict[str, Any]) -> Outcome:
+    answer = outcome.get("answer", {})
+    record = {name: value for name, value in outcome.items() if name != "answer"}
+    record |= {name: answer[name] for name in KEPT if answer.get(name) is not None}
+    gaps = distance(answer.get("estimates", {}), reference)
+    return record | {"distance": gaps} if gaps else record
+
+
+@functools.cache
+def is_installed(peer: str, python: str) -> bool:
+    """Load the peer's packages, which also spares its first timing a cold disk."""
+    script, packages = PEERS[peer]
+    command = [python, "-c", f"import {', '.join(packages)}"]
+    if script.endswith(".R"):
+        loads = [f"loadNamespace('{name}')" for name in (*packages, "data.table", "jsonlite")]
+        command = ["Rscript", "-e", "; ".join(loads)]
+    if shutil.which(command[0]) is None:
+        return False
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def run(chosen: list[Case], options: argparse.Namespace) -> None:
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+        # Matplotlib's list of fonts is made once for an installation, and so is not timed.
+        os.environ["MPLCONFIGDIR"] = f"{folder}/matplotlib"
+        subprocess.run([sys.executable, "-c", "import matplotlib.font_manager, jax"], check=True)
+        session = Session(Path(folder), options)
+        for case in chosen:
+            for size in [options.size] if options.size else SIZES:
+                result = session.race(case, size)
+                report.keep(options.results, result)
+                minutes = (time.perf_counter() - started) / 60
+                print(f"[{minutes:4.1f} min] {report.line(result)}", file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("words", nargs="*", metavar="WORD", help="parts of the cases' names (default: all)")
+    add("--size", choices=SIZES, help="one size only")
+    add("--patience", type=float, default=3, help="stop a peer at this many times our time")
+    add("--thorough", action="store_true", help="both interfaces and every peer, in every case")
+    add("--bambi-python", default=sys.executable, help="an interpreter with Bambi and nutpie")
+    add("--results", type=Path, default=Path("operations.jsonl"), help="the file of results")
+    add("--report", action="store_true", help="run nothing, and print that file's tables")
+    add("--list", action="store_true", help="run nothing, and print the cases")
+    options = parser.parse_args()
+    for word in options.words:
+        if not any(word in case.name for case in CASES):
+            parser.error(f"No case has {word!r} in its name. See --list.")
+    chosen = [case for case in CASES if any(word in case.name for word in options.words or [""])]
+    if options.list:
+        for case in chosen:
+            print(f"{case.name} ({', '.join(case.interfaces)}): {', '.join(case.peers) or 'alone'}")
+        return
+    if not options.report:
+        run(chosen, options)
+    elif not options.results.exists():
+        parser.error(f"There are no results in {options.results}.")
+    sizes = [options.size] if options.size else SIZES
+    print(report.tables(report.read(options.results), chosen, sizes))
+
+
+if __name__ == "__main__":
+    main()
