@@ -20,6 +20,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.montecarlo.hamiltonian import State, leapfrog
+from platewise.montecarlo.ladder import climb
+from platewise.montecarlo.metropolis import selected
 
 Points = Float[Array, "dimension chains"]
 
@@ -97,9 +99,9 @@ def anneal(
         values, pull_back = jax.vjp(log_ratio, position)
         return State(position, values.astype(float), *pull_back(jnp.ones_like(values)))
 
-    def advance(carried: tuple, inputs: tuple) -> tuple[tuple, tuple]:
-        (state, momentum, work), (fresh, beta, kept, stretch) = carried, inputs
-        momentum = kept * momentum + fresh
+    def kernel(rung: Array, state: State, carried: tuple) -> tuple[State, tuple, Array]:
+        (momentum, refused, at_start), (beta, kept, spread, stretch) = carried, rungs[rung]
+        momentum = kept * momentum + spread * noise[rung]
         moved, after = leapfrog(
             evaluate,
             state,
@@ -111,16 +113,13 @@ def anneal(
         added = 0.5 * jnp.sum(change, axis=0)
         error = added - beta * (moved.log_density - state.log_density)
         taken = (jnp.abs(error) < _MOST_ERROR + len(start) / 20) | (stretch == 0)
-        carried = jax.tree.map(
-            lambda new, old: jnp.where(jnp.broadcast_to(taken, new.shape), new, old),
-            (moved, after, work + added),
-            (state, -momentum, work),
-        )
-        return carried, (taken, moved.log_density)
+        state, momentum, work = selected(taken, (moved, after, added), (state, -momentum, 0))
+        at_start = jnp.where(rung == 0, moved.log_density, at_start)
+        return state, (momentum, refused | ~taken, at_start), work
 
     def rotate(phase: Array, inputs: tuple) -> tuple[Array, Array]:
-        fresh, _, kept, stretch = inputs
-        phase = lax.complex(phase.real, kept * phase.imag + fresh)
+        fresh, (_, kept, spread, stretch) = inputs
+        phase = lax.complex(phase.real, kept * phase.imag + spread * fresh)
         phase *= jnp.exp(-1j * stretch * step_size)
         return phase, phase.real
 
@@ -128,16 +127,14 @@ def anneal(
     betas = jnp.cumsum(shares)[:-1]
     kept, later = jax.nn.sigmoid(schedule.persistence), np.arange(len(noise)) > 0
     spread = jnp.where(later, jnp.sqrt(jax.nn.sigmoid(-schedule.persistence) * (1 + kept)), 1)
-    stretch = jnp.exp(schedule.log_step_slope * betas)
-    inputs = noise * spread[:, None, None], betas, kept * later, stretch
+    rungs = jnp.stack([betas, kept * later, spread, jnp.exp(schedule.log_step_slope * betas)], 1)
     # A first step of length zero evaluates the start, so the density is compiled only once.
-    inputs = jax.tree.map(lambda x: jnp.concatenate([jnp.zeros_like(x[:1]), x]), inputs)
-    zeros, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
-    first = State(start, totals, zeros), zeros, totals
-    (end, _, work), (taken, ratios) = lax.scan(advance, first, inputs)
-    log_weights, refused = end.log_density - work, ~taken.all(axis=0)
+    noise, rungs = (jnp.concatenate([jnp.zeros_like(x[:1]), x]) for x in (noise, rungs))
+    still, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
+    first = State(start, totals, still), (still, totals != 0, totals)
+    end, (_, refused, at_start), log_weights = climb(kernel, *first, len(rungs), 0, 1)
     # An unstable run has a chaotic gradient, so that of its start stands in.
-    surrogate = jnp.where(refused, ratios[0], log_weights)
-    shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, zeros), inputs)[1], 0, 1)
+    surrogate = jnp.where(refused, at_start, log_weights)
+    shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, still), (noise, rungs))[1], 0, 1)
     control = lax.stop_gradient((shadow, shares))
     return Annealed(end.position, log_weights, surrogate, refused.mean(dtype=start.dtype), *control)

@@ -38,6 +38,11 @@ def jittered(key: Array, step_size: Float[Array, "*chains"]) -> Float[Array, "*c
     return step_size * jax.random.uniform(key, step_size.shape, step_size.dtype, 0.5, 1.5)
 
 
+def selected(accept: Array, new: Any, old: Any) -> Any:
+    """Take each chain from the tree `new` if it is accepted, and otherwise from `old`."""
+    return jax.tree.map(lambda x, y: jnp.where(jnp.broadcast_to(accept, x.shape), x, y), new, old)
+
+
 def transition(
     key: Array,
     density: Density,
@@ -68,7 +73,4 @@ def transition(
     rise = jnp.where(jnp.isfinite(rise), rise, jnp.inf)
     acceptance = jnp.exp(-jnp.maximum(rise, 0))
     accept = jax.random.uniform(accept_key, rise.shape, rise.dtype) < acceptance
-    merged = jax.tree.map(
-        lambda new, old: jnp.where(jnp.broadcast_to(accept, new.shape), new, old), proposed, state
-    )
-    return merged, Info(acceptance, rise > DIVERGENT_ENERGY)
+    return selected(accept, proposed, state), Info(acceptance, rise > DIVERGENT_ENERGY)

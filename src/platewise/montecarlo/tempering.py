@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from platewise.montecarlo import metropolis
 from platewise.montecarlo.hamiltonian import State
+from platewise.montecarlo.ladder import climb
 from platewise.montecarlo.metropolis import Density
 
 KEPT = 16
@@ -70,8 +71,10 @@ def temper(
     """
     stiffness = jnp.sqrt(jnp.mean((curvature - 1) ** 2, axis=0, keepdims=True)) + 0.01
 
-    def beta_after(count: Array) -> Array:
-        place = path.first + (path.last - path.first) * (count / path.length).astype(start.dtype)
+    def beta_after(count: Any) -> Array:
+        place = path.first + (path.last - path.first) * jnp.asarray(
+            count / path.length, start.dtype
+        )
         # A typical direction shrinks by the same factor at every rung. Near q, rungs are even.
         return jnp.expm1(place * jnp.log1p(stiffness)) / stiffness
 
@@ -80,23 +83,22 @@ def temper(
         force = jnp.broadcast_to(beta, log_step.shape)[None] * state.gradient - state.position
         return State(state.position, log_density, force)
 
-    def advance(count: Array, carried: tuple[State, Tempered]) -> tuple[State, Tempered]:
-        (state, so_far), beta = carried, beta_after(count + 1)
-        log_weights = so_far.log_weights + (beta - beta_after(count)) * state.log_density
+    def kernel(count: Array, state: State, carried: tuple) -> tuple[State, tuple, Array]:
+        (log_step, draws, log_densities), beta = carried, beta_after(count + 1)
         jitter_key, move_key = jax.random.split(jax.random.fold_in(key, count))
-        step_size = metropolis.jittered(jitter_key, jnp.exp(so_far.log_step))[None]
+        step_size = metropolis.jittered(jitter_key, jnp.exp(log_step))[None]
         step_size *= lax.rsqrt(1 - beta + beta * curvature)[:, None]
-        state, info = metropolis.transition(
+        moved, info = metropolis.transition(
             move_key, log_ratio, state, step_size, LEAPFROG_STEPS, lambda x: tempered(x, beta)
         )
-        return state, Tempered(
-            state.position,
-            log_weights,
-            so_far.log_step + path.adaptation * (info.acceptance - metropolis.ACCEPTANCE),
-            so_far.draws.at[count % KEPT].set(state.position),
-            so_far.log_densities.at[count % KEPT].set(tempered(state, 1.0).log_density),
+        carried = (
+            log_step + path.adaptation * (info.acceptance - metropolis.ACCEPTANCE),
+            draws.at[count % KEPT].set(moved.position),
+            log_densities.at[count % KEPT].set(tempered(moved, 1.0).log_density),
         )
+        return moved, carried, beta * (moved.log_density - state.log_density)
 
     kept = (jnp.zeros((KEPT, *each.shape), start.dtype) for each in (start, log_step))
-    first = Tempered(start, jnp.zeros_like(log_step), log_step, *kept)
-    return lax.fori_loop(0, path.length, advance, (log_ratio.at(start), first))[1]
+    ladder = path.length, beta_after(0), beta_after(path.length)
+    end, carried, log_weights = climb(kernel, log_ratio.at(start), (log_step, *kept), *ladder)
+    return Tempered(end.position, log_weights, *carried)

@@ -1,0 +1,38 @@
+"""The annealing loop, which takes chains through the bridges q^(1 - beta) p^beta.
+
+With q standard normal and r = log p - log q, a run from x_0 at beta_0 to x_n at beta_n has
+
+    log w = beta_n r(x_n) - beta_0 r(x_0) - (the sum of its moves' work)
+
+A move's *work* is log q(x) T(x' | x) - log q(x') B(x | x'), for its kernel T and a backward kernel
+B. If T leaves its bridge as it is, that is beta (r(x') - r(x)), and the weight is Neal's.
+`tempering` has such a kernel, and `annealing` one that can be differentiated.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+from jaxtyping import Array
+
+from platewise.montecarlo.hamiltonian import State
+
+Kernel = Callable[[Any, State, Any], tuple[State, Any, Array]]
+"""Takes a rung's number, the chains and what it carries. It returns those two, and the work."""
+
+
+def climb(
+    kernel: Kernel, start: State, carried: Any, num_rungs: Any, first_beta: Any, last_beta: Any
+) -> tuple[State, Any, Array]:
+    """Move once at each rung, and return the chains, what the kernel carries, and log w.
+
+    A state's `log_density` is r. Reverse mode needs `num_rungs` to be a Python integer.
+    """
+
+    def advance(rung: Array, loop: tuple[State, Any, Array]) -> tuple[State, Any, Array]:
+        state, carried, work = kernel(rung, *loop[:2])
+        return state, carried, loop[2] + work
+
+    first = start, carried, first_beta * start.log_density
+    end, carried, spent = lax.fori_loop(0, num_rungs, advance, first)
+    return end, carried, last_beta * end.log_density - spent
