@@ -9,14 +9,14 @@ import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals, Theta
 from platewise.deep.networks import MLP
-from platewise.deep.opening import Opening
-from platewise.deep.recentring import recentred
 from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
 from platewise.fitting.ascent import Carried
 from platewise.fitting.budget import Budget
 from platewise.fitting.moments import Moments
+from platewise.fitting.opening import Opening
 from platewise.fitting.placement import Placement
+from platewise.fitting.recentring import recentred
 from platewise.fitting.rules import ByEncoder
 from platewise.local.persistent import Chains, Tuning
 

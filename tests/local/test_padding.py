@@ -11,9 +11,9 @@ import pytest
 import platewise as pw
 from platewise.deep import model
 from platewise.deep.examples import for_training
-from platewise.deep.opening import Opening
 from platewise.deep.scaling import Scaling
 from platewise.fitting.ascent import Carried
+from platewise.fitting.opening import Opening
 from platewise.fitting.rules import ByChains, ByEncoder
 from platewise.local.encoder import Encoder
 from platewise.local.proposals import Context

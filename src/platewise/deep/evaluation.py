@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.deep.decoder import Decoder
-from platewise.deep.posterior import Posterior, log_mean
 from platewise.deep.scaling import Data
+from platewise.fitting.posteriors import Posterior
 
 Progress = Callable[[str, int, int], None]
 
@@ -74,12 +74,13 @@ class Inference(NamedTuple):
         for rows, batch in self.decoder.blocks(data):
             if self.progress is not None:
                 self.progress("Annealing", rows.start, len(data.x))
-            yield rows, Posterior.fit(rng, self.decoder, self.typical, batch, self.chains)
+            seen = 1 - np.isnan(batch.x).mean(axis=0)
+            yield rows, Posterior.fit(rng, self.decoder, batch, self.typical, seen, self.chains)
 
     def evaluate(self, rng: np.random.Generator, data: Data) -> Evaluation:
         """Evaluate in the model's units."""
-        log_weights = [each.forward(self._rungs(each)) for _, each in self.posteriors(rng, data)]
-        values, errors = log_mean(np.hstack(log_weights)[:, : len(data.x)])
+        found = [each.forward(self.temperatures) for _, each in self.posteriors(rng, data)]
+        values, errors = np.hstack(found)[:, : len(data.x)]
         observed = np.asarray(~np.isnan(data.x).all(axis=1))
         return Evaluation(np.where(observed, values, 0), np.where(observed, errors, 0), observed)
 
@@ -88,9 +89,6 @@ class Inference(NamedTuple):
         found = []
         for rows, posterior in self.posteriors(rng, data):
             exact = np.resize(z[rows], (len(posterior.batch.filled), z.shape[1])).T
-            forward = log_mean(posterior.forward(self._rungs(posterior)))[0]
-            found.append([forward, -log_mean(posterior.reverse(self._rungs(posterior), exact))[0]])
+            forward, _ = posterior.forward(self.temperatures)
+            found.append([forward, posterior.reverse(self.temperatures, exact)])
         return np.hstack(found)[:, : len(z)]
-
-    def _rungs(self, posterior: Posterior) -> int:
-        return self.temperatures or posterior.enough_temperatures

@@ -1,12 +1,13 @@
 """A user's examples and covariates as plain matrices, matched to those of the fit."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from platewise.errors import DataError, listed, nearest
+from platewise.fitting.stacks import in_blocks
 from platewise.io import arrays
 from platewise.io.arrays import Columns
 
@@ -50,12 +51,6 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     names: list[str] | None
-
-
-def in_blocks(values: np.ndarray) -> Iterator[slice]:
-    """Yield some rows at a time, so that an array on disk is never all in memory."""
-    step = max(2**18 * len(values) // max(values.size, 1), 1)
-    return (slice(start, start + step) for start in range(0, len(values), step))
 
 
 def for_training(data: Any, covariates: Any, drop: Sequence[str] | str) -> tuple[Cells, Cells]:

@@ -62,6 +62,11 @@ class Theta(NamedTuple):
     def two_way(self, dtype: str) -> "Theta":
         return self._replace(network=self.network.two_way(dtype))
 
+    def after(self, shift: np.ndarray, matrix: np.ndarray) -> "Theta":
+        """Return the decoder that takes z where this one, an MLP, takes `shift + matrix @ z`."""
+        assert isinstance(self.network, MLP)
+        return self._replace(network=self.network.after(shift, matrix))
+
 
 class Marginals(NamedTuple):
     """Constants for each column, from the training data.
@@ -126,6 +131,10 @@ class Model:
     def log_joint(self, batch: Batch, theta: Theta, z: Points) -> Float[Array, "particles slots"]:
         eta = self.eta(theta, batch.covariates, z)
         return log_standard_normal(z) + self.log_likelihood(theta, batch, eta)
+
+    def log_conditional(self, batch: Batch, theta: Theta, z: Points) -> Array:
+        eta = self.eta(theta.two_way("float32"), batch.covariates, z)
+        return self.log_likelihood(theta, batch, eta)
 
     def target(self, theta: Theta, batch: Batch) -> Target:
         rough = None if self.force_type == "float32" else theta.two_way(self.force_type)

@@ -6,7 +6,6 @@ docs/benchmarks.md has what each part is worth.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,17 +13,17 @@ import numpy as np
 
 from platewise.deep import model, networks
 from platewise.deep.model import Batch, Model, Theta
-from platewise.deep.opening import Opening
-from platewise.deep.recentring import recentred
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.errors import ModelError
-from platewise.fitting.ascent import Ascent, State, Tally
+from platewise.fitting.ascent import Ascent, Carried, State, Tally
 from platewise.fitting.budget import Budget
 from platewise.fitting.cluster import ALONE, Cluster
 from platewise.fitting.loop import cooling
 from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod
+from platewise.fitting.opening import Opening, starts
 from platewise.fitting.placement import Placement
+from platewise.fitting.recentring import recentred
 from platewise.fitting.rules import ByChains, ByEncoder
 from platewise.fitting.stacks import SEGMENT
 from platewise.io import spill
@@ -63,6 +62,11 @@ class Task(NamedTuple):
     is_trained: bool = False
     memory: float | None = None
     cluster: Cluster = ALONE
+
+    def crowding(self) -> float:
+        """Return the number of weights for each observed cell, in units of `_CROWDED`."""
+        cells = self.data.observed()[self.rows].sum()
+        return networks.num_weights(self.theta.network) / int(cells) / _CROWDED
 
 
 class Ramp(NamedTuple):
@@ -113,20 +117,11 @@ class Recipe:
         budget: Budget,
         regularisation: float | None = None,
     ) -> "Recipe":
-        """Set up training. The plain algorithm has no opening, decay, whitening or recentring."""
-        spec, theta, joint = task.spec, task.theta, jax.device_put(task.joint)
-        is_fixed = isinstance(method, MCMCEM) and method.step_size is not None
-        is_plain = is_fixed or task.is_trained or spec.decoder is not None or not spec.hidden
-        if is_plain and regularisation:
-            raise ModelError(
-                "regularisation does not apply to a linear decoder, a module, a fit with a start "
-                "or chains with a fixed step size, which have no weight decay."
-            )
-        empty = functools.partial(spill.empty, memory=task.memory)
-        placement = Placement((), task.cluster, empty).for_batches_of(batch_size)
-        batches = model.deal(task.data, task.rows, batch_size, placement)
-        epoch, cells = len(batches.filled), task.data.observed()[task.rows].sum()
-        crowding = networks.num_weights(theta.network) / int(cells) / _CROWDED
+        """Set up training."""
+        spec, joint = task.spec, jax.device_put(task.joint)
+        is_plain = _is_plain(task, method, regularisation)
+        batches, placement = _dealt(task, batch_size)
+        epoch, crowding = len(batches.filled), task.crowding()
         usual = epoch * int(np.clip(-(-_USUAL_STEPS // epoch), *_USUAL_EPOCHS))
         length = budget.of_run(epoch, usual)
         ramp = Ramp.of(method, crowding, epoch, length["steps"])
@@ -134,12 +129,7 @@ class Recipe:
         opens = has_time and not is_plain
 
         rule = ByChains(joint, method) if isinstance(method, MCMCEM) else ByEncoder(joint, method)
-        if isinstance(rule, ByChains) and not opens:
-            carried = rule.first(theta, _starts(rng, batches, spec.latent, placement))
-        else:
-            first = rule if isinstance(rule, ByEncoder) else ByEncoder(joint, ELBO())
-            encoder = model.first_encoder(rng, spec, task.scaling, task.data)
-            carried = first.first(theta, encoder, spec.latent)
+        carried = _first(rng, task, rule, batches, placement, opens=opens)
         whiten = not is_plain and crowding < _WHITENED_BELOW
         state, seed = State.first(carried, np.float32, whiten), int(rng.integers(2**63))
         rate = _usual_rate(spec, _PLAIN_RATE if is_plain else _RATE)
@@ -182,26 +172,45 @@ class Recipe:
             rng = np.random.default_rng(ascent.seed)
             encoder = jax.device_put(jax.tree.map(np.asarray, carried.learned[0]))
             draw = functools.partial(ascent.rule.draw, encoder)
-            z = _starts(rng, ascent.batches, self.latent, ascent.placement, draw)
+            z = starts(rng, ascent.batches, self.latent, ascent.placement, draw)
             carried = self.rule.first(carried.theta, z)
         ascent.hand_over(self.rule, carried)
         self.opened = ascent.step
 
 
-def _starts(
+def _first(
     rng: np.random.Generator,
+    task: Task,
+    rule: ByChains | ByEncoder,
     batches: Batch,
-    latent: int,
     placement: Placement,
-    draw: Callable[[Batch, np.ndarray], np.ndarray] = lambda _, noise: noise,
-) -> np.ndarray:
-    """Return where the chains start, as (batch, coordinate, slot). By default, at the prior."""
-    epoch, slots = batches.filled.shape
-    z = placement.empty((epoch, latent, slots))
-    for index, batch in enumerate(map(Batch, *batches)):
-        noise = rng.standard_normal((latent, slots * placement.cluster.processes), np.float32)
-        z[index] = draw(batch, placement.own(noise))
-    return z
+    *,
+    opens: bool,
+) -> Carried:
+    """Return what the first rule carries: chains at the prior, or a new encoder."""
+    if isinstance(rule, ByChains) and not opens:
+        return rule.first(task.theta, starts(rng, batches, task.spec.latent, placement))
+    encoding = rule if isinstance(rule, ByEncoder) else ByEncoder(rule.model, ELBO())  # type: ignore[arg-type]
+    encoder = model.first_encoder(rng, task.spec, task.scaling, task.data)
+    return encoding.first(task.theta, encoder, task.spec.latent)
+
+
+def _is_plain(task: Task, method: AnyMethod, regularisation: float | None) -> bool:
+    """Tell whether to train with no opening, decay, whitening or recentring."""
+    is_fixed = isinstance(method, MCMCEM) and method.step_size is not None
+    is_plain = is_fixed or task.is_trained or task.spec.decoder is not None or not task.spec.hidden
+    if is_plain and regularisation:
+        raise ModelError(
+            "regularisation does not apply to a linear decoder, a module, a fit with a start "
+            "or chains with a fixed step size, which have no weight decay."
+        )
+    return is_plain
+
+
+def _dealt(task: Task, batch_size: int) -> tuple[Batch, Placement]:
+    empty = functools.partial(spill.empty, memory=task.memory)
+    placement = Placement((), task.cluster, empty).for_batches_of(batch_size)
+    return model.deal(task.data, task.rows, batch_size, placement), placement
 
 
 def _window(batches: Batch, latent: int, memory: float | None) -> int | None:

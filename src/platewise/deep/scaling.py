@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.deep.examples import Cells, Form, in_blocks
+from platewise.deep.examples import Cells, Form
 from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError
+from platewise.fitting.stacks import in_blocks
 from platewise.fitting.verdict import Problem
 from platewise.io import spill
 

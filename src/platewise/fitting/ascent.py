@@ -103,12 +103,12 @@ def fading(first: float = 1.0) -> Dial:
 
 
 class _Plan(NamedTuple):
-    batch: np.ndarray
-    step: np.ndarray
-    rate: np.ndarray
-    setting: np.ndarray
-    decay: np.ndarray
-    held: np.ndarray
+    batch: Any
+    step: Any
+    rate: Any
+    setting: Any
+    decay: Any
+    held: Any
 
 
 @dataclasses.dataclass

@@ -48,11 +48,11 @@ class Plan(NamedTuple):
         haste: From 1, while the parameters may be far from their optimum, to 0.
     """
 
-    batch: np.ndarray
-    noise: np.ndarray
-    seed: np.ndarray
-    rate: np.ndarray
-    haste: np.ndarray
+    batch: Any
+    noise: Any
+    seed: Any
+    rate: Any
+    haste: Any
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """The stacks that a compiled loop works on: inputs by step, and state by batch."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +17,12 @@ SEGMENT = 128
 def padded(steps: PyTree) -> PyTree:
     """Fill a whole segment, so that every number of steps shares one program."""
     return jax.tree.map(lambda leaf: np.resize(leaf, (SEGMENT, *leaf.shape[1:])), steps)
+
+
+def in_blocks(values: np.ndarray) -> Iterator[slice]:
+    """Yield some rows at a time, so that an array on disk is never all in memory."""
+    step = max(2**18 * len(values) // max(values.size, 1), 1)
+    return (slice(start, start + step) for start in range(0, len(values), step))
 
 
 def read(stacked: PyTree, index: Any) -> PyTree:

@@ -1,6 +1,5 @@
 """Each group's term in a local bound: the logarithm of an unbiased estimate of p(y | theta)."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from platewise.local.target import Points, Target
 from platewise.model.space import PyTree
 from platewise.montecarlo.annealing import Schedule, anneal
 from platewise.montecarlo.logistic import log_standard_normal
+from platewise.montecarlo.weights import log_mean_exp
 
 
 class Weighted(NamedTuple):
@@ -26,8 +26,7 @@ class Weighted(NamedTuple):
     @property
     def log_mean(self) -> Float[Array, ""]:
         """Return the sum over slots of log((w_1 + ... + w_K) / K)."""
-        terms = jax.nn.logsumexp(self.log_weights, axis=0) - math.log(len(self.log_weights))
-        return jnp.sum(terms, dtype=jnp.float64)
+        return jnp.sum(log_mean_exp(self.log_weights), dtype=jnp.float64)
 
 
 def log_ratio(target: Target, q: Gaussian, points: Points) -> Float[Array, "particles slots"]:
@@ -60,7 +59,7 @@ def tighten(
 def _by_plain_importance(target: Target, q: Gaussian, points: Points) -> Weighted:
     """Weight K draws, with the plain gradient. It has no noise where q follows theta exactly."""
     log_weights = log_ratio(target, q, points)
-    return Weighted(q.place(points), log_weights, jnp.sum(jax.nn.logsumexp(log_weights, axis=0)))
+    return Weighted(q.place(points), log_weights, jnp.sum(log_mean_exp(log_weights)))
 
 
 def _by_importance(target: Target, q: Gaussian, points: Points) -> Weighted:

@@ -1,18 +1,31 @@
-"""Importance weights on the host: averages, Pareto smoothing and resampling.
+"""Importance weights: their average, Pareto smoothing and resampling.
 
-These run once or twice on a few thousand numbers, so they are NumPy: compiling them
+All but the average run once or twice on a few thousand numbers, so they are NumPy: compiling them
 would take far longer than running them.
 """
 
 import math
+from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 
-def log_mean_exp(log_weights: Float[np.ndarray, " draws"]) -> float:
-    """Return log((w_1 + ... + w_n) / n)."""
-    return float(np.logaddexp.reduce(log_weights)) - math.log(len(log_weights))
+def log_mean_exp(log_weights: Float[np.ndarray | Array, "draws *rest"]) -> Any:
+    """Return log((w_1 + ... + w_n) / n) over the draws, on the host or in a compiled program.
+
+    If the mean weight is unbiased for the evidence, this is a lower bound in expectation.
+    """
+    log_sum = np.logaddexp.reduce if isinstance(log_weights, np.ndarray) else jax.nn.logsumexp
+    return log_sum(log_weights, axis=0) - math.log(len(log_weights))
+
+
+def jackknife_error(log_weights: Float[np.ndarray, "draws *rest"]) -> Any:
+    """Return the standard error of `log_mean_exp`, by leaving out each draw in turn."""
+    count = len(log_weights)
+    others = [log_mean_exp(np.delete(log_weights, each, 0)) for each in range(count)]
+    return math.sqrt(count - 1) * np.std(others, axis=0)
 
 
 def normalise(log_weights: Float[np.ndarray, "draws *rest"]) -> Float[np.ndarray, "draws *rest"]:

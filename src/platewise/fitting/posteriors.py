@@ -1,25 +1,26 @@
-"""Each example's posterior under any decoder, by annealing from a Gaussian fitted to it.
+"""Each group's posterior at a fixed theta, by annealing from a Gaussian fitted to it.
 
-Scouts anneal from the prior. The Gaussian has their mean and the curvature where they end, and is
-widened as they disagree. It depends on the example alone, so the annealing that starts from it is
-unbiased, and no method's encoder is favoured.
+Scouts anneal from the prior, which is standard normal. The Gaussian has their mean and the
+curvature where they end, and is widened as they disagree. It depends on the group alone, so the
+annealing that starts from it is unbiased, and no method's encoder is favoured.
 """
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.special import logsumexp, softmax
 
-from platewise.deep.decoder import Decoder
-from platewise.deep.model import Batch, Model, Theta
+from platewise.fitting.programs import jit
+from platewise.fitting.rules import Joint
 from platewise.local import matrices
+from platewise.model.space import PyTree
 from platewise.montecarlo.logistic import log_standard_normal
 from platewise.montecarlo.tempering import KEPT, Path, Tempered, temper
+from platewise.montecarlo.weights import jackknife_error, log_mean_exp, normalise
 
 _SCOUTING = 40
 _ADAPTATION = 0.5
@@ -30,6 +31,20 @@ _ELEMENTWISE = 16
 _MARGIN = 1.2
 
 Chains = Float[np.ndarray, "latent chains slots"]
+
+
+class Given(Protocol):
+    """A model with its theta."""
+
+    @property
+    def model(self) -> Joint: ...
+
+    @property
+    def theta(self) -> PyTree: ...
+
+    def curvature(self, batch: Any, z: np.ndarray) -> np.ndarray:
+        """Return a positive definite curvature of -log p(z, y) for each slot, around its points."""
+        ...
 
 
 class Frame(NamedTuple):
@@ -59,28 +74,32 @@ class Posterior:
     """The fitted Gaussians of one batch, with each chain's step size."""
 
     rng: np.random.Generator
-    decoder: Decoder
-    batch: Batch
+    given: Given
+    batch: Any
     frame: Frame
     log_step: Float[np.ndarray, "chains slots"]
 
     @staticmethod
     def fit(
-        rng: np.random.Generator, decoder: Decoder, typical: np.ndarray, batch: Batch, chains: int
+        rng: np.random.Generator,
+        given: Given,
+        batch: Any,
+        typical: Float[np.ndarray, "latent latent"],
+        seen: Float[np.ndarray, " slots"],
+        chains: int,
     ) -> "Posterior":
-        """Scout, with the decoder's `typical` curvature as the mass."""
-        size, slots = decoder.latent, len(batch.filled)
+        """Scout, with a mass from the `typical` curvature and the share of data that was `seen`."""
+        size, slots = len(typical), len(batch.filled)
         values, axes = np.linalg.eigh(typical)
-        seen = 1 - np.isnan(batch.x).mean(axis=0)
         curvature = 1 + np.outer(np.maximum(values - 1, 0), seen)
         prior = Frame.of(np.zeros((size, slots)), np.tile(axes, (slots, 1, 1)), curvature)
         log_step = np.full((chains, slots), math.log(0.8 * size**-0.25))
-        self = Posterior(rng, decoder, batch, prior, log_step)
+        self = Posterior(rng, given, batch, prior, log_step)
         scouts = self._run(self._fresh(), Path(0, 1, _SCOUTING, _ADAPTATION))
         heights = scouts.log_densities[(_SCOUTING - 1) % KEPT]
         z = prior.place(np.take_along_axis(scouts.end, _survivors(heights, 3, size)[None], axis=1))
 
-        values, axes = np.linalg.eigh(decoder.curvature(batch, z))
+        values, axes = np.linalg.eigh(given.curvature(batch, z))
         values = np.maximum(values.T, 1)
         self.frame = Frame.of(z.mean(axis=1), axes / np.sqrt(values.T)[:, None], values**0)
         pilot = self._run(self.frame.standardise(z), Path(1, 1, KEPT + 4, _ADAPTATION))
@@ -97,20 +116,21 @@ class Posterior:
         squares = np.sum(np.log(self.frame.curvature) ** 2, axis=0)[np.asarray(self.batch.filled)]
         return int(np.clip(5 * squares.mean(), *_TEMPERATURES))
 
-    def forward(self, temperatures: int) -> Float[np.ndarray, "chains slots"]:
-        """Return log weights whose exponentials are unbiased for p(x)."""
-        return _comparable(self._run(self._fresh(), Path(0, 1, temperatures)).log_weights)
+    def forward(self, temperatures: int | None) -> Float[np.ndarray, "2 slots"]:
+        """Return the logarithm of an unbiased estimate of p(y), and its error."""
+        log_weights = self._log_weights(self._fresh(), 0, 1, temperatures)
+        return np.stack([log_mean_exp(log_weights), jackknife_error(log_weights)])
 
-    def reverse(self, temperatures: int, z: np.ndarray) -> Float[np.ndarray, "chains slots"]:
-        """The same for 1 / p(x), given an exact posterior draw as (coordinate, slot)."""
+    def reverse(self, temperatures: int | None, z: np.ndarray) -> Float[np.ndarray, " slots"]:
+        """Return an upper bound on log p(y) in expectation, given an exact draw of each z."""
         start = np.repeat(self.frame.standardise(z[:, None]), len(self.log_step), axis=1)
-        return _comparable(self._run(start, Path(1, 0, temperatures)).log_weights)
+        return -log_mean_exp(self._log_weights(start, 1, 0, temperatures))
 
     def draws(self, rounds: int) -> Float[np.ndarray, "draws latent chains slots"]:
         """Anneal, resample the chains by their weights, and keep `rounds` times `KEPT` states."""
         annealed, kept = self._run(self._fresh(), Path(0, 1, _RESAMPLING)), []
         chains, slots = self.log_step.shape
-        ends = np.cumsum(softmax(_comparable(annealed.log_weights), axis=0), axis=0)
+        ends = np.cumsum(normalise(_comparable(annealed.log_weights)), axis=0)
         marks = (np.arange(chains)[:, None] + self.rng.random(slots)) / chains
         chosen = np.sum(ends[None, :-1] < marks[:, None], axis=1)
         start = np.take_along_axis(annealed.end, chosen[None], axis=1)
@@ -120,7 +140,13 @@ class Posterior:
         return np.stack(kept)
 
     def _fresh(self) -> Chains:
-        return self.rng.standard_normal((self.decoder.latent, *self.log_step.shape))
+        return self.rng.standard_normal((len(self.frame.mean), *self.log_step.shape))
+
+    def _log_weights(
+        self, start: Chains, first: int, last: int, temperatures: int | None
+    ) -> Float[np.ndarray, "chains slots"]:
+        path = Path(first, last, temperatures or self.enough_temperatures)
+        return _comparable(self._run(start, path).log_weights)
 
     def _run(self, start: Chains, path: Path) -> Any:
         """Return a `Tempered` of NumPy arrays."""
@@ -128,15 +154,8 @@ class Posterior:
         path = Path(*(kind(each) for kind, each in zip(kinds, path, strict=True)))
         state = (np.asarray(each, np.float32) for each in (start, self.log_step))
         seed = self.rng.integers(2**32, dtype=np.uint32)
-        return self.decoder.run(_temper, self.batch, self.frame, *state, path, seed)
-
-
-def log_mean(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the logarithm of the mean weight over the first axis, and its jackknife error."""
-    count = len(log_weights)
-    others = np.stack([logsumexp(np.delete(log_weights, each, 0), axis=0) for each in range(count)])
-    total = np.asarray(logsumexp(log_weights, axis=0))
-    return total - math.log(count), math.sqrt(count - 1) * others.std(axis=0)
+        inputs = self.given.model, self.given.theta, self.batch, self.frame, *state, path, seed
+        return jax.tree.map(np.asarray, jit(_temper, large=True)(*inputs))
 
 
 def _comparable(log_values: np.ndarray) -> np.ndarray:
@@ -155,7 +174,7 @@ def _covering(frame: Frame, values: np.ndarray, draws: np.ndarray) -> Frame:
     """Widen a frame towards the prior, the more so the more widely its chains are spread.
 
     A curved or divided posterior is wider than its curvature `values` say. A few chains show that
-    only in a few directions, so it is assumed of all that the example informs.
+    only in a few directions, so it is assumed of all that the data inform.
     """
     means, informed = draws.mean(axis=0), 1 - 1 / values + 1e-6
     variances = draws.var(axis=0).mean(axis=1) + means.var(axis=1, ddof=1)
@@ -166,9 +185,9 @@ def _covering(frame: Frame, values: np.ndarray, draws: np.ndarray) -> Frame:
 
 
 def _temper(
-    model: Model,
-    theta: Theta,
-    batch: Batch,
+    model: Joint,
+    theta: PyTree,
+    batch: Any,
     frame: Frame,
     start: Array,
     log_step: Array,
@@ -177,7 +196,7 @@ def _temper(
 ) -> Tempered:
     target, lanes = model.target(theta, batch), jnp.moveaxis(frame.root, 0, -1)
 
-    def log_ratio(theta: Theta, points: Array) -> Array:
+    def log_ratio(theta: PyTree, points: Array) -> Array:
         if len(points) <= _ELEMENTWISE:
             shift = matrices.product(lanes, points)
         else:

@@ -6,10 +6,9 @@ better. That is the same model as a standard prior with an affine map in the dec
 
 import numpy as np
 
-from platewise.deep.examples import in_blocks
-from platewise.deep.networks import MLP
 from platewise.fitting.ascent import Carried
 from platewise.fitting.placement import Placement
+from platewise.fitting.stacks import in_blocks
 
 # Few chains say little of their covariance, so this many standard ones join them for each latent.
 _STANDARD_CHAINS = 20
@@ -18,7 +17,10 @@ _OUTLYING = 8.0
 
 
 def recentred(carried: Carried, filled: np.ndarray, share: float, placement: Placement) -> Carried:
-    """Standardise the chains by a `share` of the way, and leave what each decodes to unchanged."""
+    """Standardise the chains by a `share` of the way, and leave what each decodes to unchanged.
+
+    `theta.after(shift, matrix)` must be the theta that takes z for `shift + matrix @ z`.
+    """
     theta, chains, tuning = carried.theta, carried.own, carried.shared
     position = np.asarray(chains.position)
     size, sums = position.shape[1], [0, 0, 0]
@@ -39,9 +41,8 @@ def recentred(carried: Carried, filled: np.ndarray, share: float, placement: Pla
     moved = placement.empty(position.shape)
     for rows in in_blocks(position):
         moved[rows] = inverse @ (position[rows] - shift[:, None])
-    assert isinstance(theta.network, MLP)
     return carried._replace(
-        theta=theta._replace(network=theta.network.after(shift, root)),
+        theta=theta.after(shift, root),
         own=chains._replace(position=moved),
         shared=tuning._replace(root=inverse @ np.asarray(tuning.root)),
     )
