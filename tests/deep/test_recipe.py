@@ -13,7 +13,7 @@ from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
 from platewise.fitting.ascent import Carried
 from platewise.fitting.budget import Budget
-from platewise.fitting.moments import Moments
+from platewise.fitting.moments import RunningMeans
 from platewise.fitting.opening import Opening
 from platewise.fitting.placement import Placement
 from platewise.fitting.recentring import recentred
@@ -34,7 +34,7 @@ def recipe_for(method, hidden=(4,), regularisation=None, examples_used=32, gaps=
 
 def test_an_array_that_is_not_whitened_follows_adam():
     gradients = np.random.default_rng(0).normal(size=(30, 4, 3)).astype(np.float32)
-    adam, ours = optax.scale_by_adam(b2=0.99), Moments.first(gradients[0], whiten=False)
+    adam, ours = optax.scale_by_adam(b2=0.99), RunningMeans.first(gradients[0], whiten=False)
     state = adam.init(gradients[0])
     for gradient in gradients:
         (found, ours), (wanted, state) = ours.updated(gradient), adam.update(gradient, state)
@@ -46,7 +46,7 @@ def test_a_steady_gradient_is_whitened_to_its_polar_factor(seed):
     rng = np.random.default_rng(seed)
     left, _, right = np.linalg.svd(rng.normal(size=(4, 4)))
     gradient = np.float32(left * [2, 1.5, 1, 0.7] @ right * 10.0 ** rng.integers(-3, 4))
-    moments = Moments.first(gradient, whiten=True)
+    moments = RunningMeans.first(gradient, whiten=True)
     for _ in range(150):
         direction, moments = moments.refreshed().updated(gradient)
     # Damping shortens the weakest direction by 2%.
@@ -55,7 +55,7 @@ def test_a_steady_gradient_is_whitened_to_its_polar_factor(seed):
 
 def test_a_gradient_of_zero_whitens_to_zero():
     zero = np.zeros((3, 2), np.float32)
-    moments = Moments.first(zero, whiten=True).updated(zero)[1].refreshed()
+    moments = RunningMeans.first(zero, whiten=True).updated(zero)[1].refreshed()
     assert (moments.updated(zero)[0] == 0).all()
 
 

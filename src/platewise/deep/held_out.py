@@ -69,6 +69,14 @@ def is_clearly_below(values: np.ndarray, others: np.ndarray) -> bool:
     return bool(loss.mean() > 2 * standard_error(loss))
 
 
+class Check(NamedTuple):
+    """The step at which a theta was checked, and each example's value under it."""
+
+    step: int
+    theta: Any
+    values: np.ndarray
+
+
 @dataclasses.dataclass
 class HeldOut:
     """The checks so far.
@@ -107,6 +115,12 @@ class HeldOut:
         self.history.append((step, score))
         fell = _limited(self.best[1]).mean() - score > _PLAIN_LOSS
         self.falls = self.falls + 1 if fell or is_clearly_below(self.last, self.best[1]) else 0
+
+    def kept(self, last_theta: Any) -> Check:
+        """Return the last check, or the best one if that was clearly better."""
+        if self.falls:
+            return Check(self.best_step, *self.best)
+        return Check(self.history[-1][0], last_theta, self.last)
 
     @property
     def is_hopeless(self) -> bool:

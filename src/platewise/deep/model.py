@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from platewise.deep import networks
 from platewise.deep.likelihoods import LIKELIHOODS, Likelihood
 from platewise.deep.networks import MLP, Module, Network
-from platewise.deep.scaling import Data, Moments, Scaling
+from platewise.deep.scaling import ColumnSummary, Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.fitting.placement import Placement
 from platewise.local.proposals import Gaussian
@@ -87,9 +87,9 @@ class Marginals(NamedTuple):
 
     @staticmethod
     def of(scaling: Scaling, data: Data) -> "Marginals":
-        likelihood, moments = LIKELIHOODS[scaling.likelihood], Moments.of(data.x)
+        likelihood, moments = LIKELIHOODS[scaling.likelihood], ColumnSummary.of(data.x)
         compress, one = functools.partial(likelihood.compress, np), data.x[:1]
-        seen = moments if compress(one) is one else Moments.of(data.x, compress)
+        seen = moments if compress(one) is one else ColumnSummary.of(data.x, compress)
         unit = np.full_like(seen.mean, np.sqrt(seen.variance.mean()) or 1)
         gain = (moments.variance > 0) | (scaling.likelihood != "gaussian")
         if scaling.shared_noise:

@@ -36,7 +36,7 @@ class Data(NamedTuple):
         )
 
 
-class Moments(NamedTuple):
+class ColumnSummary(NamedTuple):
     """Each column's mean, variance and number of observed cells."""
 
     mean: np.ndarray
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
     number: np.ndarray
 
     @staticmethod
-    def of(values: np.ndarray, rising: Callable = np.asarray) -> "Moments":
+    def of(values: np.ndarray, rising: Callable = np.asarray) -> "ColumnSummary":
         """Sum in double precision, a block at a time, about a value that each column holds.
 
         They are those of a `rising` function of the values.
@@ -58,7 +58,7 @@ class Moments(NamedTuple):
             squares = np.einsum("ij,ij->j", shifted, shifted)
             sums += shifted.sum(axis=0), squares, len(shifted) - missing.sum(axis=0)
         shift, square = sums[:2] / np.maximum(sums[2], 1)
-        return Moments(origin + shift, np.maximum(square - shift**2, 0), sums[2])
+        return ColumnSummary(origin + shift, np.maximum(square - shift**2, 0), sums[2])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +191,7 @@ def _range(values: np.ndarray) -> tuple[float, float]:
 
 
 def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:
-    mean, variance, number = Moments.of(values)
+    mean, variance, number = ColumnSummary.of(values)
     if shared:
         variance = np.full_like(variance, np.average(variance, weights=number))
     fallback = np.where((mean == 0) | shared, 1, np.abs(mean))

@@ -59,12 +59,6 @@ class DeepSummary:
     def to_dict(self) -> dict[str, Any]:
         return json_ready({**vars(self), "verdict": self.verdict})
 
-    @staticmethod
-    def from_dict(content: dict[str, Any]) -> "DeepSummary":
-        fields = {field.name: content[field.name] for field in dataclasses.fields(DeepSummary)}
-        fields["problems"] = [Problem(**each) for each in content["problems"]]
-        return DeepSummary(**fields)
-
     def __repr__(self) -> str:
         model, checks = self.model, self.held_out
         hidden = "a module" if model["hidden"] is None else f"hidden layers {model['hidden']}"
@@ -145,7 +139,7 @@ def _held_out(
         step = f"The check needs {held_out.FEWEST_EXAMPLES} examples." if few else "Evaluate it."
         cause = "No examples were held out, so the fit may have overfitted."
         return None, [Problem("caution", cause, step)]
-    values = checks.best[1] if checks.falls else checks.last
+    kept_step, _, values = checks.kept(decoder.theta)
     independent, volume = decoder.independent(checks.data), scaling.log_volume(checks.data)
     problems = []
     if not held_out.is_clearly_below(independent, values):
@@ -158,6 +152,6 @@ def _held_out(
         "log_likelihood": float(np.mean(values - volume)),
         "standard_error": standard_error(values - volume),
         "independent": float(np.mean(independent - volume)),
-        "epoch": epochs_by(checks.best_step if checks.falls else run.ascent.step),
+        "epoch": epochs_by(kept_step),
         "history": [[epochs_by(step), x - float(volume.mean())] for step, x in checks.history],
     }, problems

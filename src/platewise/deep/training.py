@@ -91,7 +91,7 @@ def fit(
             checkpoints.resume(file, run, identity)
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
 
-    theta = checks.best[0] if checks is not None and checks.falls else ascent.theta
+    theta = ascent.theta if checks is None else checks.kept(ascent.theta).theta
     decoder = Decoder(joint, theta, spec.latent)
     typical, spectrum = examined(decoder, scaling, data.covariates, seed)
     report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))

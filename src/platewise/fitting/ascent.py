@@ -20,7 +20,7 @@ from jaxtyping import Array
 from platewise.errors import ModelError
 from platewise.fitting import loop
 from platewise.fitting.loop import Split, cooling
-from platewise.fitting.moments import Moments, directions, renewed
+from platewise.fitting.moments import RunningMeans, directions, renewed
 from platewise.fitting.placement import Placement
 from platewise.fitting.stacks import SEGMENT
 from platewise.model.space import PyTree
@@ -74,7 +74,7 @@ class State(NamedTuple):
 
     @staticmethod
     def first(carried: Carried, dtype: type, whiten: bool = False) -> "State":
-        moments = jax.tree.map(lambda leaf: Moments.first(leaf, whiten), carried[:2])
+        moments = jax.tree.map(lambda leaf: RunningMeans.first(leaf, whiten), carried[:2])
         return State(carried, moments, np.zeros((), dtype))
 
     def with_own(self, own: PyTree) -> "State":

@@ -17,7 +17,7 @@ from platewise.montecarlo.weights import normalise
 _PARTICLES_AT_ONCE = 2**22
 
 
-class Moments(NamedTuple):
+class LatentMoments(NamedTuple):
     """The first three moments of z given theta.
 
     z = mean + root x, where x has unit covariance and the third moments `skew`.
@@ -71,7 +71,7 @@ def resampled(
     return joint_draws(seed, target, positions[:num_draws], count)
 
 
-def moments(seed: int, target: Marginal, position: Vector, count: int) -> Moments:
+def moments(seed: int, target: Marginal, position: Vector, count: int) -> LatentMoments:
     """Return the weighted moments of the particles at one theta."""
     size = len(target.model.local_start)
 
@@ -89,7 +89,7 @@ def moments(seed: int, target: Marginal, position: Vector, count: int) -> Moment
     target = target.during("Summarising group effects")
     flat = _over_particles(target, position, Particles(count, seed), summarise)
     mean, root, skew = np.split(flat, [size, size + size**2])
-    return Moments(mean, root.reshape(size, size, -1), skew.reshape(size, size, size, -1))
+    return LatentMoments(mean, root.reshape(size, size, -1), skew.reshape(size, size, size, -1))
 
 
 def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points size groups"]:

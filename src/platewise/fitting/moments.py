@@ -26,7 +26,7 @@ _DAMPING = 0.01
 _MOST_INPUTS = 1024
 
 
-class Moments(NamedTuple):
+class RunningMeans(NamedTuple):
     """The running means for one array. Without `gram` and its inverse `root`, they are Adam's."""
 
     count: Any
@@ -36,33 +36,35 @@ class Moments(NamedTuple):
     root: Any = None
 
     @staticmethod
-    def first(values: np.ndarray, whiten: bool) -> "Moments":
+    def first(values: np.ndarray, whiten: bool) -> "RunningMeans":
         count, mean, square = np.zeros((), np.int32), np.zeros_like(values), np.zeros_like(values)
         if not (whiten and values.ndim == 2 and values.shape[1] <= _MOST_INPUTS):
-            return Moments(count, mean, square)
+            return RunningMeans(count, mean, square)
         identity = np.eye(values.shape[1], dtype=values.dtype)
-        return Moments(count, mean, square[:, :1], 0 * identity, identity)
+        return RunningMeans(count, mean, square[:, :1], 0 * identity, identity)
 
-    def updated(self, gradient: Array) -> tuple[Array, "Moments"]:
+    def updated(self, gradient: Array) -> tuple[Array, "RunningMeans"]:
         """Return the direction, whose entries are of order one, and the new means."""
-        count, gram = self.count + 1, self.gram
-        mean, age = _blend(self.mean, gradient, _MOMENTUM), count.astype(gradient.dtype)
-        direction = mean / (1 - _MOMENTUM**age)
-        if gram is None:
-            memory, square = _MEMORY, gradient**2
-        else:
-            gram = lax.cond(
-                (count % _GRAM_PERIOD == 0) | (count < _YOUNG),
-                lambda: _blend(self.gram, gradient.T @ gradient, _GRAM_MEMORY),
-                lambda: self.gram,
-            )
-            direction = direction @ self.root
-            memory, square = _ROW_MEMORY, jnp.mean((direction / _STEP) ** 2, 1, keepdims=True)
-        square = _blend(self.square, square, memory)
-        size = jnp.sqrt(square / (1 - memory**age)) + 1e-8
-        return direction / size, Moments(count, mean, square, gram, self.root)
+        import optax
 
-    def refreshed(self) -> "Moments":
+        if self.gram is None:
+            adam, means = optax.scale_by_adam(_MOMENTUM, _MEMORY), optax.ScaleByAdamState(*self[:3])
+            direction, means = adam.update(gradient, means)
+            return direction, RunningMeans(*means)  # type: ignore[return-value]
+        count, mean = self.count + 1, _blend(self.mean, gradient, _MOMENTUM)
+        gram = lax.cond(
+            (count % _GRAM_PERIOD == 0) | (count < _YOUNG),
+            lambda: _blend(self.gram, gradient.T @ gradient, _GRAM_MEMORY),
+            lambda: self.gram,
+        )
+        age = count.astype(gradient.dtype)
+        direction = mean / (1 - _MOMENTUM**age) @ self.root
+        by_row = jnp.mean((direction / _STEP) ** 2, 1, keepdims=True)
+        square = _blend(self.square, by_row, _ROW_MEMORY)
+        size = jnp.sqrt(square / (1 - _ROW_MEMORY**age)) + 1e-8
+        return direction / size, RunningMeans(count, mean, square, gram, self.root)
+
+    def refreshed(self) -> "RunningMeans":
         """Work out the root again, on the host."""
         if self.gram is None or not 0 < np.trace(gram := np.asarray(self.gram)) < np.inf:
             return self
@@ -76,7 +78,7 @@ def _blend(old: Array, new: Array, memory: float) -> Array:
 
 def renewed(moments: PyTree, step: int) -> tuple[PyTree, int]:
     """Refresh the roots at steps 1, 2, 4 and so on, and then regularly. Say when to come again."""
-    each, structure = jax.tree.flatten(moments, lambda node: isinstance(node, Moments))
+    each, structure = jax.tree.flatten(moments, lambda node: isinstance(node, RunningMeans))
     if all(own.gram is None for own in each):
         return moments, SEGMENT
     gap = min(1 << max(step, 1).bit_length() - 1, SEGMENT)
@@ -86,7 +88,7 @@ def renewed(moments: PyTree, step: int) -> tuple[PyTree, int]:
 
 
 def directions(gradient: PyTree, moments: PyTree) -> tuple[PyTree, PyTree]:
-    """Update the `Moments` of every array in a tree."""
+    """Update the `RunningMeans` of every array in a tree."""
     both = jax.tree.map(lambda leaf, own: own.updated(leaf), gradient, moments)
     direction, moments = (jax.tree.map(lambda _, x, i=i: x[i], gradient, both) for i in (0, 1))
     return direction, moments
