@@ -1,39 +1,24 @@
-"""The `platewise deep` commands."""
+"""The `platewise deep` commands, and those of them that train a model."""
 
-import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from platewise import api
-from platewise.cli import cache, clusters, endings, options, outputs
-from platewise.cli.options import Json, Saved, Seed, given
+from platewise.cli import cache, clusters, deep_answers, endings, options
+from platewise.cli.deep_answers import Covariates, Data, Key, integers, load, source_of
+from platewise.cli.options import Json, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.deep.spec import DeepLatent, method_of
-from platewise.errors import FileError, ModelError
+from platewise.errors import ModelError
 from platewise.fitting import methods
 from platewise.io import files
 from platewise.io.demo import DIGITS
 
-if TYPE_CHECKING:
-    from platewise.deep.result import DeepFit
-
 app = options.new_app()
-
-Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A .npy, .npz, IDX, CSV, Excel or Parquet file.")
-]
-Key = Annotated[str | None, typer.Option(help="Which array of a .npz file to read.")]
-Covariates = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Covariates that are not columns of DATA.")
-]
-Result = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Write .npy, .csv or .parquet, or draw .png, .pdf or .svg."),
-]
 
 
 @app.callback()
@@ -95,7 +80,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Train a model. If a run with --out is stopped, the same command carries it on."""
-    widths = () if hidden.strip().lower() in ("", "none") else _integers("--hidden", hidden)
+    widths = () if hidden.strip().lower() in ("", "none") else integers("--hidden", hidden)
     model = DeepLatent(latent, widths, likelihood, binarise=binarise, noise=noise)  # type: ignore[arg-type]
     tuning = given(particles=particles, leapfrog_steps=leapfrog_steps, step_size=step_size)
     chosen = methods.with_options(method_of(method)[1], tuning)
@@ -113,9 +98,9 @@ def fit(
         with progress_bar(quiet=not cluster.leads) as progress:
             result = api.fit(
                 model,
-                _source(data, key),
+                source_of(data, key),
                 method=chosen,
-                start=start and _load(start),
+                start=start and load(start),
                 covariates=covariate or covariates,
                 **given(epochs=epochs, minutes=minutes, learning_rate=learning_rate, drop=drop),
                 **given(batch_size=batch_size, held_out=held_out, checkpoint=checkpoint),
@@ -139,171 +124,5 @@ def demo(out: options.Out = None, as_json: Json = False) -> None:
     fit(DIGITS, 24, "128,128", "bernoulli", binarise=True, out=out, as_json=as_json)
 
 
-@app.command()
-def evaluate(
-    saved: Saved,
-    data: Data,
-    chains: Annotated[int | None, typer.Option(help="Annealing runs for each example.")] = None,
-    temperatures: Annotated[int | None, typer.Option(help="Rungs (default: as needed).")] = None,
-    check: Annotated[
-        bool, typer.Option("--check", help="Also measure the bias, by reverse annealing.")
-    ] = False,
-    key: Key = None,
-    covariates: Covariates = None,
-    seed: Seed = 0,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write each example's value and error.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Estimate the mean log-likelihood of some examples, by annealed importance sampling."""
-    outputs.check(out, outputs.NUMBERS, saved, data, covariates)
-    result, x = _load(saved), _source(data, key)
-    options.warn_of_verdict(result)
-    from platewise.report.summary import json_ready
-
-    with progress_bar() as progress:
-        effort = given(chains=chains, temperatures=temperatures, seed=seed, progress=progress)
-        found = result.evaluate(x, covariates=covariates, **effort)
-        report = found.to_dict()
-        if check:
-            own = result.fitted.covariates_of(x, covariates, 128)
-            report["bracket"] = result.bracket(128, covariates=own, **effort)._asdict()
-    if out is not None:
-        outputs.write(list(zip(*found[:2], strict=True)), ["log_likelihood", "error"], out)
-    if as_json:
-        print(json.dumps(json_ready(report), indent=2))
-        return
-    line = "Log-likelihood: {log_likelihood:.3f} ± {standard_error:.3f}, the mean of {examples:,}"
-    print(line.format(**report), f"(Monte Carlo error {report['monte_carlo_error']:.3f})")
-    if check:
-        print(
-            "On simulated examples it is at most {gap:.3f} ± {error:.3f} too low.".format(
-                **report["bracket"]
-            )
-        )
-
-
-@app.command()
-def spectrum(
-    saved: Saved,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw it as .png, .pdf or .svg.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Print how much the decoder uses each latent direction."""
-    outputs.check(out, outputs.PICTURES, saved)
-    result = _load(saved)
-    if out is not None:
-        outputs.draw(result.plot(), out)
-    options.show(result.spectrum(), as_json)
-
-
-@app.command()
-def embed(
-    saved: Saved,
-    data: Data,
-    key: Key = None,
-    covariates: Covariates = None,
-    seed: Seed = 0,
-    out: Result = None,
-) -> None:
-    """Print each example's posterior mean of z as CSV, from the most used direction down."""
-    _answer("embed", saved, data, key, out, covariates=covariates, seed=seed)
-
-
-@app.command()
-def reconstruct(
-    saved: Saved,
-    data: Data,
-    components: Annotated[
-        str | None, typer.Option(metavar="K", help="How many to keep, or a list such as 1,5,20.")
-    ] = None,
-    key: Key = None,
-    covariates: Covariates = None,
-    seed: Seed = 0,
-    out: Result = None,
-) -> None:
-    """Print each example as CSV, rebuilt from its first components."""
-    counts = None if components is None else _integers("--components", components)
-    chosen = counts[0] if counts and len(counts) == 1 else counts
-    _answer(
-        "reconstruct", saved, data, key, out, components=chosen, covariates=covariates, seed=seed
-    )
-
-
-@app.command()
-def impute(
-    saved: Saved,
-    data: Data,
-    draws: Annotated[int | None, typer.Option(help="Draw this many fillings instead.")] = None,
-    key: Key = None,
-    covariates: Covariates = None,
-    seed: Seed = 0,
-    out: Result = None,
-) -> None:
-    """Print the examples as CSV, with each missing cell filled by its posterior mean."""
-    _answer("impute", saved, data, key, out, draws=draws, covariates=covariates, seed=seed)
-
-
-@app.command()
-def sample(
-    saved: Saved,
-    count: Annotated[int, typer.Option("--count", "-n", help="How many examples.")] = 64,
-    means: Annotated[bool, typer.Option("--means", help="Leave out the cells' noise.")] = False,
-    covariates: Covariates = None,
-    seed: Seed = 0,
-    out: Result = None,
-) -> None:
-    """Print new examples as CSV."""
-    chosen = {"num_examples": count, "means": means, "covariates": covariates, "seed": seed}
-    _answer("sample", saved, None, None, out, **chosen)
-
-
-def _answer(
-    name: str, saved: Path, data: Path | None, key: str | None, out: Path | None, **chosen: Any
-) -> None:
-    """Write what the fit's method of this name returns, or draw it."""
-    outputs.check(out, outputs.NUMBERS + outputs.PICTURES, saved, data, chosen["covariates"])
-    result = _load(saved)
-    options.warn_of_verdict(result)
-    with progress_bar() as progress:
-        if data is not None:
-            chosen |= {"x": _source(data, key), "progress": progress}
-        if out is not None and out.suffix.lower() in outputs.PICTURES:
-            outputs.draw(result.plot(name, **chosen), out)
-            return
-        values = getattr(result, name)(**chosen)
-    if name == "embed":
-        outputs.write(values, [f"z{index + 1}" for index in range(values.shape[1])], out)
-    elif chosen.get("draws"):
-        outputs.write(values, result.columns, out, ("draw", range(1, len(values) + 1)))
-    elif isinstance(counts := chosen.get("components"), tuple):
-        outputs.write(values, result.columns, out, ("components", counts))
-    else:
-        outputs.write(values, result.columns, out)
-
-
-def _load(path: Path) -> "DeepFit":
-    cache.enable()
-    result = api.load(path)
-    from platewise.deep.result import DeepFit
-
-    if not isinstance(result, DeepFit):
-        raise FileError(f"{str(path)!r} is a mixed model. Use 'platewise predict' with it.")
-    return result
-
-
-def _source(path: Path, key: str | None) -> Any:
-    from platewise.io import arrays
-
-    options.show_reading_notes()
-    return path if key is None else arrays.read(path, key)
-
-
-def _integers(option: str, text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, text.split(",")))
-    except ValueError as error:
-        raise ModelError(f"{option} takes whole numbers such as 64,64, not {text!r}.") from error
+for command in deep_answers.COMMANDS:
+    app.command()(command)

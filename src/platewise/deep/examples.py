@@ -72,7 +72,7 @@ def for_training(data: Any, covariates: Any, drop: Sequence[str] | str) -> tuple
 
 def matched(data: Any, covariates: Any, form: Form, covariate_form: Form) -> tuple[Cells, Cells]:
     """Return new examples and covariates, with the columns in the fit's order."""
-    source = arrays.read(data)
+    source = _read(data)
     cells = _matching(source, form, "examples")
     in_table = isinstance(source, Columns) and covariate_form.names is not None
     if in_table and (covariates is None or _names(covariates) == covariate_form.names):
@@ -88,7 +88,11 @@ def matched_covariates(covariates: Any, form: Form, count: int) -> Cells:
         return _none(count)
     if covariates is None:
         raise DataError(f"The model needs each example's {form.shape[0]} covariates.")
-    return _paired(_matching(_as_matrix(arrays.read(covariates)), form, "covariates"), count)
+    return _paired(_matching(_as_matrix(_read(covariates)), form, "covariates"), count)
+
+
+def _read(data: Any) -> np.ndarray | Columns:
+    return data if isinstance(data, Columns) else arrays.read(data)
 
 
 def _names(covariates: Any) -> list[str] | None:
