@@ -6,11 +6,11 @@ wrong at exactly zero, and its higher derivatives are long.
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from jaxtyping import Array
+
+from platewise.montecarlo.softplus import fast_softplus
 
 SAFE_IN_SINGLE = (dist.BernoulliLogits, dist.BinomialLogits, dist.CategoricalLogits, dist.Poisson)
 """For small counts, single precision is enough for these at any value of their parameters."""
@@ -19,20 +19,11 @@ SAFE_IN_SINGLE = (dist.BernoulliLogits, dist.BinomialLogits, dist.CategoricalLog
 def log_probability(fn: Any, value: Array) -> Array:
     """Return `fn.log_prob(value)`, up to rounding."""
     kind: Any = type(fn)
+    softplus = fast_softplus()
     if kind is dist.BernoulliLogits:
-        return value * fn.logits - _softplus(fn.logits * 1.0)
+        return value * fn.logits - softplus(fn.logits * 1.0)
     if kind is dist.BinomialLogits:
         total = fn.total_count
         ways = gammaln(total + 1.0) - gammaln(value + 1.0) - gammaln(total - value + 1.0)
-        return value * fn.logits - total * _softplus(fn.logits * 1.0) + ways
+        return value * fn.logits - total * softplus(fn.logits * 1.0) + ways
     return fn.log_prob(value)
-
-
-@jax.custom_jvp
-def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
-
-
-@_softplus.defjvp
-def _softplus_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _softplus(*primals), jax.lax.logistic(*primals) * tangents[0]

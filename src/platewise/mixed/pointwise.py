@@ -7,9 +7,7 @@ import jax
 import numpy as np
 
 from platewise.errors import ModelError, require_choice
-from platewise.fitting import peak
 from platewise.fitting.crossed import effects
-from platewise.fitting.crossed.propagation import Propagation, Tolerance
 from platewise.fitting.programs import jit
 from platewise.fitting.settings import one_blas_thread
 from platewise.mixed import likelihood, prediction
@@ -17,8 +15,6 @@ from platewise.mixed.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
 from platewise.model.crossed import Crossed, Factor, Theta
 from platewise.montecarlo.streams import stream
-
-_PARTICLES = 32
 
 
 def of_rows(
@@ -66,14 +62,14 @@ def of_groups(
     predictor: Predictor, new: Rows, samplers: list[Any], factor: int, count: int
 ) -> np.ndarray:
     """Return (group, draw), with its effects and those nested in it integrated out."""
-    family, unit, rng = predictor.family, new.groups[factor], np.random.default_rng(0)
+    family, unit = predictor.family, new.groups[factor]
     inside = [j for j, each in enumerate(new.groups) if _is_nested(each, unit)]
     places = np.concatenate([np.r_[predictor.spans[j]] for j in inside])
     sides = [x if x is None else (x[:, :-1], x[:, -1]) for x in new.columns[1:]]
     observed, constants = likelihood.observe(family, predictor.response(new.table), sides)
     factors = [Factor(new.groups[j], new.z[:, predictor.spans[j]].T.copy()) for j in inside]
     rest = observed, likelihood.of_row(family), family.is_gaussian
-    propagation = Propagation(Crossed(np.empty((len(unit), 0)), np.zeros(1), factors, *rest))
+    model = Crossed(np.empty((len(unit), 0)), np.zeros(1), factors, *rest)
 
     unknown = [np.full_like(x, -1) if j in inside else x for j, x in enumerate(new.groups)]
     outside, offsets = new._replace(groups=unknown), np.empty((len(unit), count))
@@ -82,15 +78,9 @@ def of_groups(
     extras = np.hstack(
         [np.empty((count, 0)), *(x.coefficients[:count] for x in predictor.linears[1:])]
     )
-    values, start = np.empty((unit.max() + 1, count)), None
-    for draw in range(count):
-        theta = Theta(np.empty(0), predictor.loadings[draw][np.ix_(places, places)], extras[draw])
-        if (at := propagation.approximate(theta, start, Tolerance(), offsets[:, draw])) is None:
-            raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
-        values[:, draw] = effects.group_values(propagation, at, unit, peak.fresh(rng, _PARTICLES))
-        # With one factor, the particles mend whatever the sites have left undone.
-        values[:, draw] += 0 if at.converged or len(inside) == 1 else np.nan
-        start = start or at.following
+    loadings = predictor.loadings[:count][:, places][:, :, places]
+    thetas = (Theta(np.empty(0), *each) for each in zip(loadings, extras, strict=True))
+    values = effects.unit_likelihoods(model, unit, thetas, offsets)
     return values + np.bincount(unit, constants)[:, None]
 
 

@@ -116,7 +116,7 @@ def pack(
         places.append((number % len(devices), ends[number % len(devices)]))
         ends[places[-1][0]] += plan.depth
     order, starts = data.order()
-    index, tables = np.zeros((len(devices), _round_up(int(ends.max())), lanes), np.intp), []
+    index, tables = np.zeros((len(devices), round_up(int(ends.max())), lanes), np.intp), []
     for plan, (at, first) in zip(flat, places, strict=True):
         table, offset = _lane_table(plan, data.sizes, lanes)
         # Padding repeats a real row, so that the model never sees an impossible one.
@@ -179,9 +179,10 @@ def _num_lanes(data: Groups, num_batches: int, local_size: int) -> int:
     return 32
 
 
-def _round_up(steps: int) -> int:
-    unit = max(256, 1 << max(steps.bit_length() - 3, 0))
-    return -(-steps // unit) * unit
+def round_up(length: int) -> int:
+    """Choose among a few lengths, so that data of a similar size share a program."""
+    unit = max(256, 1 << max(length.bit_length() - 3, 0))
+    return -(-length // unit) * unit
 
 
 def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:

@@ -1,23 +1,25 @@
 """The effects b = L u of every factor, and the likelihood of whole groups."""
 
-import functools
 import itertools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
 from platewise.errors import ModelError
-from platewise.fitting import latents
+from platewise.fitting import latents, peak
 from platewise.fitting.crossed import remainder, rows
 from platewise.fitting.crossed.density import Density
 from platewise.fitting.crossed.elimination import Pattern, inverse_root
-from platewise.fitting.crossed.propagation import Approximation, Propagation
+from platewise.fitting.crossed.propagation import Approximation, Propagation, Tolerance
 from platewise.fitting.marginal import Particles, Positions, Vector
+from platewise.model.crossed import Crossed, Theta
 from platewise.montecarlo.streams import stream
 
 _NUMBERS_AT_ONCE = 2**19
 _SKEWED = 0.1
+_UNIT_PARTICLES = 32
 _WIDTHS = 1.0, 2.0, 1.5, 2.0, 1.5, 1.0, 2.0, 1.5
 
 
@@ -87,7 +89,9 @@ def _mended(
         root = inverse_root(blocks.reshape(-1, size, size) + np.eye(size))
         steps.append((factor.level, place, sparse.csr_array((a.ravel(), places)), by_level, root))
 
-    log_ratios = functools.partial(propagation.run, rows.log_ratios, at.theta.extras, at.sites)
+    def log_ratios(shifts: np.ndarray) -> np.ndarray:
+        return propagation.run.by_row(rows.log_ratios, at.theta.extras, (at.sites, shifts))
+
     shifts = at.gaussian.spread(deviations)
     current = log_ratios(shifts)
     for width, (level, place, a, by_level, root) in itertools.product(_WIDTHS, steps):
@@ -135,10 +139,27 @@ def times(pattern: Pattern, matrices: np.ndarray, vectors: np.ndarray) -> np.nda
     return found
 
 
-def group_values(
+def unit_likelihoods(
+    model: Crossed, unit: np.ndarray, thetas: Iterable[Theta], shifts: np.ndarray
+) -> np.ndarray:
+    """Return the log-likelihood of each row's `unit`, as (unit, draw), with no effects left in it.
+
+    Every factor must be nested in the units. `shifts` has each draw's offsets, as (row, draw).
+    """
+    propagation, rng, start, found = Propagation(model), np.random.default_rng(0), None, []
+    for theta, shift in zip(thetas, shifts.T, strict=True):
+        if (at := propagation.approximate(theta, start, Tolerance(), shift)) is None:
+            raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
+        values = _by_unit(propagation, at, unit, peak.fresh(rng, _UNIT_PARTICLES))
+        # With one factor, the particles mend whatever the sites have left undone.
+        found.append(values if at.converged or len(model.factors) == 1 else values * np.nan)
+        start = start or at.following
+    return np.column_stack(found)
+
+
+def _by_unit(
     propagation: Propagation, at: Approximation, unit: np.ndarray, particles: Particles
 ) -> np.ndarray:
-    """Split the log-likelihood by each row's `unit`, within which every factor must be nested."""
     pattern, by_effect = propagation.pattern, at.by_effect
     if not propagation.model.is_gaussian:
         by_effect += remainder.between_groups(propagation, at)

@@ -26,6 +26,8 @@ from platewise.model.crossed import Factor
 MOST_COUPLED = 6000
 _ALWAYS_DENSE, _SMALLEST_HALVED = 128, 40
 _NUMBERS_AT_ONCE = 2**19
+# Up to this many entries, a dense C takes less time than SciPy's checks of a sparse one.
+_SMALL_COUPLING = 2**15
 
 
 class Pattern:
@@ -58,7 +60,7 @@ class Pattern:
         self.shared = [row for row in range(sum(widths)) if row not in self.local]
         # An idle shared effect saves a lone factor from being a special case.
         self.num_local, self.num_shared = sizes.max(), max(sizes.sum() - sizes.max(), 1)
-        self.size = self.num_local + self.num_shared
+        self.size = int(self.num_local + self.num_shared)
 
         columns, size = self.index[self.shared] - self.num_local, self.num_shared
         self.cells, self.cell_of = _pairs(self.group[None], columns, size)
@@ -68,11 +70,31 @@ class Pattern:
         indices = np.tile(self.cells[1], len(self.local))
         self._compressed = indices.astype(np.int32), np.r_[0, np.cumsum(lengths)].astype(np.int32)
         self.blocks = self._blocks()
+        self._filled = None
+        if self.blocks is None and self.num_local * size <= _SMALL_COUPLING:
+            self._filled = np.repeat(np.arange(self.num_local), lengths), indices
 
     def coupling(self, values: np.ndarray) -> Any:
         """Lay values, given as (local effect, cell), out as C."""
         shape = self.num_local, self.num_shared
-        return sparse.csr_array((values.ravel(), *self._compressed), shape)
+        if self._filled is None:
+            return sparse.csr_array((values.ravel(), *self._compressed), shape)
+        matrix = np.zeros(shape)
+        matrix[self._filled] = values.ravel()
+        return matrix
+
+    def product(self, coupling: Any, right: Any) -> np.ndarray:
+        """Return the entries of C times a matrix, wherever C has one."""
+        if self._filled is not None:
+            return (coupling @ right)[self._filled]
+        count = coupling.shape[0]
+        stride = count if sparse.issparse(right) else max(_NUMBERS_AT_ONCE // len(right), 1)
+        found = []
+        for first in range(0, count, stride):
+            part = coupling if stride >= count else coupling[first : first + stride]
+            rows = np.repeat(np.arange(part.shape[0]), np.diff(part.indptr))
+            found.append((part @ right)[rows, part.indices])
+        return np.concatenate(found)
 
     def _blocks(self) -> list[np.ndarray] | None:
         """Return the Schur complement's blocks, stacked by size, or None if it is best dense."""
@@ -128,7 +150,7 @@ class Gaussian:
         self._values = np.einsum("cij,jc->ic", self._cell_roots, raw)
         self._coupling = pattern.coupling(self._values)
         own = _totals(pattern.entry_of, shared[:, None] * (shared * precision), entries)
-        self._roots = _inverse_roots(pattern, own, self._coupling.T.tocsr() @ self._coupling)
+        self._roots = _inverse_roots(pattern, own, self._coupling)
         self._root = self._assembled(self._roots)
         pivots = np.einsum("gii->ig", self.local_root).ravel(), self._root.diagonal()
         self.log_pivots = np.log(np.concatenate(pivots))
@@ -181,7 +203,7 @@ class Gaussian:
         """Work out the inverse of H wherever H itself is not zero."""
         pattern, width = self.pattern, len(self.pattern.local)
         shared = self._assembled([root.mT @ root for root in self._roots])
-        products = _on_pattern(self._coupling, shared).reshape(width, -1)
+        products = pattern.product(self._coupling, shared).reshape(width, -1)
         sums = [
             [_totals(pattern.cells[0], left * right, pattern.groups) for right in self._values]
             for left in products
@@ -221,10 +243,12 @@ def _squares(members: np.ndarray) -> np.ndarray:
     return np.reshape(np.broadcast_arrays(members[:, :, None], members[:, None]), (2, -1))
 
 
-def _inverse_roots(pattern: Pattern, own: np.ndarray, eliminated: Any) -> list[np.ndarray]:
+def _inverse_roots(pattern: Pattern, own: np.ndarray, coupling: Any) -> list[np.ndarray]:
     """Invert the Cholesky factor of the Schur complement, or those of its blocks."""
+    is_sparse = sparse.issparse(coupling)
+    eliminated = (coupling.T.tocsr() if is_sparse else coupling.T) @ coupling
     if pattern.blocks is None:
-        matrix = (-eliminated).toarray()
+        matrix = (-eliminated).toarray() if is_sparse else -eliminated
         matrix[pattern.entries] += own
         matrix.flat[:: len(matrix) + 1] += 1
         return [inverse_root(matrix)]
@@ -234,15 +258,3 @@ def _inverse_roots(pattern: Pattern, own: np.ndarray, eliminated: Any) -> list[n
         blocks = matrix[*_squares(members)].reshape(-1, size, size) + np.eye(size)
         roots.append(inverse_root(blocks))
     return roots
-
-
-def _on_pattern(left: Any, right: Any) -> np.ndarray:
-    """Return the entries of a product wherever its sparse left factor has one."""
-    count = left.shape[0]
-    stride = count if sparse.issparse(right) else max(_NUMBERS_AT_ONCE // len(right), 1)
-    found = []
-    for first in range(0, count, stride):
-        part = left if stride >= count else left[first : first + stride]
-        rows = np.repeat(np.arange(part.shape[0]), np.diff(part.indptr))
-        found.append((part @ right)[rows, part.indices])
-    return np.concatenate(found)

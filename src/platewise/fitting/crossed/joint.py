@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from platewise.fitting import nuts
-from platewise.fitting.crossed import effects
+from platewise.fitting.crossed import effects, rows
 from platewise.fitting.crossed.density import Density
 from platewise.fitting.peak import Effort
 from platewise.fitting.result import Result
@@ -26,7 +26,8 @@ def fit(rng: np.random.Generator, target: Density, of_theta: Globals) -> Result:
     propagation, start = target.propagation, of_theta.starts[0]
     model, pattern = propagation.model, propagation.pattern
     design = model.fixed, model.offset, propagation.columns, pattern.index
-    placed = Partial(_placed, *jax.device_put((of_theta.density, propagation.likelihood, design)))
+    likelihood = Partial(rows.of_every_row, Partial(model.row_likelihood), model.rows)
+    placed = Partial(_placed, *jax.device_put((of_theta.density, likelihood, design)))
     centre = np.r_[start, np.zeros(pattern.size)]
 
     def starts() -> list[np.ndarray]:

@@ -11,18 +11,14 @@ where u is the Gaussian's mean. The remainder is zero for a Gaussian response.
 import contextlib
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from platewise.fitting.crossed import rows
 from platewise.fitting.crossed.elimination import Gaussian, Pattern
 from platewise.fitting.crossed.rows import Nodes, Sites
-from platewise.fitting.marginal import CHEAP_ROWS
-from platewise.fitting.programs import jit
+from platewise.fitting.crossed.runner import Runner
 from platewise.model.crossed import Crossed, Theta
 
 _MOST_ITERATIONS, _PATIENCE = 80, 25
@@ -81,12 +77,12 @@ class Approximation(NamedTuple):
 
 
 @functools.cache
-def _nodes(count: int) -> Nodes:
+def _nodes(count: int, dtype: type) -> Nodes:
     points, weights = np.polynomial.hermite_e.hermegauss(count)
     near = np.abs(points) < 10
     padding, log_weights = (0, _MOST_NODES - near.sum()), np.log(weights[near] / weights.sum())
     log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
-    return Nodes(near.sum(), np.pad(points[near], padding), log_weights)
+    return Nodes(near.sum(), np.pad(points[near], padding).astype(dtype), log_weights.astype(dtype))
 
 
 class Propagation:
@@ -95,26 +91,7 @@ class Propagation:
     def __init__(self, model: Crossed) -> None:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
-        # On few rows it would save little, and the search would end less exactly.
-        is_single = model.allows_single and len(model.fixed) > CHEAP_ROWS
-        self.dtype = np.float32 if is_single else np.float64
-        function, data = Partial(model.row_likelihood), self.on_device(model.rows)
-        self.likelihood = Partial(rows.of_every_row, function, data)
-
-    def on_device(self, tree: Any) -> Any:
-        """Copy a pytree, with its floating-point arrays in the rows' precision."""
-
-        def cast(leaf: Any) -> Any:
-            return leaf.astype(self.dtype, copy=False) if leaf.dtype == np.float64 else leaf
-
-        with jax.enable_x64():
-            return jax.device_put(jax.tree.map(cast, tree))
-
-    def run(self, program: Callable[..., Any], *arguments: Any) -> Any:
-        given = arguments if self.dtype == np.float64 else self.on_device(arguments)
-        with jax.enable_x64():
-            found = jit(program)(self.likelihood, *given)
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
+        self.run = Runner(model)
 
     def approximate(
         self,
@@ -143,21 +120,22 @@ class Propagation:
         by_a = force * at.u[self.pattern.index] - precision * at.with_eta
         extras = at.theta.extras
         if len(extras):
-            nodes = _nodes(at.following.num_nodes)
-            extras = self.run(rows.score, extras, at.sites, at.sd, nodes, at.log_means)
+            nodes = _nodes(at.following.num_nodes, self.run.dtype)
+            own = self.run.padded((at.sites, at.sd, at.log_means))
+            extras = self.run(rows.score, extras, *own, self.run.is_real, nodes)
         return Theta(force @ self.model.fixed, self.columns @ by_a.T, extras)
 
     def _at_mode(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Sites:
         """Return the Laplace approximation's sites, from damped Newton steps."""
         u, eta = np.zeros(self.pattern.size), offset
-        values, force, precision = self.run(rows.expand, theta.extras, eta)
+        values, force, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
         for _ in range(0 if self.model.is_gaussian else _MOST_ITERATIONS):
             gaussian = Gaussian(self.pattern, a, np.maximum(precision, 0))
             slope, height = gaussian.gather(force) - u, values.sum() - u @ u / 2
             step = gaussian.solve(slope)
             for length in 0.4 ** np.arange(40):
                 eta = offset + gaussian.spread(tried := u + length * step)
-                values, force, precision = self.run(rows.expand, theta.extras, eta)
+                values, force, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
                 if values.sum() - tried @ tried / 2 >= height:
                     u = tried
                     break
@@ -170,7 +148,7 @@ class Propagation:
     ) -> Approximation | None:
         (sites, count), moves, share, found = start, [], 1.0, None
         # Rounding would hide the likelihood's curvature over a narrower variance.
-        narrowest = 1e-4 if self.dtype == np.float32 else 1e-8
+        narrowest = 1e-4 if self.run.dtype == np.float32 else 1e-8
         for _ in range(_MOST_ITERATIONS):
             try:
                 gaussian = Gaussian(self.pattern, a, sites.precision)
@@ -183,12 +161,13 @@ class Propagation:
             size = np.abs(sites.precision)
             variance = np.maximum(np.einsum("en,en->n", a, with_eta), narrowest / (1 + size))
             sd, count = np.sqrt(variance), self._enough_nodes(count, variance, size)
-            log_means, *moments = self.run(rows.tilt, theta.extras, sites, sd, _nodes(count))
+            nodes = _nodes(count, self.run.dtype)
+            log_means, *moments = self.run.by_row(rows.tilt, theta.extras, (sites, sd), nodes)
             ratio = np.clip(moments[1] - moments[0] ** 2, *_VARIANCE_RATIOS)
             push, stiffening = moments[0] / (ratio * sd), (1 / ratio - 1) / variance
             per_force = 1 / (size + 0.1 * size.mean() + 1e-9)
             moves.append(math.sqrt((push**2 + stiffening**2 * variance) @ per_force))
-            rounding = 3 * np.finfo(self.dtype).eps * (1 + size + np.abs(sites.force))
+            rounding = 3 * np.finfo(self.run.dtype).eps * (1 + size + np.abs(sites.force))
             # A first move is taken even if it is lost in that, as its sum over rows may not be.
             noise = math.sqrt(rounding**2 / variance @ per_force) if len(moves) > 1 else 0
             least = max(tolerance.move, noise)

@@ -11,12 +11,14 @@ cumulants k of their weighted, standardised eta.
 import itertools
 import math
 
+import jax
 import numpy as np
 
 from platewise.fitting.crossed import rows
 from platewise.fitting.crossed.elimination import inverse_root
 from platewise.fitting.crossed.propagation import Approximation, Propagation
 from platewise.local.importance import BLOCK, Particles
+from platewise.model.layout import round_up
 from platewise.montecarlo import lattice, logistic
 
 
@@ -24,22 +26,28 @@ def within_groups(propagation: Propagation, at: Approximation, particles: Partic
     """Return each local group's part of the remainder."""
     pattern, gaussian, rng = propagation.pattern, at.gaussian, np.random.default_rng(particles.seed)
     size, count = len(pattern.local), particles.num_blocks * BLOCK
+    run, groups = propagation.run, pattern.groups
     whitened = np.einsum(
-        "nij,jn->in", gaussian.local_root[pattern.group], gaussian.a[pattern.local]
+        "nij,jn->ni", gaussian.local_root[pattern.group], gaussian.a[pattern.local]
     )
-    identity = np.arange(pattern.groups, dtype=np.uint32)
-    design = gaussian.a, pattern.index, whitened, pattern.group, identity
-    constant = propagation.on_device((at.theta.extras, at.sites, at.log_means, design))
+    *own, group = run.padded((gaussian.a.T, pattern.index.T, whitened, pattern.group))
+    # The rows of padding make a group of their own.
+    group, identity = np.where(run.is_real, group, groups), np.arange(round_up(groups + 1))
+    design = *own, group, identity.astype(np.uint32)
+    with jax.enable_x64():
+        constant = jax.device_put((*run.padded((at.sites, at.log_means)), design))
     step, width = lattice.lattice_step(count, size), logistic.logistic_width(count, size)
     standard, sums = np.zeros((pattern.size, BLOCK)), []
     for numbers in np.arange(count, dtype=np.uint32).reshape(-1, BLOCK):
         half = rng.standard_normal((pattern.num_shared, BLOCK // 2, 1))
         standard[pattern.num_local :] = (half * [1, -1]).reshape(-1, BLOCK)
         settings = step, np.float32(width), np.uint32(particles.seed)
-        block = rows.Block(numbers, *settings, gaussian.place(standard).T)
-        found = propagation.run(rows.weigh, *constant, block)
+        deviations = run.padded(gaussian.place(standard), round_up(pattern.size)).T
+        found = run(
+            rows.weigh, at.theta.extras, *constant, rows.Block(numbers, *settings, deviations)
+        )
         sums = list(map(np.add, sums, found)) if sums else found
-    weight, together, apart = sums
+    weight, together, apart = sums[0][:groups], sums[1][:groups], sums[2][run.is_real]
     # Each row's own mean is known to be 1, so dividing by its estimate removes most of the noise.
     with np.errstate(all="ignore"):
         alone = np.bincount(pattern.group, np.log(apart / weight[pattern.group]))

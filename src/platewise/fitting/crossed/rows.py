@@ -94,14 +94,20 @@ def tilt(
 
 
 def score(
-    likelihood: Likelihood, extras: Array, sites: Sites, sd: Array, nodes: Nodes, log_means: Array
+    likelihood: Likelihood,
+    extras: Array,
+    sites: Sites,
+    sd: Array,
+    log_means: Array,
+    is_real: Array,
+    nodes: Nodes,
 ) -> Array:
     """Return the derivative of the sum of the log mean ratios in the extras."""
 
     def add(node: Array, total: Array) -> Array:
         shift = sd * nodes.points[node]
         log_ratio = _log_ratio(likelihood, extras, sites, shift) - log_means
-        weight = _bounded_exp(log_ratio + nodes.log_weights[node])
+        weight = _bounded_exp(log_ratio + nodes.log_weights[node]) * is_real
         eta = sites.at + jnp.where(weight > 0, shift, 0)
         return total + jax.vjp(lambda x: likelihood(eta, x), extras)[1](weight)[0]
 
@@ -131,8 +137,11 @@ def weigh(
     design: tuple[Array, Array, Array, Array, Array],
     block: Block,
 ) -> tuple[Array, Array, Array]:
-    """Sum over particles each group's weight, it times all its ratios, and it times each one."""
-    a, index, whitened, group, identity = design
+    """Sum over particles each group's weight, it times all its ratios, and it times each one.
+
+    The design's first axis is the row, or for `identity` the group.
+    """
+    a, index, whitened, group, identity = (each.T for each in design)
     shifts = logistic.random_shifts(block.seed, identity, len(whitened))
     light = jnp.zeros((), np.float32)
     points, log_q = logistic.logistic_points(block.numbers, block.step, shifts, block.width, light)

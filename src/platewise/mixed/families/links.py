@@ -30,20 +30,6 @@ class Link(NamedTuple):
     variance: float = math.nan
 
 
-@functools.cache
-def fast_softplus() -> Function:
-    """Return log(1 + exp(x)), from one exp and one log. `jax.nn.softplus` is slower."""
-    import jax
-    import jax.numpy as jnp
-
-    @jax.custom_jvp
-    def softplus(x: Any) -> Any:
-        return jnp.maximum(x, 0) + jnp.log(1 + jnp.exp(-jnp.abs(x)))
-
-    softplus.defjvps(lambda tangent, _, x: tangent * jax.lax.logistic(x))
-    return softplus
-
-
 def log_complement(log_p: Any) -> Any:
     """Return log(1 - p). Each branch gets an input for which its derivatives are finite."""
     import jax.numpy as jnp

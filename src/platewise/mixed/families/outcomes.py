@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
-from platewise.mixed.families.links import LINKS, fast_softplus, log_complement, log_tail
+from platewise.mixed.families.links import LINKS, log_complement, log_tail
+from platewise.montecarlo.softplus import fast_softplus
 
 
 def _signed(sign: Any, eta: Any) -> Any:
