@@ -7,17 +7,19 @@ would take far longer than running them.
 import math
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
 
-def log_mean_exp(log_weights: Float[np.ndarray | Array, "draws *rest"]) -> Any:
-    """Return log((w_1 + ... + w_n) / n) over the draws, on the host or in a compiled program.
+def log_mean_exp(log_weights: Any) -> Any:
+    """Return log((w_1 + ... + w_n) / n) over the first axis, on the host or in a program.
 
     If the mean weight is unbiased for the evidence, this is a lower bound in expectation.
     """
-    log_sum = np.logaddexp.reduce if isinstance(log_weights, np.ndarray) else jax.nn.logsumexp
+    log_sum: Any = np.logaddexp.reduce
+    if not isinstance(log_weights, np.ndarray):
+        # A saved fit uses this module, and answers without importing JAX.
+        from jax.nn import logsumexp as log_sum
     return log_sum(log_weights, axis=0) - math.log(len(log_weights))
 
 
