@@ -68,6 +68,18 @@ def test_a_fresh_process_summarises_and_predicts(run, fitted, folder, sleep_fit,
         np.testing.assert_allclose(found, sleep_fit.predict(sleepstudy), rtol=1e-6)
 
 
+def test_contrasts_residuals_and_loo_are_the_librarys(run, fitted, sleep_fit):
+    sides = "--first", "Days=9", "--second", "Days=0", "--json"
+    rows = json.loads(run("contrast", "fit.pw", "sleep.csv", *sides).stdout)["rows"]
+    assert [row["quantity"] for row in rows] == ["first", "second", "difference"]
+    expected = sleep_fit.contrast({"Days": 9}, {"Days": 0}).estimate
+    assert [row["estimate"] for row in rows] == pytest.approx(list(expected))
+    printed = pd.read_csv(io.StringIO(run("residuals", "fit.pw", "sleep.csv").stdout))
+    pd.testing.assert_frame_equal(printed, pd.DataFrame(sleep_fit.residuals()), atol=1e-4)
+    found = json.loads(run("loo", "fit.pw", "sleep.csv", "--json").stdout)
+    assert found["elpd"] == pytest.approx(sleep_fit.loo().elpd)
+
+
 def test_a_method_reports_a_bound_and_its_fit_can_be_saved(run, fitted):
     options = ["--method", "local-iw", "--proposal", "laplace", "--batch-size", "6", "--json"]
     found = json.loads(

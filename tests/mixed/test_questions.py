@@ -61,6 +61,46 @@ def test_marginal_effects_average_over_the_population_on_the_response_scale(late
     np.testing.assert_allclose(contrast.loc["difference"], found.loc["origin", "JFK - EWR"])
 
 
+def test_a_contrast_by_another_predictor_has_each_difference_and_its_change(late):
+    found = late.contrast({"origin": "JFK"}, {"origin": "EWR"}, by={"hour": [8, 18]}, groups="zero")
+    p, centre = late.draws()[:2048].to_numpy().T, late.fitted.read(None).numbers("hour").mean()
+    early, evening = (
+        special.expit(eta + p[1]) - special.expit(eta)
+        for eta in (p[0] + p[3] * (hour - centre) for hour in (8, 18))
+    )
+    for key, draws in {(8, "difference"): early, (18, "change"): evening - early}.items():
+        np.testing.assert_allclose(found.loc[key][:2], [draws.mean(), draws.std()], rtol=1e-6)
+    effects = late.marginal_effects(by={"hour": [8, 18]}, groups="zero")
+    np.testing.assert_allclose(effects.loc[18, "origin", "JFK - EWR"], found.loc[18, "difference"])
+    assert len(late.plot("effect", predictor="hour", by="origin").axes[0].lines) == 3
+    with pytest.raises(pw.ModelError, match="cannot be both"):
+        late.contrast({"hour": 8}, by="hour")
+
+
+def test_residual_quantiles_are_uniform_only_under_the_right_model(late, sleep_fit, sleepstudy):
+    assert stats.kstest(late.residuals()["quantile"], "uniform").pvalue > 0.001
+    shifted = sleepstudy.assign(Reaction=sleepstudy.Reaction.mask(sleepstudy.index == 3) + 30)
+    found = sleep_fit.residuals(shifted)
+    assert found.iloc[3].isna().all()
+    expected = shifted.Reaction - sleep_fit.predict()["mean"]
+    np.testing.assert_allclose(found.residual, expected)
+    assert stats.kstest(found["quantile"].dropna(), "uniform").pvalue < 1e-9
+
+
+def test_a_single_value_stands_for_a_whole_column(late):
+    full = late.predict({"origin": ["JFK"] * 3, "hour": [8, 9, 10]}, groups="new")
+    short = late.predict({"origin": "JFK", "hour": np.arange(8, 11)}, groups="new")
+    pd.testing.assert_frame_equal(short, full)
+    with pytest.raises(pw.DataError, match="'origin' has 2 values and 'hour' has 3"):
+        late.predict({"origin": ["JFK"] * 2, "hour": [8, 9, 10]}, groups="new")
+
+
+def test_a_name_may_have_a_digit_after_a_dot(sleep_ml, sleepstudy):
+    table = sleepstudy.rename(columns={"Reaction": "time.2m", "Days": "day.1"})
+    fit = pw.fit("time.2m ~ day.1 + (1 + day.1 | Subject)", table, ml=True)
+    assert fit.summary().parameters["day.1"] == sleep_ml.summary().parameters["Days"]
+
+
 def test_the_intraclass_correlation_is_on_the_latent_scale(late):
     variance = late.draws()["sd(Intercept|date)"] ** 2
     assert late.icc().estimate["date"] == pytest.approx(
@@ -127,7 +167,9 @@ def test_a_fit_keeps_its_own_copy_of_the_rows(sleepstudy):
     pd.testing.assert_frame_equal(fit.predict(), before)
 
 
-@pytest.mark.parametrize("kind", ["coefficients", "groups", "check", "effect", "convergence"])
+@pytest.mark.parametrize(
+    "kind", ["coefficients", "groups", "check", "residuals", "effect", "convergence"]
+)
 def test_a_plot_shows_names_as_they_are(kind, sleepstudy, tmp_path):
     table = sleepstudy.rename(columns={"Days": r"$\nothing$", "Reaction": "$_$"})
     fit = pw.fit(r"`$_$` ~ `$\nothing$` + (1 + `$\nothing$` | Subject)", table, ml=True)

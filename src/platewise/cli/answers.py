@@ -12,7 +12,7 @@ from platewise import api
 from platewise.cli import cache, options, outputs
 from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.cli.progress import progress_bar
-from platewise.errors import FileError
+from platewise.errors import FileError, ModelError
 from platewise.io import files
 
 if TYPE_CHECKING:
@@ -26,6 +26,10 @@ Groups = Annotated[
     typer.Option(help="known: use the fitted groups. new: treat all as unseen. zero: no effects."),
 ]
 Scale = Annotated[str, typer.Option(help="response, or link.")]
+By = Annotated[
+    str | None,
+    typer.Option(help="A predictor to set to each of its values in turn, or 'month=2,8'."),
+]
 
 
 def predict(
@@ -74,14 +78,55 @@ def effects(
     saved: Saved,
     data: Data,
     predictor: Annotated[list[str] | None, typer.Option(help="By default, all of them.")] = None,
+    by: By = None,
     groups: Groups = "known",
     scale: Scale = "response",
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Print each predictor's effect on the expected response, averaged over the rows."""
-    how: dict[str, Any] = {"groups": groups, "scale": scale, "seed": seed}
-    _show(_load(saved).marginal_effects(predictor, data, **how).reset_index(), as_json)
+    how: dict[str, Any] = {"by": _by(by), "groups": groups, "scale": scale, "seed": seed}
+    _show(_with_index(_load(saved).marginal_effects(predictor, data, **how)), as_json)
+
+
+def contrast(
+    saved: Saved,
+    data: Data,
+    first: Annotated[list[str], typer.Option(help="For example 'dose=2'. May be repeated.")],
+    second: Annotated[
+        list[str] | None, typer.Option(help="By default, the rows as they are.")
+    ] = None,
+    by: By = None,
+    groups: Groups = "known",
+    scale: Scale = "response",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Set some predictors in every row, in two ways, and compare the mean expected responses."""
+    how: dict[str, Any] = {"by": _by(by), "groups": groups, "scale": scale, "seed": seed}
+    sides = dict(map(_setting, first)), dict(map(_setting, second or []))
+    _show(_with_index(_load(saved).contrast(*sides, data, **how)), as_json)
+
+
+def residuals(
+    saved: Saved, data: Data, out: Table = None, groups: Groups = "known", seed: Seed = 0
+) -> None:
+    """Print each row's residual as CSV: observed, mean, residual, quantile."""
+    _check_table(out, saved, data)
+    how: dict[str, Any] = {"groups": groups, "seed": seed}
+    _write([_load(saved).residuals(data, **how)], out)
+
+
+def loo(
+    saved: Saved,
+    data: Data,
+    unit: Annotated[str, typer.Option(help="rows, groups, or a grouping factor.")] = "rows",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Score a posterior by leaving out one row, or one group, at a time."""
+    cache.enable()
+    options.show(_load(saved).loo(unit, data, seed=seed), as_json)
 
 
 def groups(
@@ -115,24 +160,48 @@ def plot(
     saved: Saved,
     out: Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")],
     data: Annotated[
-        Path | None, typer.Argument(metavar="[DATA]", help="For check and effect: a table.")
+        Path | None, typer.Argument(metavar="[DATA]", help="For check, residuals and effect.")
     ] = None,
     kind: Annotated[
         str | None,
         typer.Option(
-            help="coefficients, groups, check, effect or convergence. By default, effect with a "
-            "predictor, check with DATA, and otherwise coefficients."
+            help="coefficients, groups, check, residuals, effect or convergence. By default, "
+            "effect with a predictor, check with DATA, and otherwise coefficients."
         ),
     ] = None,
     predictor: Annotated[str | None, typer.Option(help="The one whose effect to draw.")] = None,
+    by: By = None,
 ) -> None:
     """Draw a saved fit."""
     outputs.check(out, outputs.PICTURES, saved, data)
     kind = kind or ("effect" if predictor else "check" if data else "coefficients")
-    outputs.draw(_load(saved).plot(kind, data, predictor=predictor), out)
+    outputs.draw(_load(saved).plot(kind, data, predictor=predictor, by=_by(by)), out)
 
 
-COMMANDS = predict, simulate, effects, groups, compare, plot
+COMMANDS = predict, simulate, residuals, effects, contrast, groups, loo, compare, plot
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, mark, value = text.partition("=")
+    if not mark:
+        raise ModelError(f"Write a setting like 'dose=2', not {text!r}.")
+    return name.strip(), value.strip()
+
+
+def _by(text: str | None) -> Any:
+    if text is None or "=" not in text:
+        return text
+    name, values = _setting(text)
+    return {name: [each.strip() for each in values.split(",")]}
+
+
+def _with_index(frame: "pd.DataFrame") -> "pd.DataFrame":
+    """A predictor may have the name of one of the other columns."""
+    *first, last = (name or "quantity" for name in frame.index.names)
+    taken = [*frame.columns, last, *first[1:]]
+    if first and first[0] in taken:
+        first[0] = f"{first[0]}_value"
+    return frame.reset_index(names=[*first, last])
 
 
 def _load(saved: Path) -> "MixedFit":

@@ -33,7 +33,7 @@ def _stage_printer() -> Callable[[str, int, int], None]:
 
     def report(stage: str, _done: int, _total: int) -> None:
         nonlocal shown
-        if stage != shown and (elapsed := time.monotonic() - start) > _QUIET_SECONDS:
+        if stage not in (shown, "") and (elapsed := time.monotonic() - start) > _QUIET_SECONDS:
             print(f"{stage} ({elapsed:.0f} s)", file=sys.stderr)
             shown = stage
 

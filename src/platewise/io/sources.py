@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,11 +65,30 @@ def from_arrow(table: pa.Table, names: list[str], formula: str | None) -> Source
 
 
 def _from_columns(items: list[tuple[str, Any]], formula: str | None) -> Source:
-    lengths = {len(column) if hasattr(column, "__len__") else None for _, column in items}
-    if len(lengths) > 1 or None in lengths:
-        raise DataError("Every column must be a sequence, and all must have one length.")
-    columns = {name: _convert(column) for name, column in items if is_wanted(name, formula)}
-    return Source([name for name, _ in items], columns, max(lengths, default=0) or 0, False)  # type: ignore[type-var]
+    """A single value stands for a column that has it in every row."""
+    several = [(name, column) for name, column in items if not _is_single(column)]
+    for name in (name for name, column in several if not isinstance(column, Sized)):
+        raise DataError(f"Column {name!r} must be a sequence, such as a list or an array.")
+    lengths = {name: len(column) for name, column in several}
+    count = next(iter(lengths.values()), 1 if items else 0)
+    for name in (name for name, length in lengths.items() if length != count):
+        raise DataError(
+            f"The columns must have one length, but {next(iter(lengths))!r} has {count} values "
+            f"and {name!r} has {lengths[name]}."
+        )
+
+    def filled(column: Any) -> Any:
+        if not _is_single(column):
+            return column
+        return [column.item() if getattr(column, "ndim", None) == 0 else column] * count
+
+    columns = {name: _convert(filled(x)) for name, x in items if is_wanted(name, formula)}
+    return Source([name for name, _ in items], columns, count, False)
+
+
+def _is_single(column: Any) -> bool:
+    is_iterable = isinstance(column, Iterable | Sized) and getattr(column, "ndim", 1) > 0
+    return isinstance(column, str | bytes) or not is_iterable
 
 
 def _convert(column: Any) -> pa.Array:

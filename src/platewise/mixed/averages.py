@@ -1,7 +1,8 @@
 """Averages of the expected response over a table: marginal effects, contrasts and curves."""
 
 import ast
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from platewise.montecarlo.streams import stream
 
 _WORK, _FEWEST_DRAWS = 2e7, 256
 _STEP = 1e-6
+_MOST_VALUES = 24
+
+By = str | Mapping[str, Sequence[Any]]
+"""A predictor to hold at each of its values in turn, or at the listed ones."""
 
 
 class Averages:
@@ -36,6 +41,7 @@ class Averages:
             raise DataError("No row of the table has every column that a prediction needs.")
         self._predictor, self.table, self._scale = predictor, new.table, scale
         self._groups: GroupChoice = groups
+        self._held: dict[str, Any] = {}
         count = max(int(_WORK / len(new.table)), _FEWEST_DRAWS)
         self._count = min(count - count % 2, predictor.num_draws)
         self._known = prediction.joint_samplers(
@@ -45,8 +51,12 @@ class Averages:
     def at(self, values: Mapping[str, Any]) -> np.ndarray:
         """Average with some predictors set to the same value in every row, or to an array."""
         predictor, table = self._predictor, self.table
-        for name, value in values.items():
+        for name in values.keys() & self._held:
+            raise ModelError(f"{name!r} cannot be both the predictor that changes and `by`.")
+        for name, value in (self._held | dict(values)).items():
             self._require_predictor(name)
+            if isinstance(value, str):
+                value = {str(x): x for x in self.levels(name) or []}.get(value, value)
             if np.shape(value) not in ((), (len(table),)):
                 raise ModelError(f"{name!r} must be set to one value, not {value!r}.")
             table = table.assigned(name, value)
@@ -62,6 +72,25 @@ class Averages:
             return prediction.population_mean(predictor, drawing).sum(axis=0)
 
         return np.sum([*in_parallel(total, list(new.batches(self._count)))], axis=0) / len(table)
+
+    def split(self, by: By) -> tuple[str, list[tuple[Any, "Averages"]]]:
+        """Return a predictor's name, and each value with the averages that hold it there."""
+        if isinstance(by, Mapping) and len(by) == 1 and all(map(np.size, by.values())):
+            [(name, values)] = by.items()
+            values = list(values) if np.ndim(values) else [values]
+        elif isinstance(by, str):
+            name, values = by, self.levels(by)
+            if not values and len(values := np.unique(self.table.numbers(by))) > _MOST_VALUES:
+                raise ModelError(
+                    f"{by!r} has {len(values):,} different values. List those that you want, as in "
+                    f"by={{{by!r}: [1, 2]}} or --by {by}=1,2."
+                )
+        else:
+            raise ModelError("by must name one predictor, or be like {'month': [2, 8]}.")
+        found: list[tuple[Any, Averages]] = [(value, copy.copy(self)) for value in values]
+        for value, averages in found:
+            averages._held = {name: value}
+        return name, found
 
     def levels(self, name: str) -> list[Any] | None:
         """Return the values of a predictor that is a factor or has only two, or else None."""

@@ -38,7 +38,7 @@ def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None)
     measures = {fit.summary().measure for fit in every}
     if len(measures) > 1 or "bound" in measures or any(x.fitted.is_prior for x in every):
         raise ModelError("The fits must all be default posteriors, all `ml`, or all `reml`.")
-    kinds = {fit.fitted.predictor.family.support in ("real", "positive", "unit") for fit in every}
+    kinds = {fit.fitted.predictor.family.is_discrete for fit in every}
     if len(kinds) > 1:
         raise ModelError("The density of a measurement and the chance of a count do not compare.")
     first = every[0].fitted.signature

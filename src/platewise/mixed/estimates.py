@@ -124,8 +124,9 @@ _INTERVALS = {
 def examine_maximum(model: MixedModel, result: Result) -> Result:
     """Add the problems that only a mixed model's own terms can name."""
     size, draws = len(model.fixed.mean), result.draws.copy()
-    is_discrete = model.family.support in ("binary", "trials", "count", "ordered")
-    infinite = _separation(model, result, model.names.every[:size]) if is_discrete else []
+    infinite = (
+        _separation(model, result, model.names.every[:size]) if model.family.is_discrete else []
+    )
     effects = model.names.effects
     labels = [name + f"|{x}" * (len(effects) > 1) for x, own in effects.items() for name in own]
     if singular := _boundary(model.parameters, result, labels):

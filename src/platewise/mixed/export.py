@@ -55,9 +55,8 @@ def tree(
                 predictor.groupings[pointwise.independent_factor(predictor, new, unit)]
             )
         drawn = prediction.simulate(predictor, new.table, lambda: [*joint], "known", count, seed)
-        observed = predictor.response(new.table).values + bool(predictor.family.levels)
-        drawn, observed = drawn[new.table.rows].T, observed.copy()
-        if predictor.family.support not in ("real", "positive", "unit"):
+        drawn, observed = drawn[new.table.rows].T, predictor.observed(new.table)
+        if predictor.family.is_discrete:
             drawn, observed = drawn.astype(int), observed.astype(int)
         groups["log_likelihood"] = {name: Variable(values.T, {0: along})}
         groups["posterior_predictive"] = {name: Variable(drawn, by_row)}

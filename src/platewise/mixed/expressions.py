@@ -36,6 +36,8 @@ _OPERATORS: dict[type, Any] = {
 }
 
 QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*\"""")
+# A name may have a digit after a dot, as R's often do and Python's cannot.
+_QUOTED_OR_NAME = re.compile(QUOTED.pattern + r"|(?<![\w.])[^\W\d][\w.]*")
 # Python warns of these as it parses: a number that runs into a keyword, and what a string with
 # a prefix or an escaped quote may hide. No documented expression has one.
 _WARNED_OF = re.compile(
@@ -101,13 +103,16 @@ def _syntax_tree(text: str) -> tuple[ast.expr, dict[str, str]]:
     names: dict[str, str] = {}
 
     def placeholder(found: re.Match[str]) -> str:
-        if found[0].startswith("`"):
-            return names.setdefault(found[0][1:-1], f"_quoted_{len(names)}_")
+        is_name = found[0][0] not in "'\""
+        if found[0].startswith("`") or (is_name and re.search(r"\.\d", found[0])):
+            return names.setdefault(found[0].strip("`"), f"_quoted_{len(names)}_")
+        if is_name:
+            return found[0]
         is_raw = re.search(r"\b[rR]$", text[max(found.start() - 2, 0) : found.start()])
         # A backslash that escapes nothing stands for itself, but Python would warn of it.
         return found[0] if is_raw else _ESCAPE.sub(lambda x: x[0] if x[1] else r"\\", found[0])
 
-    plain, shown = QUOTED.sub(placeholder, text).strip(), excerpt(text.strip())
+    plain, shown = _QUOTED_OR_NAME.sub(placeholder, text).strip(), excerpt(text.strip())
     unreadable = FormulaError(
         f"Cannot read {shown}. Put a name with spaces or symbols in `back quotes`."
     )

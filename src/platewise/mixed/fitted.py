@@ -77,7 +77,10 @@ class Fitted(NamedTuple):
         if data is not None:
             return self.predictor.formula.read(data)
         if self.table is None:
-            raise DataError("This needs the data. A saved fit holds no rows, nor does a large one.")
+            raise DataError(
+                "This needs the data, as a saved fit holds no rows, nor does a large one. Give "
+                "data= in Python, or DATA or --data on the command line."
+            )
         return self.table
 
     def batches(self, data: Any) -> Pieces[Table]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from platewise.montecarlo import weights
-from platewise.report.summary import printable
+from platewise.report.summary import json_ready, printable
 
 _DOUBTFUL = 0.7
 # Weights whose logarithms span less than this have no tail to smooth.
@@ -43,6 +43,12 @@ class LeaveOut(NamedTuple):
     @property
     def doubtful(self) -> int:
         return int(np.sum(~(self.pareto_k <= _DOUBTFUL)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        totals = {name: getattr(self, name) for name in ("elpd", "standard_error", "doubtful")}
+        each = {"values": self.values.tolist(), "pareto_k": self.pareto_k.tolist()}
+        return json_ready({"unit": self.unit} | totals | each)
 
     def __repr__(self) -> str:
         return printable(

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from platewise.errors import ModelError, require_choice
 from platewise.io.pieces import Pieces
 from platewise.mixed import design, prediction
-from platewise.mixed.averages import Averages
+from platewise.mixed.averages import Averages, By
 from platewise.mixed.fitted import Fitted
 from platewise.report.summary import INTERVAL, plot_text
 
 if TYPE_CHECKING:
     from platewise.mixed.result import MixedFit
 
-_KINDS = "coefficients", "groups", "check", "effect", "convergence"
+_KINDS = "coefficients", "groups", "check", "residuals", "effect", "convergence"
 _MOST_NAMED, _MOST_DRAWN, _MOST_AVERAGED = 40, 2000, 500
 _BARS, _SIMULATIONS, _GRID = 30, 200, 25
 # Each check's label, the limit that docs/method.md gives it, and whether more is better.
@@ -36,10 +36,10 @@ _CHECKS = {
 }
 
 
-def draw(fit: "MixedFit", kind: str, data: Any, predictor: str | None) -> Figure:
+def draw(fit: "MixedFit", kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
     require_choice("plot", kind, _KINDS)
-    if predictor is not None and kind != "effect":
-        raise ModelError("Only the effect plot takes a predictor.")
+    if (predictor, by) != (None, None) and kind != "effect":
+        raise ModelError("Only the effect plot takes a predictor, or `by`.")
     if kind == "coefficients":
         frame = fit.summary().to_frame()
         figure, [axes] = _panels(1, 6.5, min(1.2 + 0.28 * len(frame), 30))
@@ -48,8 +48,10 @@ def draw(fit: "MixedFit", kind: str, data: Any, predictor: str | None) -> Figure
         figure = _groups(fit)
     elif kind == "check":
         figure = _check(fit.fitted, data)
+    elif kind == "residuals":
+        figure = _residuals(fit.residuals(data).dropna())
     elif kind == "effect":
-        figure = _effect(fit.fitted, data, predictor)
+        figure = _effect(fit.fitted, data, predictor, by)
     else:
         figure = _convergence(fit.fitted)
     if fit.verdict != "ok":
@@ -101,7 +103,7 @@ def _check(fitted: Fitted, data: Any) -> Figure:
     """Set the response's histogram, and the spread of the groups' means, beside simulated ones."""
     predictor, family = fitted.predictor, fitted.predictor.family
     table = design.training_rows(predictor.formula, Pieces.of(fitted.read(data))).batches.first
-    observed = predictor.response(table).values + bool(family.levels)
+    observed = predictor.observed(table)
     count = min(_SIMULATIONS, predictor.num_draws, max(int(2e7 / len(table)), 20))
     drawn = prediction.simulate(predictor, table, fitted.effects, "known", count, 0)[table.rows]
     figure, panels = _panels(1 + bool(predictor.groupings), 5, 3.6)
@@ -111,7 +113,7 @@ def _check(fitted: Fitted, data: Any) -> Figure:
     low, high = np.quantile(observed, [0.002, 0.998], method="nearest")
     low, high = min(low, ends[0]), max(high, ends[1])
     edges = np.linspace(low, high, _BARS + 1)
-    if family.support not in ("real", "positive", "unit"):
+    if family.is_discrete:
         width = max((high - low + 1) // _BARS, 1)
         edges = np.arange(low, high + width + 1, width) - 0.5
         panels[0].locator_params("x", integer=True)
@@ -142,7 +144,23 @@ def _spread(draws: np.ndarray) -> np.ndarray:
     return np.quantile(draws, [INTERVAL[0], 0.5, INTERVAL[1]], axis=1)
 
 
-def _effect(fitted: Fitted, data: Any, name: str | None) -> Figure:
+def _residuals(frame: Any) -> Figure:
+    """Put the quantiles on a normal scale, where a trend, a fan or a heavy tail stands out."""
+    from scipy.special import ndtri
+
+    figure, (trend, tails) = _panels(2, 5, 3.6)
+    scores, stride = ndtri(frame["quantile"].to_numpy()), -(-len(frame) // _MOST_DRAWN) or 1
+    normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))
+    trend.axhline(0, color="0.7", linewidth=0.8)
+    trend.plot(frame["mean"].to_numpy()[::stride], scores[::stride], ".", markersize=3, alpha=0.6)
+    trend.set(xlabel="expected response", ylabel="quantile residual")
+    tails.axline((0, 0), slope=1, color="0.7", linewidth=0.8)
+    tails.plot(normal, np.sort(scores))
+    tails.set(xlabel="normal quantile", ylabel="quantile residual")
+    return figure
+
+
+def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figure:
     """Set one predictor to each of its values in every row, and average the expected response."""
     predictor, table = fitted.predictor, fitted.read(data)
     if not (name := name or next(iter(predictor.formula.predictors), None)):
@@ -151,18 +169,25 @@ def _effect(fitted: Fitted, data: Any, name: str | None) -> Figure:
     table = design.complete_rows(table, predictor.formula.predictors)[0]
     some = table.where(np.random.default_rng(0).permutation(len(table)) < _MOST_AVERAGED)
     over = Averages(predictor, some, fitted.effects, **how)
+    held, parts = ("", [("", over)]) if by is None else over.split(by)
     levels, (figure, [axes]) = over.levels(name), _panels(1, 6, 3.8)
     grid = levels or np.linspace(table.numbers(name).min(), table.numbers(name).max(), _GRID)
-    draws = np.array([over.at({name: value}) for value in grid])
+    draws = np.array([part.at({name: value}) for _, part in parts for value in grid])
     mean, (lower, _, upper) = draws.mean(axis=1), _spread(draws)
     label = plot_text(f"mean of {predictor.formula.response.text}, with a 95% interval")
     if levels:
-        _intervals(axes, list(map(str, levels)), np.column_stack([mean, lower, upper]), zero=False)
+        names = [f"{x}" + f", {held} {at}" * bool(held) for at, _ in parts for x in levels]
+        _intervals(axes, names, np.column_stack([mean, lower, upper]), zero=False)
         axes.set(xlabel=label, ylabel=plot_text(name))
-    else:
-        axes.fill_between(grid, lower, upper, alpha=0.3)
-        axes.plot(grid, mean)
-        axes.set(xlabel=plot_text(name), ylabel=label)
+        return figure
+    lines = []
+    for middle, low, high in np.reshape([mean, lower, upper], (3, -1, _GRID)).swapaxes(0, 1):
+        axes.fill_between(grid, low, high, alpha=0.3 / len(parts) ** 0.5)
+        lines += axes.plot(grid, middle)
+    axes.set(xlabel=plot_text(name), ylabel=label)
+    if held:
+        names = [plot_text(str(at)) for at, _ in parts]
+        axes.legend(lines, names, title=plot_text(held), frameon=False)
     return figure
 
 

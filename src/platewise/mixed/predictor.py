@@ -148,6 +148,10 @@ class Predictor:
         learned = copy.deepcopy(self.state.get(OF_RESPONSE, {}))
         return response.read(self.formula, table, self.family, learned)[0]
 
+    def observed(self, table: Table) -> np.ndarray:
+        """Return the response as it is simulated: an ordered one is its level's place, from 1."""
+        return self.response(table).values + bool(self.family.levels)
+
     def draw(self, new: Rows, rows: np.ndarray, known: Sequence[Sampler], count: int) -> Drawing:
         """`known` has a sampler for each factor, if any row's group is known."""
         pairs = zip(self.linears, new.columns, strict=True)

@@ -10,8 +10,8 @@ import pandas as pd
 from platewise.errors import ModelError, require_choice, require_whole_number
 from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
 from platewise.io.files import PathLike
-from platewise.mixed import averages, export, prediction, storage
-from platewise.mixed.averages import Averages
+from platewise.mixed import averages, export, prediction, residuals, storage
+from platewise.mixed.averages import Averages, By
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.prediction import Progress
@@ -153,21 +153,30 @@ class MixedFit(Fit):
         predictors: str | Sequence[str] | None = None,
         data: Any = None,
         *,
+        by: By | None = None,
         groups: GroupChoice = "known",
         scale: str = "response",
         seed: int = 0,
     ) -> pd.DataFrame:
         """Return each predictor's effect on the expected response, averaged over the rows.
 
-        That is a number's slope, or each level's difference from the first.
+        That is a number's slope, or each level's difference from the first. With `by`, a predictor
+        or a dictionary such as `{"month": [2, 8]}`, every row is set to each such value in turn.
         """
         over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
+        held, parts = (None, [(None, over)]) if by is None else over.split(by)
         if predictors is None:
-            predictors = list(dict.fromkeys(x for each in formula.variables for x in each.columns))
+            columns = (x for each in formula.variables for x in each.columns if x != held)
+            predictors = list(dict.fromkeys(columns))
         names: Any = [predictors] if np.ndim(predictors) == 0 else predictors
-        found = {(name, label): draws for name in names for label, draws in over.effects(name)}
-        index = pd.MultiIndex.from_tuples(list(found), names=["predictor", "change"])
-        return _described(found.values(), index)
+        found = {
+            (value, name, label): draws
+            for value, part in parts
+            for name in names
+            for label, draws in part.effects(name)
+        }
+        index = pd.MultiIndex.from_tuples(list(found), names=[held, "predictor", "change"])
+        return _described(found.values(), index.droplevel(0) if by is None else index)
 
     def contrast(
         self,
@@ -175,19 +184,38 @@ class MixedFit(Fit):
         second: Mapping[str, Any] | None = None,
         data: Any = None,
         *,
+        by: By | None = None,
         groups: GroupChoice = "known",
         scale: str = "response",
         seed: int = 0,
     ) -> pd.DataFrame:
         """Set some predictors in every row, in two ways, and compare the mean expected responses.
 
-        Without `second`, the comparison is with the rows as they are.
+        Without `second`, the comparison is with the rows as they are. With `by`, as for
+        `marginal_effects`, `change` is each later value's difference less the first one's.
         """
         if not all(isinstance(each, Mapping) for each in (first, second or {})):
             raise ModelError("A contrast takes dictionaries of values, such as {'dose': 2}.")
         over = self._averages(data, groups, scale, seed)
-        a, b = over.at(first), over.at(second or {})
-        return _described([a, b, a - b], ["first", "second", "difference"])
+        held, parts = (None, [(None, over)]) if by is None else over.split(by)
+        found = {}
+        for value, part in parts:
+            a, b = part.at(first), part.at(second or {})
+            own = {"first": a, "second": b, "difference": a - b}
+            own |= {"change": a - b - found[parts[0][0], "difference"]} if found else {}
+            found |= {(value, label): draws for label, draws in own.items()}
+        index = pd.MultiIndex.from_tuples(list(found), names=[held, None])
+        return _described(found.values(), index.droplevel(0) if by is None else index)
+
+    def residuals(
+        self, data: Any = None, *, groups: GroupChoice = "known", seed: int = 0
+    ) -> pd.DataFrame:
+        """Return each row's `observed` response, its `mean`, their `residual`, and its `quantile`.
+
+        That is the response's rank among simulated ones, and is uniform under any family.
+        """
+        require_whole_number("seed", seed, least=0)
+        return Frame(residuals.of(self.fitted, self.fitted.read(data), groups, seed), _index(data))
 
     def icc(self) -> pd.DataFrame:
         """Return each factor's intraclass correlation: its share of the variance of a row."""
@@ -243,12 +271,20 @@ class MixedFit(Fit):
         ]
 
     def plot(
-        self, kind: str = "coefficients", data: Any = None, *, predictor: str | None = None
+        self,
+        kind: str = "coefficients",
+        data: Any = None,
+        *,
+        predictor: str | None = None,
+        by: By | None = None,
     ) -> "Figure":
-        """Draw `coefficients`, `groups`, `check`, one `predictor`'s `effect`, or `convergence`."""
+        """Draw `coefficients`, `groups`, `check`, `residuals`, `convergence`, or an `effect`.
+
+        That is one `predictor`'s, with a curve for each value of `by`.
+        """
         from platewise.mixed import plots
 
-        return plots.draw(self, kind, data, predictor)
+        return plots.draw(self, kind, data, predictor, by)
 
     def to_arviz(
         self,

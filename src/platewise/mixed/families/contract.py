@@ -101,6 +101,10 @@ class Family:
         require_choice("link", self.link, LINKS)
         object.__setattr__(self, "extras", tuple(self.extras))
 
+    @property
+    def is_discrete(self) -> bool:
+        return self.support not in ("real", "positive", "unit")
+
     def expected(self, eta: Any, *extras: Any) -> Any:
         """Return the mean response, or with `trials` the chance of a success."""
         return LINKS[self.link].inverse(eta) if self.mean is None else self.mean(eta, *extras)
