@@ -24,7 +24,7 @@ from platewise.model import layout
 
 FORMULA = "y ~ center(x) + f + (1 | g)"
 # The table of the test then has four pieces, for one process or for two.
-MEMORY = 0.0024
+MEMORY = 0.0036
 
 
 def of_mixed(path, cluster):

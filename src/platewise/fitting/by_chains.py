@@ -13,25 +13,28 @@ from jaxtyping import Array
 from platewise.fitting import by_bound, nuts
 from platewise.fitting.bounds import Bound, Parameters
 from platewise.fitting.job import Job
-from platewise.fitting.learner import at_batch
-from platewise.fitting.methods import LocalAIS
+from platewise.fitting.learner import Learner, at_batch
+from platewise.fitting.marginal import Positions
+from platewise.fitting.methods import LocalAIS, ProposalName
+from platewise.fitting.peak import Effort
 from platewise.fitting.programs import jit
 from platewise.fitting.result import Result
+from platewise.fitting.variational import Variational
 from platewise.model.batches import Batch
 from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
 from platewise.montecarlo.logistic import log_standard_normal
 
-# The size of z, over all groups, that is worth a dense proposal.
-_MOST_DENSE = 200_000
+# The numbers, over all groups, that dense proposals may have. Chains use them at every step.
+_MOST_DENSE, _MOST_DENSE_IF_NEW = 200_000, 2**20
 
 Target = tuple[Bound, Parameters, Batch]
 
 
 def fit(rng: np.random.Generator, job: Job) -> Result:
     """Run chains until the draws of theta are worth a thousand independent ones."""
-    size, cut, groups = len(job.model.local_start), len(job.model.global_start), len(job.data.sizes)
-    dense = groups * size * (size + cut) <= _MOST_DENSE
-    method = LocalAIS(4, proposal="affine" if dense else "diagonal", steps=1600)
+    size, groups = len(job.model.local_start), len(job.data.sizes)
+    method = LocalAIS(4, proposal=_proposal(job, _MOST_DENSE), steps=1600)
     learner, _ = by_bound.trained(rng, job._replace(batch_size=groups), method)
     bound, error = by_bound.measure(rng, job, learner)
     target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
@@ -46,6 +49,23 @@ def fit(rng: np.random.Generator, job: Job) -> Result:
 
     outcome = "bound", bound, error, "joint", run.diagnostics, run.problems
     return Result(job.model, draws.mean(axis=0), run.shape, draws, draw_locals, *outcome)
+
+
+def of_new_groups(
+    model: Densities, positions: Positions, seed: int, num_draws: int, new: Groups
+) -> np.ndarray:
+    """Draw new groups' z from nothing but the draws of theta, by learning proposals for them."""
+    job = Job(model, new, None, None, Effort(), log_concave=False)
+    method = LocalAIS(8, proposal=_proposal(job, _MOST_DENSE_IF_NEW))
+    learner = Learner.of(np.random.default_rng(seed), model, new, method, len(new.sizes))
+    q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
+    learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
+    return by_bound.local_draws(job, learner, positions, None, seed, num_draws, new)
+
+
+def _proposal(job: Job, most_numbers: int) -> ProposalName:
+    size, cut = len(job.model.local_start), len(job.model.global_start)
+    return "affine" if len(job.data.sizes) * size * (size + cut) <= most_numbers else "diagonal"
 
 
 def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from platewise.fitting import newton, scouting
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.local.importance import Estimate
 from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
 from platewise.model.layout import Part
 from platewise.montecarlo.weights import normalise
 
@@ -64,10 +65,18 @@ def resampled(
 ) -> Float[np.ndarray, "points size groups"]:
     """Draw z for the first `num_draws` positions, in the fitted groups or in `new` ones."""
     if new is not None:
-        with jax.enable_x64():
-            target = Marginal.of(target.model, new)
-            newton.first_sweep(target, centre := positions.mean(axis=0), Particles(count, seed))
-            target = scouting.adapt(np.random.default_rng(seed), target, centre)[0]
+        return of_new_groups(target.model, positions, count, seed, num_draws, new)
+    return joint_draws(seed, target, positions[:num_draws], count)
+
+
+@jax.enable_x64()
+def of_new_groups(
+    model: Densities, positions: Positions, count: int, seed: int, num_draws: int, new: Groups
+) -> Float[np.ndarray, "points size groups"]:
+    """Find the proposals that suit some new groups, and draw their z."""
+    target, centre = Marginal.of(model, new), positions.mean(axis=0)
+    newton.first_sweep(target, centre, Particles(count, seed))
+    target = scouting.adapt(np.random.default_rng(seed), target, centre)[0]
     return joint_draws(seed, target, positions[:num_draws], count)
 
 

@@ -14,6 +14,7 @@ from platewise.fitting.newton import Curvature
 from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
+from platewise.montecarlo.weights import log_mean_exp
 
 _PILOT_SUPPORT = 300
 # A pilot this many times smaller than the data is worth a check that it can be probed instead.
@@ -243,7 +244,7 @@ def _compare(target: Marginal, position: Vector, *sets: Particles) -> tuple[Valu
     def of_shard(shard: Marginal) -> list[float]:
         (first, sizes), (second, more) = (shard.by_group(position, each) for each in sets)
         variance, sizes = np.sum(np.tanh((second - first) / 2) ** 2), np.nan_to_num(sizes + more)
-        value = np.sum(np.logaddexp(first, second) - math.log(2)) + variance / 2
+        value = np.sum(log_mean_exp(np.array([first, second]))) + variance / 2
         return [value, variance, np.sum(sizes < _FEWEST_EFFECTIVE), sizes.min()]
 
     def own() -> np.ndarray:

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from platewise.interop.graph import Graph
+from platewise.model import products
 
 _MOST_PRODUCTS = 2**14
 
@@ -66,21 +67,7 @@ def _sum(operand: Array, *, axes: tuple[int, ...], **_: Any) -> Array | None:
 
 
 def _dot(left: Array, right: Array, **params: Any) -> Array | None:
-    (left_summed, right_summed), (left_batch, right_batch) = params["dimension_numbers"]
-    left_own = [axis for axis in range(left.ndim) if axis not in (*left_summed, *left_batch)]
-    right_own = [axis for axis in range(right.ndim) if axis not in (*right_summed, *right_batch)]
-    if left.size * math.prod(right.shape[axis] for axis in right_own) > _MOST_PRODUCTS:
-        return None
-    dtype = params["preferred_element_type"] or left.dtype
-    if not np.issubdtype(dtype, np.floating):
-        return None
-    first, second = len(left_batch), len(left_batch) + len(left_own)
-    third = second + len(right_own)
-    left = jnp.transpose(left, [*left_batch, *left_own, *left_summed]).astype(dtype)
-    right = jnp.transpose(right, [*right_batch, *right_own, *right_summed]).astype(dtype)
-    left = jnp.expand_dims(left, range(second, third))
-    products = left * jnp.expand_dims(right, range(first, second))
-    return jnp.sum(products, axis=tuple(range(third, products.ndim)))
+    return products.elementwise(left, right, _MOST_PRODUCTS, **params)
 
 
 def _solve(matrix: Array, sides: Array, *, left_side: bool, **options: Any) -> Array | None:

@@ -11,14 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import DataError
-from platewise.fitting import by_bound, latents
-from platewise.fitting.job import Job
-from platewise.fitting.learner import Learner
-from platewise.fitting.marginal import Marginal
-from platewise.fitting.methods import LocalAIS
-from platewise.fitting.peak import Effort
+from platewise.fitting import by_chains, latents
 from platewise.fitting.result import Result
-from platewise.fitting.variational import Variational
 from platewise.interop import readers
 from platewise.interop.readers import Reader
 from platewise.io import archive, probes
@@ -35,8 +29,6 @@ MOST_PARTICLES = 2**20
 
 # The groups' draws are fewer once they would take 64 MB.
 _MOST_NUMBERS, _FEWEST_DRAWS = 2**23, 128
-# The numbers, over all new groups, that proposals with full covariances may have.
-_MOST_DENSE = 2**20
 
 
 class _Variable(NamedTuple):
@@ -135,10 +127,9 @@ class Loaded:
         reader, new, model = self.for_new(data)
         model, positions = model._replace(local_start=saved.local_start), saved.positions
         if saved.particles is None:
-            z = _annealed(model, positions, seed, num_draws, new)
+            z = by_chains.of_new_groups(model, positions, seed, num_draws, new)
         else:
-            target = Marginal.of(model, new)
-            z = latents.resampled(target, positions, saved.particles, seed, num_draws, new)
+            z = latents.of_new_groups(model, positions, saved.particles, seed, num_draws, new)
         return reader.local_values(positions[:num_draws], z)
 
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
@@ -146,17 +137,3 @@ class Loaded:
 
     def contents(self, summary: Summary, draws: PyTree) -> Contents:
         return self.saved.contents
-
-
-def _annealed(
-    model: Densities, positions: np.ndarray, seed: int, num_draws: int, new: Groups
-) -> np.ndarray:
-    """Learn the new groups' proposals under the fitted theta, where weighting cannot reach z."""
-    job = Job(model, new, None, None, Effort(), log_concave=False)
-    groups, size = len(new.sizes), len(model.local_start)
-    is_dense = groups * size * (size + positions.shape[1]) <= _MOST_DENSE
-    method = LocalAIS(8, proposal="affine" if is_dense else "diagonal")
-    learner = Learner.of(np.random.default_rng(seed), model, new, method, groups)
-    q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
-    learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
-    return by_bound.local_draws(job, learner, positions, None, seed, num_draws, new)

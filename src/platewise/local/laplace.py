@@ -18,6 +18,7 @@ from platewise.local.matrices import Matrices, Vectors
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk, lane_sum, pool
 from platewise.model.space import Packing, PyTree
+from platewise.montecarlo.metropolis import selected
 
 _MOST_STEPS = 120
 # The squared length of the last Newton step, in standard deviations.
@@ -65,7 +66,7 @@ def find(
         better = value + slack * (1 + jnp.abs(value)) >= best.log_density
         accept = better & jnp.isfinite(decrement)
         damped = best._replace(step=best.step / 4)
-        return count + 1, jax.tree.map(functools.partial(_choose, accept), new, damped)
+        return count + 1, selected(accept, new, damped)
 
     def unfinished(state: tuple[Array, _Search]) -> Array:
         count, best = state
@@ -142,10 +143,6 @@ def _backward(saved: PyTree, derivatives: PyTree) -> tuple[None, None, PyTree, N
 
 
 differentiable.defvjp(_forward, _backward)
-
-
-def _choose(accept: Array, new: Array, old: Array) -> Array:
-    return lax.select(jnp.broadcast_to(accept, new.shape), new, old)
 
 
 def _gradient(f: Callable[..., Array], theta: PyTree, z: PyTree) -> PyTree:

@@ -44,6 +44,12 @@ def _evaluate(*arguments: Any, jaxpr: Any, **_: Any) -> list:
 
 
 def _product(left: Any, right: Any, **parameters: Any) -> list:
+    found = elementwise(left, right, _MOST_TERMS, **parameters)
+    return [lax.dot_general_p.bind(left, right, **parameters) if found is None else found]
+
+
+def elementwise(left: Any, right: Any, most_terms: int, **parameters: Any) -> Any:
+    """Return a `dot_general` as a sum of products, or None if they would be too many."""
     (left_summed, right_summed), (left_shared, right_shared) = parameters["dimension_numbers"]
 
     def arranged(array: Any, summed: tuple, shared: tuple) -> Any:
@@ -56,11 +62,11 @@ def _product(left: Any, right: Any, **parameters: Any) -> list:
         arranged(right, right_summed, right_shared),
     )
     common = len(left_summed) + len(left_shared)
-    if math.prod(first.shape + second.shape[common:]) > _MOST_TERMS:
-        return [lax.dot_general_p.bind(left, right, **parameters)]
+    if math.prod(first.shape + second.shape[common:]) > most_terms:
+        return None
     rank = first.ndim + second.ndim - common
     terms = _widened(first, range(first.ndim, rank)) * _widened(second, range(common, first.ndim))
-    return [jnp.sum(terms, axis=tuple(range(len(left_summed))), dtype=terms.dtype)]
+    return jnp.sum(terms, axis=tuple(range(len(left_summed))), dtype=terms.dtype)
 
 
 def _widened(array: Any, new_axes: range) -> Any:
