@@ -7,7 +7,7 @@ any WORD. Each result is written as it comes, in place of that case's last one.
 
 To hold the run to about 20 minutes, most cases take one of the two interfaces, and a large input
 gets the two peers that are likeliest to be fastest. A peer is stopped at --patience times our time,
-or sooner once it is slower than both platewise and another peer.
+or sooner once it is slower than both platewise and another peer. We are stopped after a minute.
 
 The peers in R need data.table and jsonlite, and lme4, glmmTMB, ordinal or emmeans.
 """
@@ -32,7 +32,8 @@ from operations_tables import SIZES, imputation_error
 from race import timed
 
 Outcome = dict[str, Any]
-MOST_SECONDS, LARGE_PEERS = 150, 2
+RESULTS = Path(tempfile.gettempdir(), "platewise-operations.jsonl")
+MOST_SECONDS, LARGE_PEERS = 60, 2
 KEPT = ("inside", "verdict", "bound", "log_likelihood", "effective_draws")
 # `timed` wants JSON and an empty cache, so a shell prints the one, and points PyTensor and Numba
 # at the other. It then becomes the command, whose output goes to two files.
@@ -217,7 +218,7 @@ def main() -> None:
     add("--patience", type=float, default=3, help="stop a peer at this many times our time")
     add("--thorough", action="store_true", help="both interfaces and every peer, in every case")
     add("--bambi-python", default=sys.executable, help="an interpreter with Bambi and nutpie")
-    add("--results", type=Path, default=Path("operations.jsonl"), help="the file of results")
+    add("--results", type=Path, default=RESULTS, help=f"the file of results (default: {RESULTS})")
     add("--report", action="store_true", help="run nothing, and print that file's tables")
     add("--list", action="store_true", help="run nothing, and print the cases")
     options = parser.parse_args()

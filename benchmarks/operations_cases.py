@@ -76,9 +76,19 @@ FAMILIES = {
     "hurdle_poisson": ("glmmTMB",),
     "hurdle_negative_binomial": ("glmmTMB",),
 }
-FEWER_GROUPS = {"student_t": 6000}
+# With all the groups, these would take us too long.
+FEWER_GROUPS = {
+    "student_t": 6000,
+    "beta": 400,
+    "ordinal": 4500,
+    "negative_binomial": 8000,
+    "zero_inflated_poisson": 8000,
+    "zero_inflated_negative_binomial": 4000,
+    "hurdle_poisson": 6000,
+    "hurdle_negative_binomial": 2500,
+}
 MCMC = {"gaussian": ("NUTS",), "poisson": ("NUTS", "Bambi")}
-COUNTS, BOUNDED, WIDE = Rows("poisson"), Rows("bernoulli", groups=1100), Wide()
+COUNTS, BOUNDED, WIDE = Rows("poisson"), Rows("bernoulli", groups=700), Wide()
 NO_PEER = "No installed peer does this."
 STEPS, PARTICLES = 800, 8
 DEEP = {"latent": 8, "hidden": 64, "epochs": {"small": 50, "large": 8}, "batch_size": 128}
@@ -117,7 +127,7 @@ def _families() -> Iterator[Case]:
 
 def _models() -> Iterator[Case]:
     for name, table, options, peers in [
-        ("slopes", Rows("bernoulli", "slopes"), {}, ("mixedlm", "glmmTMB", "lme4")),
+        ("slopes", Rows("bernoulli", "slopes", 12_500), {}, ("mixedlm", "glmmTMB", "lme4")),
         ("nested", Rows("poisson", "nested"), {}, ("GPBoost", "glmmTMB", "lme4")),
         ("crossed", Rows("bernoulli", "crossed"), {}, ("GPBoost", "glmmTMB", "lme4")),
         ("no groups", Rows("bernoulli", "none"), {}, ("stats",)),
@@ -163,7 +173,6 @@ def _questions() -> Iterator[Case]:
         ("load", ("lme4", "GPBoost"), PYTHON, ""),
         ("save", ("lme4", "GPBoost"), PYTHON, ""),
         ("summary", ("lme4",), BOTH, ""),
-        ("predict", ("lme4", "GPBoost"), BOTH, "lme4 gives no limits, and GPBoost a variance."),
         ("simulate", ("lme4",), COMMAND, "Ten data sets. lme4 holds the parameters still."),
         ("group effects", ("lme4", "GPBoost"), BOTH, ""),
         ("marginal effects", ("emmeans",), BOTH, at_means),
@@ -173,11 +182,14 @@ def _questions() -> Iterator[Case]:
         ("arviz", (), PYTHON, NO_PEER),
     ]:
         yield Case("A saved fit", name, COUNTS, {"do": name}, peers, interfaces, note, ("full",))
-    for name, peers, interfaces, note, needs in [
-        ("compare", ("lme4",), BOTH, "", ("full", "reduced")),
-        ("compare posteriors", (), COMMAND, NO_PEER, ("posterior", "reduced-posterior")),
-    ]:
-        yield Case("A saved fit", name, COUNTS, {"do": "compare"}, peers, interfaces, note, needs)
+    table, peers = COUNTS._replace(groups=7500), ("lme4", "GPBoost")
+    note = "lme4 gives no limits, and GPBoost a variance in their place."
+    yield Case("A saved fit", "predict", table, {"do": "predict"}, peers, BOTH, note, ("full",))
+    job, needs = {"do": "compare"}, ("full", "reduced")
+    yield Case("A saved fit", "compare", COUNTS, job, ("lme4",), BOTH, needs=needs)
+    table, needs = COUNTS._replace(groups=2100), ("posterior", "reduced-posterior")
+    note = "By cross-validation of rows and of groups. Not raced, since a peer would need MCMC."
+    yield Case("A saved fit", "compare posteriors", table, job, (), COMMAND, note, needs)
 
 
 def _deep() -> Iterator[Case]:
@@ -214,7 +226,9 @@ def in_python(*jobs: Job) -> list[str]:
 
 
 def for_peers(job: Job) -> Job:
-    """Leave out which front end we take, since a peer has one way to that fit."""
+    """Leave out our front end or method, where a peer has only one way to that fit."""
+    if job["do"] == "deep fit" and job["method"] != "iwae":
+        return job | {"method": "vae"}
     return job | {"do": "fit"} if job["do"] in ("own family", "hierarchy", "numpyro") else job
 
 

@@ -1,7 +1,7 @@
 """Do a job of operations.py in a Python peer. Usage: operations_peers.py JOB...
 
 A maximum comes with its coefficients' standard errors, as ours does. MCMC has a chain on each of
-two cores, and about the fewest draws that put a mean within 0.1 sd.
+two cores, and aims at the 400 effective draws that put a mean within 0.1 sd.
 """
 
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from operations_worker import NAMES, PREDICTORS, Answer, Job, clocked, named, serve
 
-WARMUP, DRAWS, CHAINS = 300, 500, 2
+WARMUP, DRAWS, CHAINS = 300, 1000, 2
 GPBOOST_NAMES = {"student_t": "t", "lognormal": "gaussian"}
 
 

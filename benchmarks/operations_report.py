@@ -68,13 +68,15 @@ def line(result: Result) -> str:
 
 
 def tables(results: Results, cases: Sequence[Case], sizes: Sequence[str]) -> str:
-    """Return a table for each section, then the gaps, and then whatever did not run."""
+    """Return a table for each section, the gaps, the distant peers, and whatever did not run."""
     cases = [case for case in cases if any((case.name, size) in results for size in sizes)]
     shown = [results[key] for key in ((c.name, s) for c in cases for s in sizes) if key in results]
     lines = [LEGEND]
     for section in dict.fromkeys(case.section for case in cases):
         lines += _section(results, [case for case in cases if case.section == section], sizes)
     lines += ["", f"### Gaps: a speed below {GOAL:g}x", "", *(_gaps(shown) or ["None."])]
+    if distant := list(_distant(shown)):
+        lines += ["", "### Peers more than a standard error from us", "", *distant]
     if troubles := list(dict.fromkeys(_troubles(shown))):
         lines += ["", "### Failed or absent", "", *troubles]
     return "\n".join(lines)
@@ -133,6 +135,16 @@ def _gaps(results: list[Result]) -> list[str]:
             _row([str(ratio), result["case"], result["size"], interface, ours, peer, check])
         )
     return rows and [_row(header), "|---" * len(header) + "|", *rows]
+
+
+def _distant(results: list[Result]) -> Iterator[str]:
+    for result in results:
+        worst = {
+            name: max(x.get("distance", {}).values(), default=0)
+            for name, x in result["peers"].items()
+        }
+        if far := [f"{name} {gap:.1f}" for name, gap in worst.items() if gap > 1]:
+            yield f"- `{result['case']}`, {result['size']}: {', '.join(far)}"
 
 
 def _troubles(results: list[Result]) -> Iterator[str]:

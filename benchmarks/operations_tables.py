@@ -63,7 +63,7 @@ class Wide(NamedTuple):
 
     small: tuple[int, int] = (410, 21)
     large: tuple[int, int] = (10_500, 96)
-    most_new: int = 1000
+    most_new: int = 500
 
     def name(self, size: str) -> str:
         return f"wide-{size}"
