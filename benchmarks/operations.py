@@ -44,11 +44,11 @@ exec "$@" >"$0.out" 2>"$0.err"
 
 
 def execute(command: list[str], limit: float) -> Outcome:
-    """Return the `status` (finished, stopped or failed), the cost, and the `answer` or `error`."""
+    """Return the `status` (finished, stopped or failed), `seconds`, and `answer` or `error`."""
     with tempfile.TemporaryDirectory() as folder:
         run = timed(["sh", "-c", WRAPPER, f"{folder}/log", *command], limit)
         out, err = (Path(folder, f"log.{x}").read_text(errors="replace") for x in ("out", "err"))
-    outcome = {"seconds": round(run.seconds, 3), "megabytes": round(run.megabytes)}
+    outcome = {"seconds": round(run.seconds, 3)}
     if run.answer is not None:
         return outcome | {"status": "finished", "answer": _answer(out)}
     if run.stopped:

@@ -44,9 +44,10 @@ def fit_gpboost(job: Job) -> Answer:
         weights = y + table.failures.to_numpy()
         y = y / weights
     groups = table.filter(["g", "h"])
-    model = gpboost.GPModel(likelihood=likelihood, group_data=groups, weights=weights)
-    # With the default of 1e-6 it stops short of the maximum on a large table.
-    model.fit(y=y, X=design(table), params={"delta_rel_conv": 1e-8})
+    # With two factors its default is conjugate gradients, which are slower on these tables.
+    options = {"weights": weights, "matrix_inversion_method": "cholesky"}
+    model = gpboost.GPModel(likelihood=likelihood, group_data=groups, **options)
+    model.fit(y=y, X=design(table))
     fixed = model.get_coef(std_err=True, format_pandas=False)[0]
     variances = model.get_cov_pars(format_pandas=False)[-groups.shape[1] :]
     answer = named([*fixed, *np.sqrt(variances)])
