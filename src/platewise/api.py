@@ -131,6 +131,8 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         if not isinstance(value, str):
             wanted = "a column's name" if name == "weights" else "a formula such as '~ x'"
             raise ModelError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    if ml and isinstance(model, DeepLatent):
+        raise ModelError("A DeepLatent model takes no ml: its weights are always a point estimate.")
     if deep and not isinstance(model, DeepLatent):
         raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
     from platewise.fitting.cluster import ALONE, Cluster

@@ -110,7 +110,7 @@ def test_a_loaded_fit_gives_the_same_answers_and_holds_no_argument(lines, tmp_pa
     fit.save(path := tmp_path / "fit.pw")
     loaded = pw.load(path, model=pw.from_numpyro(curves, "patients"))
     assert loaded.summary() == fit.summary()
-    assert loaded.to_arviz().identical(fit.to_arviz())
+    assert loaded.to_arviz().identical(fit.to_arviz().drop_nodes("log_likelihood"))
     assert list(loaded.local_draws(2)) == ["z", "slope", "centred"]
     np.testing.assert_equal(loaded.local_draws(50, data, seed=1), fit.local_draws(50, data, seed=1))
     with pytest.raises(pw.ModelError, match=r"all groups share.* other values of 'y'"):
@@ -158,3 +158,10 @@ def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
 def test_a_made_up_covariance_is_one_and_hides_the_real_one():
     covariance = np.array([[2.0, 0.9], [0.9, 1.0]])
     np.testing.assert_array_equal(probes.stand_in(covariance, 0), 1.5 * np.eye(2))
+
+
+def test_arviz_gets_the_log_likelihood_of_each_observation_at_its_own_draws(schools):
+    tree, data = schools.to_arviz(50), CASES["eight schools, non-centred"].data()
+    [found] = tree["log_likelihood"].data_vars.values()
+    expected = stats.norm.logpdf(data["y"], tree["posterior"]["theta"], data["sigma"])
+    np.testing.assert_allclose(found, expected)

@@ -223,3 +223,25 @@ def test_maximum_likelihood_does_not_drop_an_observation_with_the_priors():
     model = pw.from_numpyro(functools.partial(varied, change=change), "groups", **FLAT)
     with pytest.raises(pw.ModelError, match="'pilot' is observed but belongs to no group"):
         pw.fit(model, TABLE, ml=True)
+
+
+def items(person, item, y, answered):
+    difficulty = numpyro.sample("difficulty", dist.Normal(0, 1).expand([3]).to_event(1))
+    with numpyro.plate("persons", 4):
+        ability = numpyro.sample("ability", dist.Normal(0, 1))
+    with numpyro.plate("answers", len(y)), numpyro.handlers.mask(mask=answered):
+        numpyro.sample("y", dist.Bernoulli(logits=ability[person] - difficulty[item]), obs=y)
+
+
+def test_an_index_that_is_out_of_range_is_refused_unless_it_is_masked(monkeypatch):
+    def reached(*_, **__):
+        raise InterruptedError
+
+    monkeypatch.setattr("platewise.fitting.engine.run", reached)
+    model = pw.from_numpyro(items, "persons", index="person", rows=["item", "y", "answered"])
+    row = np.arange(12)
+    data = {"person": row // 3, "item": row % 3 + 1, "y": row % 2}
+    with pytest.raises(pw.ModelError, match="'y' uses an index that is out of range"):
+        pw.fit(model, data | {"answered": row >= 0})
+    with pytest.raises(InterruptedError):
+        pw.fit(model, data | {"answered": data["item"] < 3})

@@ -84,7 +84,10 @@ class Arguments:
             with np.errstate(invalid="ignore"):
                 cast = leaves[name].astype(dtypes[name], copy=False)
             if not np.array_equal(cast, leaves[name], equal_nan=True):
-                raise DataError(f"In the fit {name!r} held {cast.dtype}, which cannot hold these.")
+                raise DataError(
+                    f"In the fit {name!r} held {cast.dtype}, which cannot hold the new values. To "
+                    "allow fractions or NaN, fit it as floats."
+                )
             leaves[name] = cast
         return dataclasses.replace(self, leaves=leaves)
 
@@ -171,6 +174,7 @@ def _keywords(model: Callable[..., Any], data: Any) -> tuple[dict[str, Any], dic
         for name, each in signature.parameters.items()
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
     }
+    data = (data,) if isinstance(data, np.ndarray | jax.Array) else data
     if isinstance(data, tuple):
         if len(data) > len(named):
             raise DataError(f"The data hold {len(data)} arguments, but the model has {len(named)}.")

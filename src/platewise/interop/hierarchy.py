@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -147,6 +148,9 @@ class _Leaves:
         points = z.transpose(0, 2, 1).reshape(-1, z.shape[1])
         draws = _constrain(self.model.local_density.space, points)
         return jax.tree.map(lambda x: np.array(x).reshape(len(z), -1, *x.shape[1:]), draws)
+
+    def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
+        return {}
 
     def for_new(self, data: Any) -> tuple["_Leaves", Groups]:
         _require_layout(data, self.layout)

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
-from platewise.montecarlo.softplus import fast_softplus
+from platewise.montecarlo.special import softplus
 
 SAFE_IN_SINGLE = (dist.BernoulliLogits, dist.BinomialLogits, dist.CategoricalLogits, dist.Poisson)
 """For small counts, single precision is enough for these at any value of their parameters."""
@@ -19,7 +19,6 @@ SAFE_IN_SINGLE = (dist.BernoulliLogits, dist.BinomialLogits, dist.CategoricalLog
 def log_probability(fn: Any, value: Array) -> Array:
     """Return `fn.log_prob(value)`, up to rounding."""
     kind: Any = type(fn)
-    softplus = fast_softplus()
     if kind is dist.BernoulliLogits:
         return value * fn.logits - softplus(fn.logits * 1.0)
     if kind is dist.BinomialLogits:

@@ -1,6 +1,7 @@
 """Fit or load an ordinary NumPyro model, and give the answer by the names of its sites."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from platewise.io.schema import conformed
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities, Hierarchy, densities
 from platewise.model.space import Packing
+from platewise.report import arviz
 
 # Each comparison with the whole model compiles a program.
 _MOST_COMPARISONS = 4
@@ -132,6 +134,12 @@ class _Sites:
     def local_values(self, theta: np.ndarray, z: np.ndarray) -> dict[str, np.ndarray]:
         return self.pieces.whole.values(self._names(local=True), self.latents(theta, z))
 
+    def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
+        whole, names = self.pieces.whole, _observed_in_groups(self.pieces)
+        if not 0 < _num_terms(whole, names) <= arviz.MOST_ROWS_UNASKED:
+            return {}
+        return whole.values(names, self.latents(theta, z()), "term")
+
     def latents(self, theta: np.ndarray, z: np.ndarray | None = None) -> Values:
         """Give flat draws the shapes that the whole model takes, after a first axis of draws."""
         draws = Packing.of(self.hierarchy.global_start).unravel(theta.T)
@@ -206,12 +214,19 @@ def _require_only_priors(pieces: Pieces) -> None:
             )
 
 
+def _observed_in_groups(pieces: Pieces) -> list[str]:
+    observed = (name for name, site in pieces.whole.sites.items() if site.role == "observed")
+    return [name for name in observed if pieces.levels[name] != "theta"]
+
+
+def _num_terms(whole: Whole, sites: list[str]) -> int:
+    return sum(math.prod(whole.shape("term", name)) for name in sites)
+
+
 def _suits_single_precision(pieces: Pieces) -> bool:
     """Tell whether the data are many small counts, whose terms lose little to rounding."""
-    whole = pieces.whole
-    observed = [name for name, site in whole.sites.items() if site.role == "observed"]
-    local = [name for name in observed if pieces.levels[name] != "theta"]
-    if sum(np.prod(whole.shape("term", name)) for name in local) < _FEWEST_ROWS_IN_SINGLE:
+    whole, local = pieces.whole, _observed_in_groups(pieces)
+    if _num_terms(whole, local) < _FEWEST_ROWS_IN_SINGLE:
         return False
     if not all(whole.sites[name].distribution in SAFE_IN_SINGLE for name in local):
         return False

@@ -1,5 +1,6 @@
 """What turns the engine's flat, unconstrained draws into a model's own terms."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -19,6 +20,10 @@ class Reader(Protocol):
 
     def local_values(self, theta: np.ndarray, z: np.ndarray) -> PyTree:
         """Read z, given as (draw, coordinate, group)."""
+        ...
+
+    def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
+        """Return each observation's, by site, if there are sites and they are not too large."""
         ...
 
     def for_new(self, data: Any) -> tuple["Reader", Groups]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,10 @@ class _Live:
         reader, new = (self.reader, None) if data is None else self.reader.for_new(data)
         z = self.result.local_draws(seed, num_draws, new)
         return reader.local_values(self.result.draws[:num_draws], z)
+
+    def log_likelihoods(self, num_draws: int, seed: int) -> dict[str, np.ndarray]:
+        z = functools.partial(self.result.local_draws, seed, num_draws)
+        return self.reader.log_likelihoods(self.result.draws[:num_draws], z)
 
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
         return self.reader.dims(name, local=local)
@@ -111,6 +116,8 @@ class HierarchyFit(Fit):
     ) -> "xarray.DataTree":
         """Return joint draws of theta and every z, as one chain in a `posterior` group.
 
+        A NumPyro fit that holds up to 20,000 observations also has their `log_likelihood`.
+
         Args:
             num_draws: How many, as for `local_draws`.
             coords: Labels for some dimensions. The groups' is their plate's name, or `group`.
@@ -127,7 +134,11 @@ class HierarchyFit(Fit):
         for name, draws in z.items():
             unique = f"z.{name}" if name in theta else name
             variables[unique] = arviz.Variable(draws, self._groups.dims(name, local=True))
-        return arviz.tree(self._summary, {"posterior": variables}, {}, coords, dims)
+        groups = {"posterior": variables}
+        with _as_fitted():
+            if terms := self._groups.log_likelihoods(count, seed):
+                groups["log_likelihood"] = {key: arviz.Variable(x, {}) for key, x in terms.items()}
+        return arviz.tree(self._summary, groups, {}, coords, dims)
 
     def _count(self, num_draws: int | None, data: Any) -> int:
         most = len(jax.tree.leaves(self._draws)[0])

@@ -132,6 +132,9 @@ class Loaded:
             z = latents.of_new_groups(model, positions, saved.particles, seed, num_draws, new)
         return reader.local_values(positions[:num_draws], z)
 
+    def log_likelihoods(self, num_draws: int, seed: int) -> dict[str, np.ndarray]:
+        return {}
+
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
         return self.saved.dims["z" if local else "theta"][name]
 

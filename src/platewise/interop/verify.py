@@ -1,11 +1,12 @@
 """Check, site by site, that the pieces of a NumPyro model add up to the whole of it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from platewise.errors import DataError, ModelError, listed
@@ -16,6 +17,7 @@ from platewise.interop.whole import SHIFTED
 # How far each trial point lies from the priors' locations. The first becomes the fit's start,
 # and is not at zero because a density may have a kink or a stationary point there.
 _SPREADS = (0.01, 0.3, 1.0)
+_STRAYS = ("check", "strays")
 
 
 class _Plan(NamedTuple):
@@ -102,6 +104,11 @@ class Verifier:
 
     def _explain(self, name: str, axis: int | None, found: Values) -> str:
         whole = self._pieces.whole
+        if found[_STRAYS] and np.isnan(found["term", name]).any():
+            return (
+                f"The site {name!r} uses an index that is out of range. Indices count from 0: "
+                "number the labels with numpy.unique(labels, return_inverse=True)."
+            )
         if self._couples(name, axis, found):
             return (
                 f"The site {name!r} couples the groups: its log density in one group depends on "
@@ -148,11 +155,24 @@ class Verifier:
         return False
 
 
+def _strict_gather(strays: list[Array], table: Array, indices: Array, **options: Any) -> Any:
+    """Give NaN for an index that is out of range, where JAX would take the nearest entry."""
+    if options["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return None
+    axes = list(options["dimension_numbers"].start_index_map)
+    last = np.subtract(table.shape, options["slice_sizes"])[axes]
+    strays.append(jnp.any((indices < 0) | (indices > jnp.broadcast_to(last, indices.shape))))
+    del options["fill_value"]
+    return lax.gather(table, indices, **options | {"mode": "fill"})
+
+
 def _compare(
     plan: _Plan, point: Values, constants: Values, data: Values, group: Array | None
 ) -> Values:
     """Add to the whole model's values each site's terms as its pieces give them, as `split`."""
-    found = plan.whole(point | constants)
+    strays = [jnp.zeros((), bool)]
+    found = plan.whole(point | constants, {"gather": functools.partial(_strict_gather, strays)})
+    found[_STRAYS] = jnp.any(jnp.array(strays))
     theta = {key: found["free", key[1]] for key in point if key[0] == "theta"}
     by_group = {
         ("z", name): jnp.moveaxis(found["free", name], at, 0) for name, at in plan.positions

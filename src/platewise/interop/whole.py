@@ -77,11 +77,11 @@ class Whole:
         used = {name for _, site in self.latents for name in self.sites[site].plates}
         return {name: size for name, size in self.plates.items() if name not in used}
 
-    def values(self, names: list[str], draws: Values) -> dict[str, np.ndarray]:
-        """Return some sites' constrained values, for draws of the latents on a first axis."""
-        graph, constants = self.graph.only(("value", name) for name in names).lifted()
+    def values(self, names: list[str], draws: Values, kind: str = "value") -> dict[str, np.ndarray]:
+        """Return some sites' values or terms, for draws of the latents on a first axis."""
+        graph, constants = self.graph.only((kind, name) for name in names).lifted()
         found = quickly_compiled(_over_draws)(graph, draws, constants)
-        return {name: np.array(found["value", name]) for name in names}
+        return {name: np.array(found[kind, name]) for name in names}
 
     def _check_dependence(self) -> None:
         for kind, name in self.graph.outputs:

@@ -15,8 +15,6 @@ from platewise.report.arviz import Variable
 if TYPE_CHECKING:
     import xarray
 
-_MOST_ROWS_UNASKED = 20_000
-
 
 def tree(
     fitted: Fitted,
@@ -39,7 +37,7 @@ def tree(
         labels[_dimension(grouping)] = list(map(":".join, zip(*grouping.labels(), strict=True)))
         labels[f"effect{which}"] = predictor.effect_names[j]
     groups = {"posterior": variables}
-    is_at_hand = fitted.table is not None and fitted.summary.rows <= _MOST_ROWS_UNASKED
+    is_at_hand = fitted.table is not None and fitted.summary.rows <= arviz.MOST_ROWS_UNASKED
     if data is not None or is_at_hand or unit != "rows":
         from platewise.mixed import pointwise
 

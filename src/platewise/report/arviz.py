@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import xarray
 
 OBSERVED = "observed_data"
+MOST_ROWS_UNASKED = 20_000
+"""Up to this many, a tree has every observation's log-likelihood."""
 _SAMPLE_DIMS = ("chain", "draw")
 
 
