@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError
 from platewise.mixed.families import Family, Response
+from platewise.montecarlo.special import with_stored_slopes
 
 
 class Observed(NamedTuple):
@@ -38,6 +39,8 @@ def observe(family: Family, response: Response, sides: list[Any]) -> tuple[Obser
 @functools.cache
 def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
     """Return the same function for every fit of a family, so that they share programs."""
+    # Every coefficient's derivative is a multiple of these few slopes.
+    of_eta = with_stored_slopes(family.log_likelihood)
 
     def log_likelihood(row: Observed, eta: Array, coefficients: Any) -> Array:
         extras, at = [], 0
@@ -48,7 +51,7 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
                 own = coefficients[at : at + len(side[0])] if len(side[0]) else 0
                 extras.append(jnp.sum(side[0] * own) + side[1])
             at += 1 if side is None else len(side[0])
-        value = family.log_likelihood(row.y, eta, *extras)
+        value = of_eta(row.y, eta, *extras)
         return value if row.weight is None else row.weight * value
 
     return log_likelihood

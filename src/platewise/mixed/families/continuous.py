@@ -22,19 +22,22 @@ def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Any:
 
 def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Any:
     import jax.numpy as jnp
-    from jax.lax import lgamma
+
+    from platewise.montecarlo.special import log1p, log_gamma
 
     nu = jnp.exp(log_nu)
-    constant = lgamma((nu + 1) / 2) - lgamma(nu / 2) - (log_nu + math.log(math.pi)) / 2 - log_sigma
-    return constant - (nu + 1) / 2 * jnp.log1p((y - eta) ** 2 * jnp.exp(-2 * log_sigma - log_nu))
+    constant = log_gamma((nu + 1) / 2) - log_gamma(nu / 2)
+    constant -= (log_nu + math.log(math.pi)) / 2 + log_sigma
+    return constant - (nu + 1) / 2 * log1p((y - eta) ** 2 * jnp.exp(-2 * log_sigma - log_nu))
 
 
 def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Any:
     import jax.numpy as jnp
-    from jax.lax import lgamma
+
+    from platewise.montecarlo.special import log_gamma
 
     shape, excess = jnp.exp(log_shape), log_y - eta
-    return shape * (excess - jnp.expm1(excess)) + (shape * (log_shape - 1) - lgamma(shape))
+    return shape * (excess - jnp.expm1(excess)) + (shape * (log_shape - 1) - log_gamma(shape))
 
 
 def _gamma_variance(_: float, log_shape: Any) -> Any:
@@ -115,13 +118,14 @@ def beta(link: str) -> Family:
 
     def log_likelihood(logs: tuple, eta: Any, log_phi: Any) -> Any:
         import jax.numpy as jnp
-        from jax.lax import lgamma
 
-        total = lgamma(jnp.exp(log_phi))
+        from platewise.montecarlo.special import log_gamma
+
+        total = log_gamma(jnp.exp(log_phi))
         for log_y, log_share in zip(logs, (chosen.log_below, chosen.log_above), strict=True):
             # This form of 1 / gamma(shape) stays smooth as the shape underflows.
             shape = jnp.exp(log_shape := log_phi + log_share(eta))
-            total = total + shape * log_y + log_shape - lgamma(1 + shape)
+            total = total + shape * log_y + log_shape - log_gamma(1 + shape)
         return total
 
     def columns(response: Response) -> tuple[Any, Any]:

@@ -30,10 +30,11 @@ def _poisson(columns: tuple, eta: Any) -> Any:
 
 def _negative_binomial(columns: tuple, eta: Any, log_shape: Any) -> Any:
     import jax.numpy as jnp
-    from jax.lax import lgamma
+
+    from platewise.montecarlo.special import log_gamma
 
     (counts, log_counts), shape = columns, jnp.exp(log_shape)
-    rising = lgamma(counts + shape) - lgamma(shape) - counts * (log_counts - 1)
+    rising = log_gamma(counts + shape) - log_gamma(shape) - counts * (log_counts - 1)
     odds = eta - log_shape
     return rising + counts * odds + (counts + shape) * _LOGIT.log_above(odds)
 
@@ -96,7 +97,7 @@ def zero_inflated(base: Family) -> Family:
         import jax.numpy as jnp
 
         counted = base.log_likelihood(y, eta, *extras[:-1])
-        either = jnp.logaddexp(counted, extras[-1])
+        either = extras[-1] - _LOGIT.log_above(counted - extras[-1])
         return jnp.where(y[0] == 0, either, counted) + _LOGIT.log_above(extras[-1])
 
     def draw(rng: np.random.Generator, eta: Any, *extras: Any) -> Any:

@@ -34,9 +34,11 @@ def log_complement(log_p: Any) -> Any:
     """Return log(1 - p). Each branch gets an input for which its derivatives are finite."""
     import jax.numpy as jnp
 
+    from platewise.montecarlo.special import log, log1p
+
     near_one = log_p > -1
     close, far = jnp.where(near_one, jnp.minimum(log_p, -1e-60), -1), jnp.where(near_one, -1, log_p)
-    return jnp.where(near_one, jnp.log(-jnp.expm1(close)), jnp.log1p(-jnp.exp(far)))
+    return jnp.where(near_one, log(-jnp.expm1(close)), log1p(-jnp.exp(far)))
 
 
 def log_tail(link: str, eta: Any, is_above: Any) -> Any:
@@ -50,15 +52,15 @@ def log_tail(link: str, eta: Any, is_above: Any) -> Any:
 
 
 def _log_logistic(eta: Any) -> Any:
-    import jax
+    from platewise.montecarlo.special import softplus
 
-    return jax.nn.log_sigmoid(eta)
+    return -softplus(-eta)
 
 
 def _log_normal_below(eta: Any) -> Any:
-    from jax.scipy.special import log_ndtr
+    from platewise.montecarlo.special import log_normal_below
 
-    return log_ndtr(eta)
+    return log_normal_below(eta)
 
 
 def _log_extreme_above(eta: Any) -> Any:

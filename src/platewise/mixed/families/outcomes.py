@@ -10,11 +10,10 @@ import numpy as np
 
 from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
 from platewise.mixed.families.links import LINKS, log_complement, log_tail
-from platewise.montecarlo.softplus import fast_softplus
 
 
 def _signed(sign: Any, eta: Any) -> Any:
-    return -fast_softplus()(sign * eta)
+    return LINKS["logit"].log_above(sign * eta)
 
 
 def _log_choices(response: Response) -> np.ndarray:
@@ -84,19 +83,31 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
     """The response counts the levels from 0. The extras are the gaps between thresholds."""
     chosen = LINKS[link]
 
-    def log_likelihood(y: Any, eta: Any, *log_gaps: Any) -> Any:
+    def between(y: Any, lower: Any, width: Any) -> Any:
+        """For the first label and the last, `lower` is the one threshold that they have."""
         import jax.numpy as jnp
 
-        gaps = list(enumerate(map(jnp.exp, log_gaps), 1))
-        lower = sum(jnp.where(y > level, gap, 0) for level, gap in gaps) - eta
-        width = sum(jnp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1
+        is_last = y == len(levels) - 1
+        is_inner = (y > 0) & ~is_last
+        if link == "logit":
+            above = jnp.where(y > 0, chosen.log_above(lower), 0)
+            below = jnp.where(is_last, 0, chosen.log_below(lower + jnp.where(is_inner, width, 0)))
+            return above + below + jnp.where(is_inner, log_complement(-width), 0)
         # A difference of two chances keeps its digits if both are of the nearer tail.
-        is_inner = (y > 0) & (y <= len(gaps))
         is_above = jnp.where(is_inner, lower + width / 2 > 0, y > 0)
         at_lower, at_upper = (log_tail(link, each, is_above) for each in (lower, lower + width))
         larger = jnp.where(is_above, at_lower, at_upper)
-        between = larger + log_complement(-jnp.abs(at_upper - at_lower))
-        return jnp.where(is_inner, between, at_lower)
+        return jnp.where(is_inner, larger + log_complement(-jnp.abs(at_upper - at_lower)), at_lower)
+
+    def log_likelihood(y: Any, eta: Any, *log_gaps: Any) -> Any:
+        import jax.numpy as jnp
+
+        from platewise.montecarlo.special import with_stored_slopes
+
+        gaps = list(enumerate(map(jnp.exp, log_gaps), 1))
+        lower = sum(jnp.where(y > level, gap, 0) for level, gap in gaps) - eta
+        width = sum(jnp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1.0
+        return with_stored_slopes(between)(y, lower, width)
 
     def draw(rng: np.random.Generator, eta: Any, *log_gaps: Any) -> Any:
         uniform = rng.random(eta.shape)

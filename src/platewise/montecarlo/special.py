@@ -1,0 +1,126 @@
+"""The special functions of likelihoods, in forms that vectorise with all their derivatives.
+
+On a CPU, JAX's log-gamma and its derivatives are 10 to 100 times slower than these. Before version
+0.11 its logarithm in double precision is too, as it takes one number at a time.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+# The coefficients of 1 / w, 1 / w^3 and so on in Stirling's series, good to 1e-13 from w = 7 up.
+_STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
+_SHIFT = 7
+_FAR_BELOW = -30.0
+
+
+def _stored(x: Array, after: Array | None = None) -> Array:
+    """Return x, in a way that makes XLA work it out once and keep it. It is NaN if `after` is.
+
+    XLA repeats cheap arithmetic for each of its users, however long the chain is, but never a
+    division. A barrier would not do, as those are removed before that choice.
+    """
+    return x / jnp.where(jnp.isnan(x if after is None else after), np.nan, 1).astype(x.dtype)
+
+
+def with_stored_slopes(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Have a scalar function of data and then scalars keep its derivatives in those scalars."""
+    wrapped = jax.custom_jvp(function)
+
+    def derivative(given: tuple, changes: tuple) -> tuple[Array, Any]:
+        moving = [j for j, x in enumerate(changes) if j and not isinstance(x, SymbolicZero)]
+        value, slopes = jax.value_and_grad(function, moving)(*given)
+        # A slope with only one user would be worked out inside its sum, which does not vectorise.
+        total, kept = 0, None
+        for j, slope in zip(moving[::-1], slopes[::-1], strict=True):
+            kept = _stored(slope, kept)
+            total += kept * changes[j]
+        return value, total
+
+    wrapped.defjvp(derivative, symbolic_zeros=True)
+    return wrapped
+
+
+def _polynomial(coefficients: list[float], x: Array) -> Array:
+    return functools.reduce(lambda total, each: total * x + each, coefficients[::-1])  # type: ignore[return-value]
+
+
+@jax.jit
+def _log(x: Array, excess: Array) -> Array:
+    """Write x as m 2^k with m near 1, and sum the series of log m. `excess` is x - 1."""
+    bits = lax.bitcast_convert_type(x, np.int64)
+    k = (bits - _ROOT_HALF_BITS) >> 52
+    m = lax.bitcast_convert_type(bits - (k << 52), np.float64)
+    s = jnp.where(k == 0, excess, m - 1) / (m + 1)
+    value = k.astype(x.dtype) * math.log(2) + s * _polynomial(
+        [2 / j for j in range(1, 21, 2)], s * s
+    )
+    edge = jnp.where(x == 0, -np.inf, jnp.where(x > 0, x, np.nan))
+    return jnp.where((x > 0) & (x < np.inf), value, edge)
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    return _log(x, x - 1) if x.dtype == np.float64 else jnp.log(x)
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return _log(1 + x, x) if x.dtype == np.float64 else jnp.log1p(x)
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    """Return log(1 + exp(x)). In single precision its error is 1e-7, however small the value."""
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.maximum(x, 0) + (log1p(small) if small.dtype == np.float64 else jnp.log(1 + small))
+
+
+@jax.custom_jvp
+def log_normal_below(x: Array) -> Array:
+    """Return the log of the standard normal distribution function, in double precision."""
+    tail, is_far = lax.erfc(jnp.abs(x) * math.sqrt(0.5)) / 2, x < _FAR_BELOW
+    mills = _polynomial([1.0, -1.0, 3.0, -15.0, 105.0, -945.0], 1 / (x * x)) / -x
+    below = log(jnp.where(is_far, mills, tail)) - jnp.where(is_far, x * x / 2 + _LOG_ROOT_TWO_PI, 0)
+    return jnp.where(x > 0, log1p(-tail), below)
+
+
+log.defjvps(lambda change, _, x: change / x)
+log1p.defjvps(lambda change, _, x: change / (1 + x))
+softplus.defjvps(lambda change, _, x: change * lax.logistic(x))
+log_normal_below.defjvps(lambda change, y, x: change * jnp.exp(-x * x / 2 - _LOG_ROOT_TWO_PI - y))
+
+
+def log_gamma(x: Array) -> Array:
+    """Return log Gamma(x) for x > 0: Stirling's series at w = x + 7, less the logs between."""
+    return _log_gamma(0, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _log_gamma(order: int, x: Array) -> Array:
+    """Return the derivative of that order."""
+    w, steps, sign = x + _SHIFT, [x + k for k in range(_SHIFT)], (-1) ** order
+    terms = [sign * c * math.perm(2 * j + order, order) for j, c in enumerate(_STIRLING)]
+    series = _polynomial(terms, (inverse := 1 / w) ** 2) * inverse ** (order + 1)
+    if order == 0:
+        between = log(math.prod(each * inverse for each in steps))  # type: ignore[arg-type]
+        return _stored((x - 0.5) * log(w) - w + _LOG_ROOT_TWO_PI + series - between)
+    powers = inverse**order / 2 + sum((1 / each) ** order for each in steps)
+    leading = log(w) if order == 1 else sign * math.factorial(order - 2) * inverse ** (order - 1)
+    return _stored(leading + sign * math.factorial(order - 1) * powers + series)
+
+
+@_log_gamma.defjvp
+def _next_order(order: int, x: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
+    return _log_gamma(order, *x), change[0] * _log_gamma(order + 1, *x)
