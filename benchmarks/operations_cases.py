@@ -76,17 +76,10 @@ FAMILIES = {
     "hurdle_poisson": ("glmmTMB",),
     "hurdle_negative_binomial": ("glmmTMB",),
 }
-# With all the groups, these would take us too long.
-FEWER_GROUPS = {
-    "student_t": 6000,
-    "beta": 400,
-    "ordinal": 4500,
-    "negative_binomial": 8000,
-    "zero_inflated_poisson": 8000,
-    "zero_inflated_negative_binomial": 4000,
-    "hurdle_poisson": 6000,
-    "hurdle_negative_binomial": 2500,
-}
+# With all the groups, these and their peers would take minutes.
+FEWER_GROUPS = dict.fromkeys(
+    ["beta", *(x for x in FAMILIES if x.endswith("_negative_binomial"))], 8000
+)
 MCMC = {"gaussian": ("NUTS",), "poisson": ("NUTS", "Bambi")}
 COUNTS, BOUNDED, WIDE = Rows("poisson"), Rows("bernoulli", groups=700), Wide()
 NO_PEER = "No installed peer does this."
@@ -176,15 +169,15 @@ def _questions() -> Iterator[Case]:
         ("simulate", ("lme4",), COMMAND, "Ten data sets. lme4 holds the parameters still."),
         ("group effects", ("lme4", "GPBoost"), BOTH, ""),
         ("marginal effects", ("emmeans",), BOTH, at_means),
-        ("contrast", ("emmeans",), PYTHON, at_means),
+        ("contrast", ("emmeans",), BOTH, at_means),
         ("icc", (), COMMAND, NO_PEER),
         ("plot", ("lme4",), COMMAND, "The groups' effects."),
         ("arviz", (), PYTHON, NO_PEER),
     ]:
         yield Case("A saved fit", name, COUNTS, {"do": name}, peers, interfaces, note, ("full",))
-    table, peers = COUNTS._replace(groups=7500), ("lme4", "GPBoost")
+    peers = "lme4", "GPBoost"
     note = "lme4 gives no limits, and GPBoost a variance in their place."
-    yield Case("A saved fit", "predict", table, {"do": "predict"}, peers, BOTH, note, ("full",))
+    yield Case("A saved fit", "predict", COUNTS, {"do": "predict"}, peers, BOTH, note, ("full",))
     job, needs = {"do": "compare"}, ("full", "reduced")
     yield Case("A saved fit", "compare", COUNTS, job, ("lme4",), BOTH, needs=needs)
     table, needs = COUNTS._replace(groups=2100), ("posterior", "reduced-posterior")
@@ -256,6 +249,7 @@ def on_command_line(job: Job) -> list[str] | None:
         "simulate": ["simulate", *saved, data, "--draws", "10", "--out", f"{out}.csv"],
         "group effects": ["groups", *saved],
         "marginal effects": ["effects", *saved, data],
+        "contrast": ["contrast", *saved, data, "--first", "x3=1", "--second", "x3=0"],
         "icc": ["groups", *saved, "--icc"],
         "plot": ["plot", *saved, "--kind", "groups", "--out", f"{out}.png"],
         "compare": ["compare", *saved, *["--data", data] * ("posterior" in job["needs"])],

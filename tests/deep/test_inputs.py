@@ -206,3 +206,17 @@ def test_mnist_is_downloaded_once_and_only_kept_if_its_checksum_is_right(tmp_pat
         (tmp_path / name).unlink()
         assert (fetch() == X).all()
         server.shutdown()
+
+
+def test_a_column_of_ids_is_named():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["a", "b"])
+    cells, covariates = examples.for_training(table.assign(id=7 + 3 * table.index), None, [])
+    scaling = Scaling.of(pw.DeepLatent(1), cells, covariates)
+    [problem] = scaling.problems(cells, scaling.apply(cells, covariates))
+    assert "'id' only rise" in problem.cause
+
+
+def test_options_that_a_deep_model_would_ignore_are_refused():
+    for options in ({"ml": True}, {"method": pw.LocalIW(4, covariance="diagonal")}):
+        with pytest.raises(pw.ModelError, match=r"takes no ml|covariance"):
+            pw.fit(pw.DeepLatent(1), np.eye(3), **options)

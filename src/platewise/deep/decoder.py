@@ -17,6 +17,7 @@ from platewise.deep.scaling import Data
 from platewise.fitting.programs import jit
 from platewise.local.target import Points
 
+_TINY = 2**12
 _LARGE = 200_000
 _JACOBIAN_NUMBERS = 2**24
 _CURVATURE_DRAWS = 256
@@ -35,6 +36,11 @@ class Decoder:
     def is_large(self) -> bool:
         """Tell whether an evaluation costs enough that chains must be few."""
         return networks.num_weights(self.theta.network) > _LARGE or self.latent > 32
+
+    @property
+    def drawing_chains(self) -> int:
+        """Each gives 32 draws, so four already put a posterior mean within about 0.1 sd."""
+        return 2 if self.is_large else 4 if networks.num_weights(self.theta.network) > _TINY else 16
 
     @property
     def cells(self) -> int:

@@ -220,7 +220,7 @@ class DeepFit(Savable):
         self, rng: np.random.Generator, data: Data, progress: Progress | None, fewest: int = 0
     ) -> Iterator[tuple[slice, Batch, np.ndarray]]:
         """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
-        inference = self._inference(2 if self._decoder.is_large else None, None, progress)
+        inference = self._inference(self._decoder.drawing_chains, None, progress)
         rounds = max(_ROUNDS, -(-2 * fewest // (KEPT * inference.chains)))
         for rows, posterior in inference.posteriors(rng, data):
             yield rows, posterior.batch, posterior.draws(rounds)

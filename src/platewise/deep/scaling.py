@@ -17,6 +17,7 @@ from platewise.io import spill
 # Beyond this, the square of a standardised number overflows in single precision.
 _LARGEST = 1e12
 _LEVELS = 8
+_FEWEST_IDS = 20
 _EXAMINED = 5000
 
 
@@ -117,7 +118,12 @@ class Scaling:
         return _standardised(cells, self.covariate_units)
 
     def problems(self, cells: Cells, data: Data) -> list[Problem]:
-        """Name a column of the training data that no Gaussian describes."""
+        """Name a column of the training data that no Gaussian describes, or that is an id."""
+        first = cells.values[:_EXAMINED]
+        is_id = (np.diff(first, axis=0) > 0).all(axis=0) & (first == first.round()).all(axis=0)
+        if cells.names is not None and len(first) >= _FEWEST_IDS and is_id.any():
+            cause = f"The whole numbers in {cells.column(np.argmax(is_id))} only rise, as ids do."
+            return [Problem("caution", cause, "Drop it, or make it a covariate.")]
         if self.likelihood != "gaussian":
             return []
         x = data.x[:: 1 + len(data.x) // _EXAMINED]
@@ -127,7 +133,7 @@ class Scaling:
         if (binary := (lowest < highest) & ~((lowest < x) & (x < highest)).any(axis=0)).any():
             which = "the data" if self.shared_noise else cells.column(np.argmax(binary))
             cause = f"There are only two values in {which}, whose density can grow without limit."
-            step = "Make it a covariate, or use the bernoulli likelihood."
+            step = "Drop it or make it a covariate. If all are binary, use bernoulli."
             return [Problem("caution", cause, step)] * (len(x) > 2)
         # The middle 95% of a Gaussian spans four sd.
         if (narrow := (low < high) & (high - low < 0.4)).any():

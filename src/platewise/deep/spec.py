@@ -80,11 +80,13 @@ def method_of(method: object) -> tuple[str, AnyMethod]:
         if type(method) is type(usual):
             assert isinstance(method, AnyMethod)
             if not isinstance(method, MCMCEM) and (
-                method.steps is not None or method.proposal not in ("diagonal", "amortised")
+                method.steps is not None
+                or method.proposal not in ("diagonal", "amortised")
+                or method.covariance != "full"
             ):
                 raise ModelError(
                     "A deep model's proposal is its encoder, and its budget is in epochs or "
-                    "minutes. Leave out the method's proposal and steps."
+                    "minutes. Leave out the method's proposal, covariance and steps."
                 )
             return name, method
     raise ModelError(f"A deep model has no method {method!r}. {nearest(str(method), METHODS)}")

@@ -109,7 +109,7 @@ def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points s
 
     with jax.enable_x64():
         requests = [target.request(Particles(1, 0), False, range(0))] * len(positions)
-        visits = target.visit(positions, requests, read)
+        visits = target.during("Summarising group effects").visit(positions, requests, read)
         found = np.stack([np.concatenate(outcomes, axis=1) for _, outcomes in visits])
     return found[:, :, np.argsort(target.groups)]
 

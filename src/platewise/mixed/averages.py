@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from platewise.errors import DataError, ModelError, nearest, require_choice
+from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
 from platewise.io.table import Table
 from platewise.mixed import expressions, prediction
@@ -48,6 +49,7 @@ class Averages:
             stream(seed, "joint effects"), new, known, self._count
         )
 
+    @one_blas_thread()
     def at(self, values: Mapping[str, Any]) -> np.ndarray:
         """Average with some predictors set to the same value in every row, or to an array."""
         predictor, table = self._predictor, self.table

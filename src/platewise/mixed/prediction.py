@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from platewise.errors import DataError, require_choice
+from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
 from platewise.io.table import Table
 from platewise.mixed import design, response
@@ -23,6 +24,7 @@ Progress = Callable[[str, int, int], None]
 _NODES = 24
 
 
+@one_blas_thread()
 def predict(
     predictor: Predictor,
     table: Table,
@@ -136,6 +138,7 @@ def joint_samplers(rng: np.random.Generator, new: Rows, known: Known, count: int
     return [each.joint(rng, count).sampler(None) for each in known()]
 
 
+@one_blas_thread()
 def group_effects(predictor: Predictor, effects: Effects, factor: int) -> np.ndarray:
     """Return the mean, sd and limits of every effect of every group, group by group."""
     span, size = predictor.spans[factor], len(predictor.effect_names[factor])
