@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError
 from platewise.fitting.budget import Budget
-from platewise.fitting.settings import usual_arithmetic
+from platewise.fitting.settings import patient_collector, usual_arithmetic
 from platewise.io import files
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": .
 def fit(model: "NumPyroModel", data: Any, **options: Any) -> "HierarchyFit": ...
 @overload
 def fit(model: DeepLatent, data: Any, **options: Any) -> "DeepFit": ...
+@patient_collector()
 @usual_arithmetic()
 def fit(  # pyright: ignore[reportInconsistentOverload]
     model: "str | Hierarchy | NumPyroModel | DeepLatent",
@@ -196,6 +197,7 @@ def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> "HierarchyFit"
     return numpyro_model.fit(model, data, **how)
 
 
+@patient_collector()
 @usual_arithmetic()
 def load(
     path: "PathLike",

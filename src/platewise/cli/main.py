@@ -16,6 +16,7 @@ from platewise.cli.options import Data, Json, Out, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.errors import ModelError, PlatewiseError
 from platewise.fitting import methods
+from platewise.fitting.settings import patient_collector
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
 
@@ -182,12 +183,11 @@ def main() -> None:
     """Run the command. Bad input ends with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Importing JAX makes millions of objects that the collector would scan again and again.
-    gc.set_threshold(200_000)
     endings.end_quietly_on_signals()
     warnings.showwarning = _show_warning
     try:
-        app(prog_name="platewise")
+        with patient_collector():
+            app(prog_name="platewise")
     except (PlatewiseError, OSError, MemoryError) as error:
         _complain("Error", error)
         sys.exit(2)

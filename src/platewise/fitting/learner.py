@@ -16,6 +16,7 @@ from platewise.fitting.loop import Split
 from platewise.fitting.methods import Method
 from platewise.fitting.programs import jit
 from platewise.fitting.stacks import SEGMENT, padded, read
+from platewise.fitting.threads import in_parallel
 from platewise.fitting.variational import Variational
 from platewise.local.encoder import Encoder
 from platewise.local.proposals import AtMode, Learned
@@ -118,14 +119,17 @@ class Learner:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return theta and z, as (draw, coordinate, group), resampled or annealed."""
         program, filled = jit(_draw, static_argnums=0), np.asarray(self.batches.filled)
-        order, positions, points = np.argsort(np.asarray(self.batches.group)[filled]), [], []
-        for first in range(0, len(seeds), SEGMENT):
+        order = np.argsort(np.asarray(self.batches.group)[filled])
+
+        def segment(first: int) -> tuple[np.ndarray, np.ndarray]:
             some = noise[first : first + SEGMENT], seeds[first : first + SEGMENT]
             inputs = self.bound, self.parameters, self.batches, *padded(some)
-            outputs = program(with_z, *inputs, np.int32(len(some[1])))
+            with jax.enable_x64():
+                outputs = program(with_z, *inputs, np.int32(len(some[1])))
             position, z = (np.asarray(each)[: len(some[1])] for each in outputs)
-            positions.append(position)
-            points.append(z.transpose(0, 2, 1, 3)[:, :, filled][:, :, order])
+            return position, z.transpose(0, 2, 1, 3)[:, :, filled][:, :, order]
+
+        positions, points = zip(*in_parallel(segment, range(0, len(seeds), SEGMENT)), strict=True)
         return np.concatenate(positions), np.concatenate(points)
 
 

@@ -1,36 +1,58 @@
 """Settings of the whole process that the work depends on, held only for as long as it lasts."""
 
 import contextlib
+import functools
+import gc
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 Class = TypeVar("Class", bound=type)
 
-_lock = threading.Lock()
-_holders: list[None] = []
-_limits = contextlib.ExitStack()
+_PATIENT_THRESHOLD = 200_000
 
 
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """After each small product on the host, BLAS's threads would spin on the sweeps' cores.
+def _until_the_last_ends(
+    setting: Callable[[], contextlib.AbstractContextManager],
+) -> Callable[[], "contextlib._GeneratorContextManager[None]"]:
+    """Fits in two threads can end in either order, so only the last to end undoes a setting."""
+    lock, holders, held = threading.Lock(), [], contextlib.ExitStack()
 
-    Fits in two threads can end in either order, so only the last to end restores the count.
-    """
+    @functools.wraps(setting)
+    def shared() -> Iterator[None]:
+        with lock:
+            held.enter_context(setting())
+            holders.append(None)
+        try:
+            yield
+        finally:
+            with lock:
+                holders.pop()
+                if not holders:
+                    held.close()
+
+    return contextlib.contextmanager(shared)
+
+
+@_until_the_last_ends
+def one_blas_thread() -> contextlib.AbstractContextManager:
+    """After each small product on the host, BLAS's threads would spin on the sweeps' cores."""
     from threadpoolctl import threadpool_limits
 
-    with _lock:
-        _limits.enter_context(threadpool_limits(1, "blas"))
-        _holders.append(None)
+    return threadpool_limits(1, "blas")
+
+
+@_until_the_last_ends
+@contextlib.contextmanager
+def patient_collector() -> Iterator[None]:
+    """Importing JAX and tracing make millions of objects, which would be scanned over and over."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _PATIENT_THRESHOLD))
     try:
         yield
     finally:
-        with _lock:
-            _holders.pop()
-            if not _holders:
-                _limits.close()
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager
