@@ -73,8 +73,27 @@ def test_a_contrast_by_another_predictor_has_each_difference_and_its_change(late
     effects = late.marginal_effects(by={"hour": [8, 18]}, groups="zero")
     np.testing.assert_allclose(effects.loc[18, "origin", "JFK - EWR"], found.loc[18, "difference"])
     assert len(late.plot("effect", predictor="hour", by="origin").axes[0].lines) == 3
-    with pytest.raises(pw.ModelError, match="cannot be both"):
-        late.contrast({"hour": 8}, by="hour")
+    for by, message in [
+        ("hour", "cannot be both"),
+        ({"origin": [["JFK"], ["EWR", "LGA"]]}, "single values"),
+    ]:
+        with pytest.raises(pw.ModelError, match=message):
+            late.contrast({"hour": 8}, by=by)
+    with pytest.raises(pw.ModelError, match="set to a number, not 'NA'"):
+        late.contrast({"hour": "NA"})
+
+
+def test_a_plot_by_a_number_has_a_curve_for_a_rare_value(late, flights):
+    table = pd.concat([flights] * 20).assign(hour=9)
+    table.iloc[0, table.columns.get_loc("hour")] = 23
+    labels = late.plot("effect", table, predictor="origin", by="hour").axes[0].get_yticklabels()
+    assert [each.get_text() for each in labels][::3] == ["EWR, hour 9.0", "EWR, hour 23.0"]
+
+
+def test_a_boolean_is_set_from_text_as_from_python(sleepstudy):
+    table = sleepstudy.assign(tired=sleepstudy.Days > 4)
+    fit = pw.fit("Reaction ~ tired + (1 + tired | Subject)", table, ml=True)
+    pd.testing.assert_frame_equal(fit.contrast({"tired": "TRUE"}), fit.contrast({"tired": True}))
 
 
 def test_residual_quantiles_are_uniform_only_under_the_right_model(late, sleep_fit, sleepstudy):
@@ -82,6 +101,9 @@ def test_residual_quantiles_are_uniform_only_under_the_right_model(late, sleep_f
     shifted = sleepstudy.assign(Reaction=sleepstudy.Reaction.mask(sleepstudy.index == 3) + 30)
     found = sleep_fit.residuals(shifted)
     assert found.iloc[3].isna().all()
+    assert (
+        sleep_fit.residuals(sleepstudy.drop(columns="Subject"), groups="new").notna().all(axis=None)
+    )
     expected = shifted.Reaction - sleep_fit.predict()["mean"]
     np.testing.assert_allclose(found.residual, expected)
     assert stats.kstest(found["quantile"].dropna(), "uniform").pvalue < 1e-9

@@ -63,6 +63,8 @@ class Verifier:
         for name, level, _ in self._plan.terms:
             finite = np.any([np.isfinite(each["split", name]) for each in trials], axis=0)
             if not finite.all():
+                if trials[0][_STRAYS]:
+                    raise ModelError(_out_of_range(name))
                 where = "" if level == "theta" else f" for {level} {np.argmin(finite)}"
                 raise DataError(
                     f"The log density of the site {name!r} is not finite{where}. Look for "
@@ -104,11 +106,8 @@ class Verifier:
 
     def _explain(self, name: str, axis: int | None, found: Values) -> str:
         whole = self._pieces.whole
-        if found[_STRAYS] and np.isnan(found["term", name]).any():
-            return (
-                f"The site {name!r} uses an index that is out of range. Indices count from 0: "
-                "number the labels with numpy.unique(labels, return_inverse=True)."
-            )
+        if found[_STRAYS]:
+            return _out_of_range(name)
         if self._couples(name, axis, found):
             return (
                 f"The site {name!r} couples the groups: its log density in one group depends on "
@@ -153,6 +152,13 @@ class Verifier:
             if not np.allclose(first, second, rtol=self._tolerance, equal_nan=True):
                 return True
         return False
+
+
+def _out_of_range(site: str) -> str:
+    return (
+        f"The site {site!r} uses an index that is out of range. Indices count from 0: number the "
+        "labels with numpy.unique(labels, return_inverse=True)."
+    )
 
 
 def _strict_gather(strays: list[Array], table: Array, indices: Array, **options: Any) -> Any:

@@ -56,7 +56,7 @@ class Spill:
         def kept(leaf: Any) -> Callable[[], Any]:
             if not isinstance(leaf, np.ndarray):
                 return lambda: leaf
-            if np.isfortran(leaf):
+            if leaf.flags.fnc:
                 transposed = kept(leaf.T)
                 return lambda: transposed().T
             if leaf.nbytes < _FEWEST_MAPPED_BYTES:

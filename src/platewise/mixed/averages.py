@@ -2,7 +2,8 @@
 
 import ast
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from platewise.errors import DataError, ModelError, nearest, require_choice
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
+from platewise.io.numerals import BOOLEAN, NUMBER, TRUE
 from platewise.io.table import Table
 from platewise.mixed import expressions, prediction
 from platewise.mixed.prediction import Known
@@ -58,7 +60,7 @@ class Averages:
         for name, value in (self._held | dict(values)).items():
             self._require_predictor(name)
             if isinstance(value, str):
-                value = {str(x): x for x in self.levels(name) or []}.get(value, value)
+                value = self._from_text(name, value)
             if np.shape(value) not in ((), (len(table),)):
                 raise ModelError(f"{name!r} must be set to one value, not {value!r}.")
             table = table.assigned(name, value)
@@ -75,21 +77,40 @@ class Averages:
 
         return np.sum([*in_parallel(total, list(new.batches(self._count)))], axis=0) / len(table)
 
-    def split(self, by: By) -> tuple[str, list[tuple[Any, "Averages"]]]:
-        """Return a predictor's name, and each value with the averages that hold it there."""
-        if isinstance(by, Mapping) and len(by) == 1 and all(map(np.size, by.values())):
+    def _from_text(self, name: str, text: str) -> Any:
+        """Read a setting as the command line gives it, whatever the types of the table."""
+        levels = self.levels(name) or []
+        if levels and levels[0] is False and re.match(BOOLEAN, text):
+            return bool(re.fullmatch(TRUE, text))
+        if not levels and not re.match(NUMBER, text):
+            raise ModelError(f"{name!r} must be set to a number, not {text!r}.")
+        return {str(x): x for x in levels}.get(text, text)
+
+    def split(self, by: By, whole: Table | None = None) -> tuple[str, list[tuple[Any, "Averages"]]]:
+        """Return a predictor's name, and each value with the averages that hold it there.
+
+        If these rows are a sample, the values are those of the `whole` table.
+        """
+        if isinstance(by, Mapping) and len(by) == 1:
             [(name, values)] = by.items()
-            values = list(values) if np.ndim(values) else [values]
+            values = np.array(values, object).ravel().tolist()
+            if not values or not all(isinstance(each, Hashable) for each in values):
+                raise ModelError(f"by must list some single values of {name!r}.")
         elif isinstance(by, str):
             name, values = by, self.levels(by)
-            if not values and len(values := np.unique(self.table.numbers(by))) > _MOST_VALUES:
+            if (
+                not values
+                and len(values := np.unique((whole or self.table).numbers(by))) > _MOST_VALUES
+            ):
                 raise ModelError(
                     f"{by!r} has {len(values):,} different values. List those that you want, as in "
                     f"by={{{by!r}: [1, 2]}} or --by {by}=1,2."
                 )
         else:
             raise ModelError("by must name one predictor, or be like {'month': [2, 8]}.")
-        found: list[tuple[Any, Averages]] = [(value, copy.copy(self)) for value in values]
+        found: list[tuple[Any, Averages]] = [
+            (value, copy.copy(self)) for value in dict.fromkeys(values)
+        ]
         for value, averages in found:
             averages._held = {name: value}
         return name, found

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from platewise.errors import ModelError
-from platewise.mixed.families import Family, Response
+from platewise.mixed.families import NAMES, Family, Response
 from platewise.montecarlo.special import with_stored_slopes
 
 
@@ -39,8 +39,10 @@ def observe(family: Family, response: Response, sides: list[Any]) -> tuple[Obser
 @functools.cache
 def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
     """Return the same function for every fit of a family, so that they share programs."""
-    # Every coefficient's derivative is a multiple of these few slopes.
-    of_eta = with_stored_slopes(family.log_likelihood)
+    of_eta = family.log_likelihood
+    # A user's own may have no reverse mode, or default arguments that cannot be traced.
+    if family.name in NAMES:
+        of_eta = with_stored_slopes(of_eta)
 
     def log_likelihood(row: Observed, eta: Array, coefficients: Any) -> Array:
         extras, at = [], 0

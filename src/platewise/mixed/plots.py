@@ -169,7 +169,7 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
     table = design.complete_rows(table, predictor.formula.predictors)[0]
     some = table.where(np.random.default_rng(0).permutation(len(table)) < _MOST_AVERAGED)
     over = Averages(predictor, some, fitted.effects, **how)
-    held, parts = ("", [("", over)]) if by is None else over.split(by)
+    held, parts = ("", [("", over)]) if by is None else over.split(by, table)
     levels, (figure, [axes]) = over.levels(name), _panels(1, 6, 3.8)
     grid = levels or np.linspace(table.numbers(name).min(), table.numbers(name).max(), _GRID)
     draws = np.array([part.at({name: value}) for _, part in parts for value in grid])

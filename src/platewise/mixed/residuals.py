@@ -20,7 +20,10 @@ def of(fitted: Fitted, table: Table, groups: GroupChoice, seed: int) -> dict[str
     Smyth, 1996).
     """
     predictor, found = fitted.predictor, np.full((3, len(table)), np.nan)
-    if (new := predictor.rows(table, groups, predictor.formula.columns)) is not None:
+    formula = predictor.formula
+    labels = [name for name in formula.grouping_columns if name in table.source.names]
+    also = [*formula.response.columns, *formula.weights, *labels]
+    if (new := predictor.rows(table, groups, also)) is not None:
         rows, outcome = new.table.rows, predictor.response(new.table)
         how: dict[str, Any] = {"scale": "response", "observation": False, "progress": None}
         mean = prediction.predict(predictor, table, fitted.effects, groups=groups, seed=seed, **how)

@@ -70,24 +70,24 @@ def _log(x: Array, excess: Array) -> Array:
 
 
 @jax.custom_jvp
-def log(x: Array) -> Array:
+def log(x: Any) -> Array:
     return _log(x, x - 1) if x.dtype == np.float64 else jnp.log(x)
 
 
 @jax.custom_jvp
-def log1p(x: Array) -> Array:
+def log1p(x: Any) -> Array:
     return _log(1 + x, x) if x.dtype == np.float64 else jnp.log1p(x)
 
 
 @jax.custom_jvp
-def softplus(x: Array) -> Array:
+def softplus(x: Any) -> Array:
     """Return log(1 + exp(x)). In single precision its error is 1e-7, however small the value."""
     small = jnp.exp(-jnp.abs(x))
     return jnp.maximum(x, 0) + (log1p(small) if small.dtype == np.float64 else jnp.log(1 + small))
 
 
 @jax.custom_jvp
-def log_normal_below(x: Array) -> Array:
+def log_normal_below(x: Any) -> Array:
     """Return the log of the standard normal distribution function, in double precision."""
     tail, is_far = lax.erfc(jnp.abs(x) * math.sqrt(0.5)) / 2, x < _FAR_BELOW
     mills = _polynomial([1.0, -1.0, 3.0, -15.0, 105.0, -945.0], 1 / (x * x)) / -x
@@ -101,7 +101,7 @@ softplus.defjvps(lambda change, _, x: change * lax.logistic(x))
 log_normal_below.defjvps(lambda change, y, x: change * jnp.exp(-x * x / 2 - _LOG_ROOT_TWO_PI - y))
 
 
-def log_gamma(x: Array) -> Array:
+def log_gamma(x: Any) -> Array:
     """Return log Gamma(x) for x > 0: Stirling's series at w = x + 7, less the logs between."""
     return _log_gamma(0, x)
 
