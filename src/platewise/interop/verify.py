@@ -168,8 +168,8 @@ def _strict_gather(strays: list[Array], table: Array, indices: Array, **options:
     axes = list(options["dimension_numbers"].start_index_map)
     last = np.subtract(table.shape, options["slice_sizes"])[axes]
     strays.append(jnp.any((indices < 0) | (indices > jnp.broadcast_to(last, indices.shape))))
-    del options["fill_value"]
-    return lax.gather(table, indices, **options | {"mode": "fill"})
+    shapes = options["dimension_numbers"], options["slice_sizes"]
+    return lax.gather(table, indices, *shapes, mode="fill")
 
 
 def _compare(
