@@ -11,9 +11,10 @@ import pytest
 import platewise as pw
 from platewise.deep import model
 from platewise.deep.examples import for_training
-from platewise.deep.scaling import Scaling
+from platewise.deep.scaling import Data, Scaling
 from platewise.fitting.ascent import Carried
 from platewise.fitting.opening import Opening
+from platewise.fitting.placement import Placement
 from platewise.fitting.rules import ByChains, ByEncoder
 from platewise.local.encoder import Encoder
 from platewise.local.proposals import Context
@@ -56,6 +57,12 @@ def test_a_deep_step_ignores_the_empty_slots(name):
     )
     assert not np.array_equal(plain, real)
     np.testing.assert_array_equal(plain, padding)
+
+
+def test_each_example_fills_one_slot_of_the_deep_batches():
+    data = Data(np.arange(7, dtype=np.float32)[:, None], np.empty((7, 0), np.float32))
+    dealt = model.deal(data, np.arange(7), 4, Placement())
+    assert sorted(dealt.x[:, 0][dealt.filled]) == list(range(7))
 
 
 def test_an_encoder_ignores_the_rows_that_pad_a_short_group():

@@ -1,15 +1,18 @@
 """A table that is read in batches, and fitted in pieces, is the same model as one held whole."""
 
+import gc
+
 import examples
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import platewise as pw
 from platewise.fitting.marginal import Marginal
 from platewise.io import batches, checkpoints, spill
 from platewise.io.moments import Moments
-from platewise.mixed import variables
+from platewise.mixed import design, formula, variables
 
 FORMULA = "y ~ scale(x) + poly(w, 2) + f + offset(center(w)) + (1 | g)"
 SMALL = 0.0012
@@ -158,3 +161,12 @@ def test_moments_of_pieces_are_those_of_the_whole(seed):
     assert (joined.num_rows, joined.mean[0], joined.sd[0]) == (200, 0.1, 0)
     np.testing.assert_allclose(joined.mean, x.mean(axis=0), rtol=1e-14)
     np.testing.assert_allclose(joined.covariance, np.cov(x.T, ddof=0), atol=1e-7)
+
+
+def test_a_pieces_columns_do_not_wait_for_the_garbage_collector():
+    parsed = formula.parse("y ~ x + (1 + x | g)")
+    x = np.random.default_rng(0).normal(size=100_000).astype(np.float32)
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    design.matrices(parsed, parsed.read({"x": x}), {})
+    assert pa.total_allocated_bytes() - before < x.nbytes

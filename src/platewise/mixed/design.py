@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import formulaic
 import numpy as np
 import pandas as pd
+from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
@@ -275,7 +276,12 @@ def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
         na_action="ignore",  # type: ignore[arg-type]
         output="numpy",
     )
-    encoded: Any = spec.get_model_matrix(pd.DataFrame(index=range(len(table))), context=values)
+    context = dict(values)
+    materializer = PandasMaterializer(pd.DataFrame(index=range(len(table))), context=context)
+    encoded: Any = materializer.get_model_matrix(spec)
+    # Cycles hold these two, so the columns in them would wait for the garbage collector.
+    for holder in (vars(materializer), context):
+        holder.clear()
     names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
     columns = np.asarray(encoded, np.float64, order="F")
     expressions.require_moderate(names, columns, table)
