@@ -81,7 +81,7 @@ def distance(estimates: dict[str, float], ours: dict[str, Any]) -> dict[str, flo
     return found
 
 
-class Session:
+class Bench:
     """One run's inputs, saved fits and peers' results, each made when it is first needed."""
 
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
@@ -199,10 +199,10 @@ def run(chosen: list[Case], options: argparse.Namespace) -> None:
         # Matplotlib's list of fonts is made once for an installation, and so is not timed.
         os.environ["MPLCONFIGDIR"] = f"{folder}/matplotlib"
         subprocess.run([sys.executable, "-c", "import matplotlib.font_manager, jax"], check=True)
-        session = Session(Path(folder), options)
+        bench = Bench(Path(folder), options)
         for case in chosen:
             for size in [options.size] if options.size else SIZES:
-                result = session.race(case, size)
+                result = bench.race(case, size)
                 report.keep(options.results, result)
                 minutes = (time.perf_counter() - started) / 60
                 print(f"[{minutes:4.1f} min] {report.line(result)}", file=sys.stderr, flush=True)

@@ -253,3 +253,10 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_links_to_every_page():
     assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
+
+
+@pytest.mark.slow
+def test_the_deep_demo_is_ok(monkeypatch, capsys):
+    monkeypatch.setattr(cache, "enable", lambda: None)
+    run_shell("platewise deep demo")
+    assert "Verdict: ok" in capsys.readouterr().out
