@@ -203,15 +203,18 @@ def test_a_level_of_all_zeros_is_named_and_is_finite_only_under_the_prior():
     assert "'f[T.c]'" in maximum.problems[0].cause
 
 
-def test_a_fit_compiles_twice_and_a_refit_on_similar_data_never(compilations):
+def test_a_fit_compiles_at_most_twice_and_a_refit_on_similar_data_never(compilations):
     formula = "y ~ x * f + (1 | g)"
     pw.fit(formula, examples.simulate("poisson", [5] * 40, seed=1), family="poisson")
     # A process's first fit also compiles an empty program, to try the compiler's options.
-    assert 2 <= len(compilations) <= 3
+    # An earlier test may have compiled either of the two.
+    assert len(compilations) <= 3
     compilations.clear()
     table = examples.simulate("poisson", [3, 8] * 21, seed=2)
     pw.fit(formula, table, family="poisson").predict(table)
     assert compilations == []
+    jax.jit(lambda x: x + 1)(np.ones(1))
+    assert len(compilations) == 1
 
 
 def test_a_slope_far_from_zero_gets_the_larger_of_its_two_peaks(monkeypatch):
