@@ -119,10 +119,8 @@ class Scaling:
 
     def problems(self, cells: Cells, data: Data) -> list[Problem]:
         """Name a column of the training data that no Gaussian describes, or that is an id."""
-        first = cells.values[:_EXAMINED]
-        is_id = (np.diff(first, axis=0) > 0).all(axis=0) & (first == first.round()).all(axis=0)
-        if cells.names is not None and len(first) >= _FEWEST_IDS and is_id.any():
-            cause = f"The whole numbers in {cells.column(np.argmax(is_id))} only rise, as ids do."
+        if cells.names is not None and len(ids := _ids(cells.values[:_EXAMINED])):
+            cause = f"The whole numbers in {cells.column(ids[0])} only rise, as ids do."
             return [Problem("caution", cause, "Drop it, or make it a covariate.")]
         if self.likelihood != "gaussian":
             return []
@@ -194,6 +192,12 @@ class Scaling:
 
 def _range(values: np.ndarray) -> tuple[float, float]:
     return float(np.nanmin(values)), float(np.nanmax(values))
+
+
+def _ids(values: np.ndarray) -> np.ndarray:
+    """Return the columns of whole numbers that only rise, if there are enough rows to tell."""
+    is_id = (np.diff(values, axis=0) > 0).all(axis=0) & (values == values.round()).all(axis=0)
+    return np.flatnonzero(is_id & (len(values) >= _FEWEST_IDS))
 
 
 def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The special functions of likelihoods, in forms that vectorise with all their derivatives.
 
-On a CPU, JAX's log-gamma and its derivatives are 10 to 100 times slower than these. Before version
-0.11 its logarithm in double precision is too, as it takes one number at a time.
+On a CPU, JAX's log-gamma and its derivatives are 10 to 100 times slower than these. In version 0.10
+its logarithm in double precision is 10 times slower too, as it takes one number at a time.
 """
 
 import functools
