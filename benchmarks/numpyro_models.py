@@ -129,7 +129,7 @@ def theophylline_data() -> pd.DataFrame:
 class Case(NamedTuple):
     """`reference` names the case that has the same posterior and was given to NUTS."""
 
-    model: "pw.NumPyroModel"
+    model: pw.NumPyroModel
     data: Callable[[], Any]
     reference: str
 

@@ -32,7 +32,7 @@ def save(job: Job, fit: Any) -> Answer:
     return clocked(lambda: fit.save(f"{job['folder']}/{name}.pw")) if name else {}
 
 
-def own_poisson() -> "pw.Family":
+def own_poisson() -> pw.Family:
     import jax.numpy as jnp
     from jax.lax import lgamma
 
@@ -46,7 +46,7 @@ def own_poisson() -> "pw.Family":
     )
 
 
-def poisson_hierarchy() -> "pw.Hierarchy":
+def poisson_hierarchy() -> pw.Hierarchy:
     """The model of `numpyro_models.regression`, as three log densities."""
     import jax.numpy as jnp
     from jax.scipy import stats

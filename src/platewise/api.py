@@ -4,49 +4,54 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError
 from platewise.fitting.budget import Budget
 from platewise.fitting.settings import patient_collector, usual_arithmetic
 from platewise.io import files
-
-if TYPE_CHECKING:
-    from platewise.deep.result import DeepFit
-    from platewise.deep.summary import DeepSummary
-    from platewise.fitting.cluster import Cluster
-    from platewise.fitting.methods import AnyMethod
-    from platewise.interop.numpyro_model import NumPyroModel
-    from platewise.interop.result import HierarchyFit
-    from platewise.io.archive import Contents
-    from platewise.io.files import PathLike
-    from platewise.io.resources import Resources
-    from platewise.mixed.families import Family
-    from platewise.mixed.result import MixedFit
-    from platewise.model.groups import Groups
-    from platewise.model.hierarchy import Hierarchy
-    from platewise.report.summary import Summary
+lazy from platewise.deep import storage as deep_storage
+lazy from platewise.deep import training
+lazy from platewise.deep.result import DeepFit
+lazy from platewise.deep.summary import DeepSummary
+lazy from platewise.fitting.cluster import ALONE, Cluster
+lazy from platewise.fitting.methods import AnyMethod
+lazy from platewise.interop import hierarchy, numpyro_model
+lazy from platewise.interop.numpyro_model import NumPyroModel
+lazy from platewise.interop.result import HierarchyFit
+lazy from platewise.io import archive, batches
+lazy from platewise.io.archive import Contents
+lazy from platewise.io.files import PathLike
+lazy from platewise.io.resources import Resources
+lazy from platewise.mixed import fitting, formula
+lazy from platewise.mixed import storage as mixed_storage
+lazy from platewise.mixed.families import Family
+lazy from platewise.mixed.result import MixedFit
+lazy from platewise.model.groups import Groups
+lazy from platewise.model.hierarchy import Hierarchy
+lazy from platewise.report import saved
+lazy from platewise.report.summary import Summary
 
 # The argument of `load` that takes the user's code, for each kind of fit.
 _CODE = {"mixed": "family", "deep": "decoder", "hierarchy": "model", "numpyro": "model"}
 
 
 @overload
-def fit(model: str, data: Any, **options: Any) -> "MixedFit": ...
+def fit(model: str, data: Any, **options: Any) -> MixedFit: ...
 @overload
-def fit(model: "Hierarchy", data: "Groups", **options: Any) -> "HierarchyFit": ...
+def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit: ...
 @overload
-def fit(model: "NumPyroModel", data: Any, **options: Any) -> "HierarchyFit": ...
+def fit(model: NumPyroModel, data: Any, **options: Any) -> HierarchyFit: ...
 @overload
-def fit(model: DeepLatent, data: Any, **options: Any) -> "DeepFit": ...
+def fit(model: DeepLatent, data: Any, **options: Any) -> DeepFit: ...
 @patient_collector()
 @usual_arithmetic()
 def fit(  # pyright: ignore[reportInconsistentOverload]
-    model: "str | Hierarchy | NumPyroModel | DeepLatent",
+    model: str | Hierarchy | NumPyroModel | DeepLatent,
     data: Any,
     *,
-    family: "str | Family | None" = None,
+    family: str | Family | None = None,
     link: str | None = None,
     dispersion: str | None = None,
     zero_inflation: str | None = None,
@@ -55,7 +60,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     prior_only: bool = False,
     ml: bool = False,
     reml: bool = False,
-    method: "AnyMethod | str | None" = None,
+    method: AnyMethod | str | None = None,
     batch_size: int | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
@@ -64,13 +69,13 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     drop: Sequence[str] | None = None,
     held_out: float | None = None,
     regularisation: float | None = None,
-    start: "DeepFit | None" = None,
-    checkpoint: "PathLike | None" = None,
+    start: DeepFit | None = None,
+    checkpoint: PathLike | None = None,
     memory: float | None = None,
-    cluster: "Cluster | None" = None,
+    cluster: Cluster | None = None,
     seed: int = 0,
     progress: Callable[[str, int, int], None] | None = None,
-) -> "MixedFit | HierarchyFit | DeepFit":
+) -> MixedFit | HierarchyFit | DeepFit:
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
     Args:
@@ -136,8 +141,6 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         raise ModelError("A DeepLatent model takes no ml: its weights are always a point estimate.")
     if deep and not isinstance(model, DeepLatent):
         raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
-    from platewise.fitting.cluster import ALONE, Cluster
-    from platewise.io.resources import Resources
 
     if not isinstance(cluster := ALONE if cluster is None else cluster, Cluster):
         raise ModelError(f"cluster must come from Cluster.join, and not be {cluster!r:.80}.")
@@ -145,8 +148,6 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     with cluster.together():
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
-            from platewise.deep import training
-
             result = training.fit(model, data, training.Options(**deep), resources, **options)
         elif isinstance(model, str):
             result = _fit_formula(model, texts, data, mixed, resources, options | {"ml": bool(ml)})
@@ -162,17 +163,13 @@ def _fit_formula(
     texts: dict[str, str],
     data: Any,
     own: dict[str, Any],
-    resources: "Resources",
+    resources: Resources,
     how: dict[str, Any],
-) -> "MixedFit":
-    from platewise.io import batches
-
+) -> MixedFit:
     # Reading releases the interpreter, so it runs beside the slow import of JAX.
     with ThreadPoolExecutor(1) as thread:
         read = functools.partial(batches.read, data, " ".join([text, *texts.values()]))
         pending = thread.submit(read)
-        from platewise.mixed import fitting, formula
-
         parsed, options = formula.parse(text, **texts), fitting.Options(**own)
     table = pending.result()
     if not fitting.takes_pieces(parsed, options, how):
@@ -181,13 +178,9 @@ def _fit_formula(
     return fitting.fit(parsed, table, options, resources, **how)
 
 
-def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> "HierarchyFit":
-    from platewise.interop import hierarchy
-
+def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> HierarchyFit:
     if isinstance(model, hierarchy.Hierarchy):
         return hierarchy.fit(model, data, **how)
-
-    from platewise.interop import numpyro_model
 
     if not isinstance(model, numpyro_model.NumPyroModel):
         raise ModelError(
@@ -200,12 +193,12 @@ def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> "HierarchyFit"
 @patient_collector()
 @usual_arithmetic()
 def load(
-    path: "PathLike",
+    path: PathLike,
     *,
-    model: "Hierarchy | NumPyroModel | None" = None,
+    model: Hierarchy | NumPyroModel | None = None,
     decoder: Any = None,
-    family: "Family | None" = None,
-) -> "MixedFit | HierarchyFit | DeepFit":
+    family: Family | None = None,
+) -> MixedFit | HierarchyFit | DeepFit:
     """Read a fit that `save` wrote. Nothing in the file is run as code.
 
     A file never holds your own code, so pass that again. It is run at a few points that the file
@@ -227,39 +220,26 @@ def load(
             if code is not None and name != _CODE[kind]:
                 raise ModelError(f"This kind of fit takes no {name}=, only {_CODE[kind]}=.")
         if kind == "deep":
-            from platewise.deep import result, storage
-
-            return result.DeepFit(storage.read(contents, decoder))
+            return DeepFit(deep_storage.read(contents, decoder))
         if kind == "mixed":
-            from platewise.mixed.result import MixedFit
-            from platewise.mixed.storage import read
-
-            return MixedFit(read(contents, family))
+            return MixedFit(mixed_storage.read(contents, family))
         if kind == "hierarchy":
-            from platewise.interop import hierarchy
-
             return hierarchy.load(contents, model)
-        from platewise.interop import numpyro_model
 
         return numpyro_model.load(contents, model)
 
 
-def saved_summary(path: "PathLike") -> "Summary | DeepSummary":
+def saved_summary(path: PathLike) -> Summary | DeepSummary:
     """Read the summary of any saved fit, which needs none of the user's code."""
     with _opened(path) as contents:
         if contents.document["kind"] == "deep":
-            from platewise.deep import storage
-
-            return storage.summary_of(contents.document)
-        from platewise.report import saved
+            return deep_storage.summary_of(contents.document)
 
         return saved.summary_of(contents.document)
 
 
 @contextlib.contextmanager
-def _opened(path: "PathLike") -> Iterator["Contents"]:
-    from platewise.io import archive
-
+def _opened(path: PathLike) -> Iterator[Contents]:
     contents = archive.read(path)
     if contents.document["kind"] == "checkpoint":
         raise FileError(f"{str(path)!r} is a checkpoint. Repeat its run to finish the fit.")

@@ -24,7 +24,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def stall(descriptor):
     os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
     print("stalled", flush=True)
-    time.sleep(60)
+    # A signal that comes just before a sleep, or to another thread, is handled only after it.
+    for _ in range(6000):
+        time.sleep(0.01)
 os.fsync = stall
 """
 SAVE = """

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from blackjax.diagnostics import psis_weights
+from jaxtyping import TypeCheckError
 from scipy import stats
 
 from platewise.montecarlo import weights
@@ -41,3 +42,8 @@ def test_the_bridge_finds_a_normaliser_that_importance_sampling_cannot():
     estimate, error = weights.bridge_log_normaliser(*map(log_ratio, draws), float(size))
     assert error < 1 / math.sqrt(size)
     assert abs(estimate - log_normaliser) < 4 * error
+
+
+def test_the_tests_check_annotated_shapes():
+    with pytest.raises(TypeCheckError):
+        weights.effective_size(np.ones((2, 2)))

@@ -4,9 +4,10 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy import pandas as pd
 
 from platewise import api
 from platewise.cli import cache, options, outputs
@@ -14,11 +15,11 @@ from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.cli.progress import progress_bar
 from platewise.errors import FileError, ModelError
 from platewise.io import files
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from platewise.mixed.result import MixedFit
+lazy from platewise.io import sources
+lazy from platewise.mixed import comparison
+lazy from platewise.mixed.result import MixedFit
+lazy from platewise.report.frames import escaped
+lazy from platewise.report.summary import json_ready
 
 Table = Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")]
 Groups = Annotated[
@@ -49,7 +50,7 @@ def predict(
     how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
     counts = []
 
-    def counted(frame: "pd.DataFrame") -> "pd.DataFrame":
+    def counted(frame: pd.DataFrame) -> pd.DataFrame:
         counts.append(frame.attrs["rows_in_unseen_groups"])
         return frame
 
@@ -150,7 +151,6 @@ def compare(
 ) -> None:
     """Compare posteriors by cross-validation and evidence, or maxima by AIC and tests."""
     cache.enable()
-    from platewise.mixed import comparison
 
     table = comparison.compare({str(path): _load(path) for path in saved}, data)
     _show(table.reset_index(names="fit"), as_json)
@@ -195,7 +195,7 @@ def _by(text: str | None) -> Any:
     return {name: [each.strip() for each in values.split(",")]}
 
 
-def _with_index(frame: "pd.DataFrame") -> "pd.DataFrame":
+def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
     """A predictor may have the name of one of the other columns."""
     *first, last = (name or "quantity" for name in frame.index.names)
     taken = [*frame.columns, last, *first[1:]]
@@ -204,9 +204,8 @@ def _with_index(frame: "pd.DataFrame") -> "pd.DataFrame":
     return frame.reset_index(names=[*first, last])
 
 
-def _load(saved: Path) -> "MixedFit":
+def _load(saved: Path) -> MixedFit:
     fit = api.load(saved)
-    from platewise.mixed.result import MixedFit
 
     if not isinstance(fit, MixedFit):
         raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
@@ -216,24 +215,17 @@ def _load(saved: Path) -> "MixedFit":
 
 
 def _check_table(out: Path | None, *inputs: Path) -> None:
-    from platewise.io import sources
-
     if out is not None:
         sources.check_table_name(out)
         files.check_output(out, *inputs)
 
 
-def _write(frames: Iterable["pd.DataFrame"], out: Path | None) -> None:
-    from platewise.io import sources
-
+def _write(frames: Iterable[pd.DataFrame], out: Path | None) -> None:
     batches = ({str(name): x for name, x in frame.items()} for frame in frames)
     sources.write_table(batches, out or sys.stdout.buffer)
 
 
-def _show(frame: "pd.DataFrame", as_json: bool) -> None:
-    from platewise.report.frames import escaped
-    from platewise.report.summary import json_ready
-
+def _show(frame: pd.DataFrame, as_json: bool) -> None:
     if as_json:
         print(json.dumps(json_ready({"rows": frame.to_dict("records")}), indent=2))
     else:

@@ -17,7 +17,7 @@ def folder() -> Path | None:
         path = (base if base.is_absolute() else Path.home() / ".cache") / "platewise"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.lstat()
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return None
     shared = hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022)
     return None if shared or not os.access(path, os.W_OK) else path

@@ -4,14 +4,12 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from platewise.errors import ClusterError, ModelError
-
-if TYPE_CHECKING:
-    from platewise.fitting.cluster import Cluster
+lazy from platewise.fitting.cluster import ALONE, Cluster
 
 Coordinator = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="For several processes: where 0 listens.")
@@ -26,10 +24,8 @@ Detect = Annotated[
 @contextlib.contextmanager
 def joined(
     coordinator: str | None, processes: int | None, process_id: int | None, detect: bool
-) -> Iterator["Cluster"]:
+) -> Iterator[Cluster]:
     """Yield this process's place. If the block fails in one process, it fails in all."""
-    from platewise.fitting.cluster import ALONE, Cluster
-
     if coordinator is None and (detect or (processes, process_id) != (None, None)):
         raise ModelError("Several processes need a --coordinator, such as node1:8476.")
     cluster = ALONE

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,9 @@ from platewise.cli import cache, options, outputs
 from platewise.cli.options import Json, Saved, Seed, given
 from platewise.cli.progress import progress_bar
 from platewise.errors import FileError, ModelError
-
-if TYPE_CHECKING:
-    from platewise.deep.result import DeepFit
+lazy from platewise.deep.result import DeepFit
+lazy from platewise.io import arrays
+lazy from platewise.report.summary import json_ready
 
 Data = Annotated[
     Path, typer.Argument(metavar="DATA", help="A .npy, .npz, IDX, CSV, Excel or Parquet file.")
@@ -50,8 +50,6 @@ def evaluate(
     outputs.check(out, outputs.NUMBERS, saved, data, covariates)
     result, x = load(saved), source_of(data, key)
     options.warn_of_verdict(result)
-    from platewise.io import arrays
-    from platewise.report.summary import json_ready
 
     with progress_bar() as progress:
         x, beside = arrays.read(x), covariates and arrays.read(covariates)
@@ -175,10 +173,9 @@ def _answer(
         outputs.write(values, result.columns, out)
 
 
-def load(path: Path) -> "DeepFit":
+def load(path: Path) -> DeepFit:
     cache.enable()
     result = api.load(path)
-    from platewise.deep.result import DeepFit
 
     if not isinstance(result, DeepFit):
         raise FileError(f"{str(path)!r} is a mixed model. Use 'platewise predict' with it.")
@@ -186,8 +183,6 @@ def load(path: Path) -> "DeepFit":
 
 
 def source_of(path: Path, key: str | None) -> Any:
-    from platewise.io import arrays
-
     options.show_reading_notes()
     return path if key is None else arrays.read(path, key)
 

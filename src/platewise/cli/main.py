@@ -7,6 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
+lazy from importlib.metadata import version
 
 import typer
 
@@ -19,6 +20,7 @@ from platewise.fitting import methods
 from platewise.fitting.settings import patient_collector
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
+lazy from platewise.report.summary import printable
 
 app = options.new_app()
 app.add_typer(deep.app, name="deep")
@@ -28,8 +30,6 @@ DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         print(f"platewise {version('platewise')}")
         raise typer.Exit
 
@@ -169,8 +169,6 @@ def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | Non
 
 
 def _complain(kind: str, message: object) -> None:
-    from platewise.report.summary import printable
-
     print(f"{kind}: {printable(str(message))}", file=sys.stderr)
 
 

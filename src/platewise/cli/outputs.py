@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import numpy as np
+lazy from matplotlib.figure import Figure
 
 from platewise.errors import FileError
 from platewise.io import files
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from platewise.io import sources
 
 NUMBERS = ".npy", ".csv", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"
@@ -24,7 +25,7 @@ def check(out: Path | None, endings: tuple[str, ...], *inputs: Path | None) -> N
     files.check_output(out, *filter(None, inputs))
 
 
-def draw(figure: "Figure", out: Path) -> None:
+def draw(figure: Figure, out: Path) -> None:
     with files.replacing(out) as scratch:
         figure.savefig(scratch, format=out.suffix[1:].lower(), dpi=120)
 
@@ -39,14 +40,11 @@ def write(
 
     If its first axis is a `stack` of results, the table has each in turn, with its label.
     """
-    import numpy as np
-
     values = np.asarray(values)
     if out is not None and out.suffix.lower() == ".npy":
         with files.replacing(out) as scratch, scratch.open("wb") as file:
             np.save(file, values, allow_pickle=False)
         return
-    from platewise.io import sources
 
     layers = values[None] if stack is None else values
     table = layers.reshape(layers.shape[0] * layers.shape[1], -1)

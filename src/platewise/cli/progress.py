@@ -5,6 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
 _QUIET_SECONDS = 5.0
 
 
@@ -14,9 +17,6 @@ def progress_bar(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], N
     if quiet or not sys.stderr.isatty():
         yield None if quiet else _stage_printer()
         return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)

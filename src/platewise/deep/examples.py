@@ -23,7 +23,7 @@ class Cells(NamedTuple):
     names: list[str] | None
     before: int = 0
 
-    def take(self, rows: slice) -> "Cells":
+    def take(self, rows: slice) -> Cells:
         return self._replace(values=self.values[rows], before=rows.start)
 
     def find(self, flag: Callable[[slice], np.ndarray]) -> str | None:

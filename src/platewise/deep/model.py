@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     filled: Any
 
     @staticmethod
-    def of(data: Data, rows: np.ndarray, slots: int) -> "Batch":
+    def of(data: Data, rows: np.ndarray, slots: int) -> Batch:
         chosen = data.take(np.resize(rows, slots))
         return Batch(chosen.x.T, chosen.covariates.T, np.arange(slots) < len(rows))
 
@@ -59,10 +59,10 @@ class Theta(NamedTuple):
     network: Network
     dispersion: Any
 
-    def two_way(self, dtype: str) -> "Theta":
+    def two_way(self, dtype: str) -> Theta:
         return self._replace(network=self.network.two_way(dtype))
 
-    def after(self, shift: np.ndarray, matrix: np.ndarray) -> "Theta":
+    def after(self, shift: np.ndarray, matrix: np.ndarray) -> Theta:
         """Return the decoder that takes z where this one, an MLP, takes `shift + matrix @ z`."""
         assert isinstance(self.network, MLP)
         return self._replace(network=self.network.after(shift, matrix))
@@ -86,7 +86,7 @@ class Marginals(NamedTuple):
     unit: Any
 
     @staticmethod
-    def of(scaling: Scaling, data: Data) -> "Marginals":
+    def of(scaling: Scaling, data: Data) -> Marginals:
         likelihood, moments = LIKELIHOODS[scaling.likelihood], ColumnSummary.of(data.x)
         compress, one = functools.partial(likelihood.compress, np), data.x[:1]
         seen = moments if compress(one) is one else ColumnSummary.of(data.x, compress)

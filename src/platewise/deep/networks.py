@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+lazy import equinox
 
 from platewise.errors import ModelError
 from platewise.fitting.programs import jit
@@ -36,7 +37,7 @@ class MLP(NamedTuple):
     layers: tuple[_Layer, ...]
 
     @staticmethod
-    def first(rng: np.random.Generator, sizes: Sequence[int], last_gain: float = 1.0) -> "MLP":
+    def first(rng: np.random.Generator, sizes: Sequence[int], last_gain: float = 1.0) -> MLP:
         gains = [1.0] * (len(sizes) - 2) + [last_gain]
         return MLP(
             tuple(
@@ -54,14 +55,14 @@ class MLP(NamedTuple):
             values = jax.nn.silu(layer(values))
         return self.layers[-1](values)
 
-    def after(self, shift: np.ndarray, matrix: np.ndarray) -> "MLP":
+    def after(self, shift: np.ndarray, matrix: np.ndarray) -> MLP:
         """Return the network that takes z where this one takes `shift + matrix @ z`."""
         weights, bias = map(np.asarray, self.layers[0])
         of_z, of_covariates = np.split(weights, [len(shift)], axis=1)
         first = _Layer(np.hstack([of_z @ matrix, of_covariates]), bias + of_z @ shift)
         return MLP((first, *self.layers[1:]))
 
-    def two_way(self, dtype: str) -> "MLP":
+    def two_way(self, dtype: str) -> MLP:
         """Return a form with fast gradients, whose products take `dtype`."""
         return MLP(tuple(_Layer(TwoWay.of(x.weights, dtype), x.bias) for x in self.layers))
 
@@ -78,10 +79,8 @@ class Module:
     @staticmethod
     def of(
         module: Any, name: str, shape: tuple[int, ...], num_covariates: int, wanted: tuple[int, ...]
-    ) -> "Module":
+    ) -> Module:
         """Check that the module returns the `wanted` shape, or as many numbers in a row."""
-        import equinox
-
         arrays, rest = equinox.partition(module, equinox.is_inexact_array)
         leaves, structure = jax.tree.flatten(arrays)
         wrapped = Module(
@@ -110,7 +109,7 @@ class Module:
     def __call__(self, inputs: Features, covariates: Features) -> Features:
         return jax.vmap(self._one, 1)(inputs, covariates).reshape(inputs.shape[1], -1).T
 
-    def two_way(self, dtype: str) -> "Module":
+    def two_way(self, dtype: str) -> Module:
         return self
 
 

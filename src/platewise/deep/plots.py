@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -13,16 +13,14 @@ from platewise.deep import examples
 from platewise.deep.spectrum import USED, Spectrum
 from platewise.errors import DataError, ModelError, require_choice
 from platewise.report.summary import plot_text
-
-if TYPE_CHECKING:
-    from platewise.deep.result import DeepFit
+lazy from platewise.deep.result import DeepFit
 
 _KINDS = "spectrum", "training", "sample", "embed", "reconstruct", "impute"
 _MISSING = 0.85, 0.45, 0.2
 _IMAGES, _ROWS, _NAMED_COLUMNS = 8, 30, 40
 
 
-def draw(fit: "DeepFit", kind: str, x: Any, options: dict[str, Any]) -> Figure:
+def draw(fit: DeepFit, kind: str, x: Any, options: dict[str, Any]) -> Figure:
     require_choice("plot", kind, _KINDS)
     if kind == "spectrum":
         return spectra({"": fit.spectrum()})
@@ -81,7 +79,7 @@ def _one_axes(**labels: str) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot(**labels)
 
 
-def _training(fit: "DeepFit") -> Figure:
+def _training(fit: DeepFit) -> Figure:
     if (checks := fit.summary().held_out) is None:
         raise ModelError("No examples were held out, so there is no training curve.")
     figure, axes = _one_axes(xlabel="epoch", ylabel="held-out log-likelihood")
@@ -101,7 +99,7 @@ def _embedding(points: np.ndarray) -> Figure:
     return figure
 
 
-def _image_shape(fit: "DeepFit") -> tuple[int, ...] | None:
+def _image_shape(fit: DeepFit) -> tuple[int, ...] | None:
     """Return the shape to draw an example in. A long unnamed vector may be a flattened square."""
     form = fit.fitted.scaling.form
     shape = tuple(size for size in form.shape if size > 1)
@@ -111,7 +109,7 @@ def _image_shape(fit: "DeepFit") -> tuple[int, ...] | None:
     return (side, side) if shape == (side**2,) and side >= 8 and form.names is None else None
 
 
-def _panels(fit: "DeepFit", panels: list[tuple[str, np.ndarray]]) -> Figure:
+def _panels(fit: DeepFit, panels: list[tuple[str, np.ndarray]]) -> Figure:
     shape = _image_shape(fit)
     return _maps(fit, panels) if shape is None else _images(panels, shape)
 
@@ -132,7 +130,7 @@ def _images(panels: list[tuple[str, np.ndarray]], shape: tuple[int, ...]) -> Fig
     return figure
 
 
-def _maps(fit: "DeepFit", panels: list[tuple[str, np.ndarray]]) -> Figure:
+def _maps(fit: DeepFit, panels: list[tuple[str, np.ndarray]]) -> Figure:
     tables = [values.reshape(len(values), -1) for _, values in panels]
     every, names = np.concatenate(tables), fit.columns
     centre, unit = np.nanmean(every, axis=0), np.nanstd(every, axis=0)

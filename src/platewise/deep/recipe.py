@@ -77,7 +77,7 @@ class Ramp(NamedTuple):
     weight: float
 
     @staticmethod
-    def of(method: AnyMethod, crowding: float, epoch: int, steps: int | None) -> "Ramp":
+    def of(method: AnyMethod, crowding: float, epoch: int, steps: int | None) -> Ramp:
         """A method that keeps the encoder needs it ready, so its ramp goes all the way."""
         stretch = 2 if isinstance(method, ELBO) else 1
         weight = float(np.clip(crowding / 2, *_KL_WEIGHTS)) if isinstance(method, MCMCEM) else 1.0
@@ -116,7 +116,7 @@ class Recipe:
         batch_size: int,
         budget: Budget,
         regularisation: float | None = None,
-    ) -> "Recipe":
+    ) -> Recipe:
         """Set up training."""
         spec, joint = task.spec, jax.device_put(task.joint)
         is_plain = _is_plain(task, method, regularisation)

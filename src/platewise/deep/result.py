@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy from matplotlib.figure import Figure
 
 from platewise.deep import evaluation, examples, storage
 from platewise.deep.evaluation import Bracket, Evaluation, Inference, Progress
@@ -21,9 +22,7 @@ from platewise.fitting.verdict import Verdict
 from platewise.io.files import PathLike
 from platewise.montecarlo.tempering import KEPT
 from platewise.report.fit import Savable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from platewise.deep import plots
 
 _ROUNDS = 2
 
@@ -140,7 +139,7 @@ class DeepFit(Savable):
             for index, count in enumerate(counts):
                 mixed = prior + (axes[:count].T @ axes[:count] @ change).reshape(z.shape)
                 means[index, rows] = self._decoder.mean(batch, mixed)[batch.filled]
-        return self.fitted.scaling.restore(means if several else means[0])
+        return self.fitted.scaling.restore(means if several else means[0, ...])
 
     @jax.enable_x64(False)
     def impute(
@@ -191,13 +190,11 @@ class DeepFit(Savable):
         expected = self._simulate(rng, num_examples, covariates)[1].x
         return self.fitted.scaling.restore(expected if means else self._decoder.draw(rng, expected))
 
-    def plot(self, kind: str = "spectrum", x: Any = None, **options: Any) -> "Figure":
+    def plot(self, kind: str = "spectrum", x: Any = None, **options: Any) -> Figure:
         """Draw `spectrum`, `training` or `sample`, or `embed`, `reconstruct` or `impute` of x.
 
         The options are those of the method with that name.
         """
-        from platewise.deep import plots
-
         return plots.draw(self, kind, x, options)
 
     def _write(self, path: PathLike) -> None:

@@ -27,7 +27,7 @@ class Data(NamedTuple):
     x: np.ndarray
     covariates: np.ndarray
 
-    def take(self, rows: np.ndarray | slice) -> "Data":
+    def take(self, rows: np.ndarray | slice) -> Data:
         return Data(self.x[rows], self.covariates[rows])
 
     def observed(self) -> np.ndarray:
@@ -45,7 +45,7 @@ class ColumnSummary(NamedTuple):
     number: np.ndarray
 
     @staticmethod
-    def of(values: np.ndarray, rising: Callable = np.asarray) -> "ColumnSummary":
+    def of(values: np.ndarray, rising: Callable = np.asarray) -> ColumnSummary:
         """Sum in double precision, a block at a time, about a value that each column holds.
 
         They are those of a `rising` function of the values.
@@ -85,7 +85,7 @@ class Scaling:
     shared_noise: bool
 
     @staticmethod
-    def of(spec: DeepLatent, cells: Cells, covariates: Cells) -> "Scaling":
+    def of(spec: DeepLatent, cells: Cells, covariates: Cells) -> Scaling:
         values, gaussian = cells.values, spec.likelihood == "gaussian"
         if (empty := np.isnan(np.fmax.reduce(values, axis=0))).any():
             raise DataError(

@@ -22,7 +22,7 @@ class Spectrum:
     axes: np.ndarray
 
     @staticmethod
-    def of(jacobian: np.ndarray) -> "Spectrum":
+    def of(jacobian: np.ndarray) -> Spectrum:
         cells, size = jacobian.shape
         square = np.pad(np.nan_to_num(jacobian), [(0, max(size - cells, 0)), (0, 0)])
         effects, values, axes = np.linalg.svd(square, full_matrices=False)

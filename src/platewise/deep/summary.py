@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from platewise.deep.spec import DeepLatent
 from platewise.deep.spectrum import Spectrum
 from platewise.fitting.verdict import Problem, Verdict, graded, verdict
 from platewise.report.summary import json_ready, one_line
-
-if TYPE_CHECKING:
-    from platewise.deep.checkpoint import Run
+lazy from platewise.deep.checkpoint import Run
 
 _FEWEST_STEPS = 100
 _SMALLER_STEPS = "Lower the learning rate, or let the step size adapt."
@@ -89,7 +87,7 @@ class DeepSummary:
 def of(
     spec: DeepLatent,
     method: str,
-    run: "Run",
+    run: Run,
     decoder: Decoder,
     scaling: Scaling,
     spectrum: Spectrum,
@@ -131,7 +129,7 @@ def of(
 
 
 def _held_out(
-    run: "Run", decoder: Decoder, scaling: Scaling, trained_on: int
+    run: Run, decoder: Decoder, scaling: Scaling, trained_on: int
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     checks, epochs_by = run.held_out, run.ascent.epochs_by
     if checks is None:

@@ -45,7 +45,7 @@ class Tally(NamedTuple):
     divergent: Any = 0.0
     skipped: Any = 0.0
 
-    def plus(self, other: "Tally") -> "Tally":
+    def plus(self, other: Tally) -> Tally:
         return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
@@ -73,11 +73,11 @@ class State(NamedTuple):
     usual_norm: Any
 
     @staticmethod
-    def first(carried: Carried, dtype: type, whiten: bool = False) -> "State":
+    def first(carried: Carried, dtype: type, whiten: bool = False) -> State:
         moments = jax.tree.map(lambda leaf: RunningMeans.first(leaf, whiten), carried[:2])
         return State(carried, moments, np.zeros((), dtype))
 
-    def with_own(self, own: PyTree) -> "State":
+    def with_own(self, own: PyTree) -> State:
         return self._replace(carried=self.carried._replace(own=own))
 
 

@@ -73,7 +73,7 @@ class _Search:
     tally: Tally = Tally()  # noqa: RUF009
 
     @staticmethod
-    def of(rng: np.random.Generator, job: Job, method: MCMCEM) -> "_Search":
+    def of(rng: np.random.Generator, job: Job, method: MCMCEM) -> _Search:
         model, data = job.model, job.data
         whole = data.whole() if model.local_density.whole_groups else data
         dealt = batches.deal(rng, whole, job.batch_size or _BATCH_SIZE)

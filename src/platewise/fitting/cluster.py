@@ -5,13 +5,13 @@ import dataclasses
 import io
 import json
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import jax
+lazy from jax.experimental import multihost_utils
 
 from platewise.errors import ClusterError, ModelError, require_whole_number
-
-Shared = TypeVar("Shared")
 
 # Most messages fit in one frame of this many bytes, and so take one exchange.
 _FRAME = 1024
@@ -43,7 +43,7 @@ class Cluster:
         process_id: int | None = None,
         *,
         detect: bool = False,
-    ) -> "Cluster":
+    ) -> Cluster:
         """Wait for the other processes. Call it once, before JAX computes anything.
 
         Args:
@@ -52,8 +52,6 @@ class Cluster:
             process_id: This one's, from 0.
             detect: Let JAX find the last two, and this process's GPU, from Slurm or Open MPI.
         """
-        import jax
-
         if coordinator is None or not coordinator.rpartition(":")[2].isdigit():
             raise ModelError(f"The coordinator must be written host:port, not {coordinator!r}.")
         if not detect:
@@ -79,7 +77,7 @@ class Cluster:
         """Whether this is the one process that writes files."""
         return self.process_id == 0
 
-    def gather(self, value: Shared) -> list[Shared]:
+    def gather[Shared](self, value: Shared) -> list[Shared]:
         """Return every process's value: arrays, in JSON's containers.
 
         A tuple, or an array of text, comes back as a list.
@@ -92,7 +90,7 @@ class Cluster:
         """Add up numbers or arrays, in one order everywhere, so that the sums are identical."""
         return [sum(each[1:], each[0]) for each in zip(*self.gather(values), strict=True)]
 
-    def agreed(self, value: Shared) -> Shared:
+    def agreed[Shared](self, value: Shared) -> Shared:
         """Return process 0's value, for a choice that depends on a clock or a file."""
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
@@ -138,7 +136,7 @@ class Cluster:
         if (rest := max(int(each["length"]) for each in headers) - room) > 0:
             # Each length is a program to compile, so there are few of them.
             rests = self._all_gather(message[room:], 1 << (rest - 1).bit_length())
-            messages = list(map(bytes.__add__, messages, rests))
+            messages = list(map(bytes.__add__, messages, rests, strict=False))
         messages = [each[: own["length"]] for each, own in zip(messages, headers, strict=True)]
         for number, own in enumerate(headers):
             if own["failed"] and not failed:
@@ -147,8 +145,6 @@ class Cluster:
         return messages
 
     def _all_gather(self, content: bytes, length: int) -> list[bytes]:
-        from jax.experimental import multihost_utils
-
         padded = np.frombuffer(content.ljust(length, b"\0"), np.uint8)
         with self.watching():
             return [each.tobytes() for each in multihost_utils.process_allgather(padded)]
@@ -159,8 +155,6 @@ ALONE = Cluster()
 
 @contextlib.contextmanager
 def _setting(name: str, value: Any) -> Iterator[None]:
-    import jax
-
     before = jax.config.values[name]
     jax.config.update(name, value)
     try:

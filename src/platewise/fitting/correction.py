@@ -215,7 +215,7 @@ def _particle_error(
     points = np.vstack([peak.position, some])
     used = target.evaluate(points, particles, gradient=False)[0]
     more = target.evaluate(points, fresh(rng, 4 * particles.number), gradient=False)[0]
-    if not np.isfinite([used, more]).all():
+    if not np.isfinite(np.stack([used, more])).all():
         return 0.0, math.inf
     change = (more - used)[1:]
     return float(change.mean() + top.value - more[0]), float(change.std(ddof=1))

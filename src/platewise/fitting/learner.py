@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array
+lazy import optax
 
 from platewise.fitting import loop
 from platewise.fitting.bounds import Bound, Noise, Parameters
@@ -70,7 +71,7 @@ class Learner:
     @staticmethod
     def of(
         rng: np.random.Generator, model: Densities, data: Groups, method: Method, batch_size: int
-    ) -> "Learner":
+    ) -> Learner:
         whole = data.whole() if model.local_density.whole_groups else data
         dealt, start = batches.deal(rng, whole, batch_size), model.local_start.astype(data.dtype)
         static = dataclasses.replace(method, steps=None)
@@ -111,7 +112,7 @@ class Learner:
         step = Partial(_step, self.bound, self.num_batches, np.bool_(self.held))
         state = Split(*zip(self.parameters, self.moments, strict=True))
         state, values = loop.follow(step, state, self.batches, plan, np.zeros(()))
-        self.parameters, self.moments = map(Split, *state)
+        self.parameters, self.moments = map(Split, *state, strict=False)
         return values
 
     def draw(
@@ -134,8 +135,6 @@ class Learner:
 
 
 def _no_moments(parameters: Split, num_batches: int) -> Split:
-    import optax
-
     def zeros(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
         mean, square = (jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tree) for _ in "12")
         return optax.ScaleByAdamState(np.zeros(shape, np.int32), mean, square)  # type: ignore[arg-type]
@@ -168,16 +167,16 @@ def _moved(bound: Bound, parameters: Split, change: Split, haste: Array) -> Spli
         return part and part.moved(step, haste.astype(jax.tree.leaves(part)[0].dtype))
 
     q = q.moved(change.shared.q, haste, bound.spread)
-    return Split(Parameters(q, *map(moved, rest, change.shared[1:])), moved(own, change.own))
+    return Split(
+        Parameters(q, *map(moved, rest, change.shared[1:], strict=False)), moved(own, change.own)
+    )
 
 
 def _step(
     bound: Bound, weight: Array, held: Array, state: Split, batch: Batch, entry: Plan
 ) -> tuple[Split, Array]:
     """Move the parameters, which the state pairs with their moments, and draw the bound."""
-    import optax
-
-    (here, moments), (_, theta_noise, seed, rate, haste) = map(Split, *state), entry
+    (here, moments), (_, theta_noise, seed, rate, haste) = map(Split, *state, strict=False), entry
     noise = _noise(bound, _joined(here), batch, theta_noise, jax.random.key(seed))
     warmth = (1 - haste).astype(noise.z.dtype)
 

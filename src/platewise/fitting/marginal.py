@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +28,6 @@ from platewise.model.space import PyTree
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the work done in its current pass, and the total."""
 
-Outcome = TypeVar("Outcome")
 Vector = Float[np.ndarray, " theta"]
 Matrix = Float[np.ndarray, "theta theta"]
 Positions = Float[np.ndarray, "points theta"]
@@ -65,7 +64,7 @@ class Totals(NamedTuple):
     typical_size: float
 
     @staticmethod
-    def of(parts: list[Part], cluster: Cluster) -> "Totals":
+    def of(parts: list[Part], cluster: Cluster) -> Totals:
         sizes = [part.sizes.astype(float) for part in parts]
         own = sum((np.array([len(x), x.sum(), x @ x]) for x in sizes), np.zeros(3))
         [(groups, rows, squares)] = cluster.total(own)
@@ -101,7 +100,7 @@ class Marginal:
         data: Groups | Shards,
         progress: Progress | None = None,
         pilot: tuple[np.random.Generator, int] | None = None,
-    ) -> "Marginal":
+    ) -> Marginal:
         """Lay the data out, and compile. A `pilot` of that many groups gets chunks of its own."""
         if progress is not None:
             progress("Compiling", 0, 1)
@@ -130,12 +129,12 @@ class Marginal:
         rest = modes, start.dtype, progress, shards.cluster  # type: ignore[unbound]
         return Marginal(model, programs, parts, pilot_parts, totals, *rest)
 
-    def with_estimate(self, estimate: Callable, modes: dict[int, PyTree]) -> "Marginal":
+    def with_estimate(self, estimate: Callable, modes: dict[int, PyTree]) -> Marginal:
         """Take another local step, which starts from `modes`."""
         programs = _compile(self.model, self.parts[0], modes[self.parts[0].number], estimate)
         return dataclasses.replace(self, programs=programs, modes=modes)
 
-    def pilot(self) -> "Marginal":
+    def pilot(self) -> Marginal:
         """Estimate the sum from the pilot groups. The weight stays outside every logarithm."""
         if not self.pilot_parts:
             return self
@@ -143,16 +142,16 @@ class Marginal:
         weight = math.sqrt(self.totals.rows / own.rows * self.totals.groups / own.groups)
         return dataclasses.replace(self, parts=self.pilot_parts, totals=own, weight=weight)
 
-    def on(self, parts: list[Part]) -> "Marginal":
+    def on(self, parts: list[Part]) -> Marginal:
         """Keep to some of this process's parts, apart from the other processes and the journal."""
         alone = {"cluster": ALONE, "journal": None, "totals": Totals.of(parts, ALONE)}
         return dataclasses.replace(self, parts=parts, weight=1.0, **alone)
 
-    def by_shard(self) -> list["Marginal"]:
+    def by_shard(self) -> list[Marginal]:
         """Split this process's parts into those whose rows are fetched together."""
         return [self.on(list(parts)) for _, parts in itertools.groupby(self.parts, _fetch_of)]
 
-    def during(self, stage: str) -> "Marginal":
+    def during(self, stage: str) -> Marginal:
         """Name the stage that progress is reported under."""
         return dataclasses.replace(self, stage=stage)
 
@@ -199,7 +198,7 @@ class Marginal:
 
         def sums() -> np.ndarray:
             [(_, outcomes)] = self.visit(position[None], [self.request(particles, gradient)], read)
-            return np.sum(outcomes, axis=0)
+            return np.stack(outcomes).sum(axis=0)
 
         with np.errstate(all="ignore"):
             totals = self.summed((0, position, particles, gradient), sums)
@@ -275,7 +274,7 @@ class Marginal:
             particles, start, gradient=gradient, blocks=blocks, keep=keep, tail=self.tail
         )
 
-    def visit(
+    def visit[Outcome](
         self,
         positions: Positions,
         requests: list[importance.Request],

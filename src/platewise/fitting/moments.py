@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
+lazy import optax
 
 from platewise.fitting.stacks import SEGMENT
 from platewise.model.space import PyTree
@@ -36,17 +37,15 @@ class RunningMeans(NamedTuple):
     root: Any = None
 
     @staticmethod
-    def first(values: np.ndarray, whiten: bool) -> "RunningMeans":
+    def first(values: np.ndarray, whiten: bool) -> RunningMeans:
         count, mean, square = np.zeros((), np.int32), np.zeros_like(values), np.zeros_like(values)
         if not (whiten and values.ndim == 2 and values.shape[1] <= _MOST_INPUTS):
             return RunningMeans(count, mean, square)
         identity = np.eye(values.shape[1], dtype=values.dtype)
         return RunningMeans(count, mean, square[:, :1], 0 * identity, identity)
 
-    def updated(self, gradient: Array) -> tuple[Array, "RunningMeans"]:
+    def updated(self, gradient: Array) -> tuple[Array, RunningMeans]:
         """Return the direction, whose entries are of order one, and the new means."""
-        import optax
-
         if self.gram is None:
             adam, means = optax.scale_by_adam(_MOMENTUM, _MEMORY), optax.ScaleByAdamState(*self[:3])
             direction, means = adam.update(gradient, means)
@@ -64,7 +63,7 @@ class RunningMeans(NamedTuple):
         size = jnp.sqrt(square / (1 - _ROW_MEMORY**age)) + 1e-8
         return direction / size, RunningMeans(count, mean, square, gram, self.root)
 
-    def refreshed(self) -> "RunningMeans":
+    def refreshed(self) -> RunningMeans:
         """Work out the root again, on the host."""
         if self.gram is None or not 0 < np.trace(gram := np.asarray(self.gram)) < np.inf:
             return self

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
+lazy import blackjax
+lazy from blackjax.adaptation.base import get_filter_adapt_info_fn
 
 from platewise.fitting import correction
 from platewise.fitting.marginal import Positions, Progress
@@ -114,9 +116,6 @@ def log_density(target: Target, flat: Array) -> Array:
 
 
 def _warm_up(target: Target, seed: Array, start: Array, acceptance: Array) -> Any:
-    import blackjax
-    from blackjax.adaptation.base import get_filter_adapt_info_fn
-
     adaptation = blackjax.window_adaptation(
         blackjax.nuts,
         functools.partial(log_density, target),
@@ -128,8 +127,6 @@ def _warm_up(target: Target, seed: Array, start: Array, acceptance: Array) -> An
 
 
 def _advance(target: Target, seed: Array, tuned: Any, thinning: Array) -> Any:
-    import blackjax
-
     kernel = blackjax.nuts(functools.partial(log_density, target), **tuned[1]).step
 
     def kept_draw(state: Any, key: Array) -> tuple[Any, tuple[Array, Array, Array]]:

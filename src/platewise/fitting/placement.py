@@ -34,7 +34,7 @@ class Placement:
     cluster: Cluster = dataclasses.field(default_factory=lambda: ALONE)
     empty: Callable[[tuple[int, ...]], np.ndarray] = functools.partial(np.empty, dtype=np.float32)  # noqa: RUF009
 
-    def for_batches_of(self, size: int) -> "Placement":
+    def for_batches_of(self, size: int) -> Placement:
         """Take every device of a cluster, or as many of a lone process's as have enough to do."""
         devices = jax.local_devices()[: size // _FEWEST_SLOTS]
         if self.cluster.processes > 1:

@@ -56,7 +56,7 @@ class Frame(NamedTuple):
     log_volume: Any
 
     @staticmethod
-    def of(mean: np.ndarray, root: np.ndarray, curvature: np.ndarray) -> "Frame":
+    def of(mean: np.ndarray, root: np.ndarray, curvature: np.ndarray) -> Frame:
         """Take a mean and a curvature as (coordinate, slot), and a root for each slot."""
         parts = mean, root, curvature, np.linalg.slogdet(root)[1]
         return Frame(*(part.astype(np.float32) for part in parts))
@@ -87,7 +87,7 @@ class Posterior:
         typical: Float[np.ndarray, "latent latent"],
         seen: Float[np.ndarray, " slots"],
         chains: int,
-    ) -> "Posterior":
+    ) -> Posterior:
         """Scout, with a mass from the `typical` curvature and the share of data that was `seen`."""
         size, slots = len(typical), len(batch.filled)
         values, axes = np.linalg.eigh(typical)

@@ -25,7 +25,7 @@ class Probes(NamedTuple):
     log_weights: np.ndarray
     residuals: np.ndarray
 
-    def extend(self, more: "Probes") -> "Probes":
+    def extend(self, more: Probes) -> Probes:
         return Probes(*(np.concatenate(pair) for pair in zip(self, more, strict=True)))
 
     @property

@@ -1,7 +1,7 @@
 """What the engine hands to a front end."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -13,11 +13,10 @@ from platewise.fitting.verdict import Problem
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 
-Target = TypeVar("Target", bound=Surface)
 LocalDraws = Callable[[int, int, Groups | None], Float[np.ndarray, "draws size groups"]]
 
 
-class Sweeps(NamedTuple, Generic[Target]):
+class Sweeps[Target: Surface](NamedTuple):
     """The marginal density, and particles that are enough for questions about the groups."""
 
     target: Target

@@ -6,16 +6,16 @@ import gc
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
-Class = TypeVar("Class", bound=type)
+lazy import numpy as np
+lazy from threadpoolctl import threadpool_limits
 
 _PATIENT_THRESHOLD = 200_000
 
 
 def _until_the_last_ends(
     setting: Callable[[], contextlib.AbstractContextManager],
-) -> Callable[[], "contextlib._GeneratorContextManager[None]"]:
+) -> Callable[[], contextlib._GeneratorContextManager[None]]:
     """Fits in two threads can end in either order, so only the last to end undoes a setting."""
     lock, holders, held = threading.Lock(), [], contextlib.ExitStack()
 
@@ -38,8 +38,6 @@ def _until_the_last_ends(
 @_until_the_last_ends
 def one_blas_thread() -> contextlib.AbstractContextManager:
     """After each small product on the host, BLAS's threads would spin on the sweeps' cores."""
-    from threadpoolctl import threadpool_limits
-
     return threadpool_limits(1, "blas")
 
 
@@ -58,13 +56,11 @@ def patient_collector() -> Iterator[None]:
 @contextlib.contextmanager
 def usual_arithmetic() -> Iterator[None]:
     """Use NumPy's defaults, whatever `seterr` was told. Small weights underflow by design."""
-    import numpy as np
-
     with np.errstate(all="warn", under="ignore"):
         yield
 
 
-def with_usual_arithmetic(cls: Class) -> Class:
+def with_usual_arithmetic[Class: type](cls: Class) -> Class:
     """Run each of a class's public methods under `usual_arithmetic`."""
     for name, member in list(vars(cls).items()):
         if inspect.isfunction(member) and not name.startswith("_"):

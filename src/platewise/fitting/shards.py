@@ -26,5 +26,5 @@ class Shards(NamedTuple):
     keep: Keep | None = None
 
     @staticmethod
-    def of(data: "Groups | Shards") -> "Shards":
+    def of(data: Groups | Shards) -> Shards:
         return data if isinstance(data, Shards) else Shards([data], 0, len(data.sizes))

@@ -3,16 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Task = TypeVar("Task")
-Outcome = TypeVar("Outcome")
 
 # Beyond this the threads mostly wait for the interpreter.
 _MOST_THREADS = 16
 
 
-def in_parallel(function: Callable[[Task], Outcome], tasks: Sequence[Task]) -> Iterator[Outcome]:
+def in_parallel[Task, Outcome](
+    function: Callable[[Task], Outcome], tasks: Sequence[Task]
+) -> Iterator[Outcome]:
     """Map over tasks, in order. This pays when they release the interpreter, as XLA does."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(cores or 1, len(tasks), _MOST_THREADS)

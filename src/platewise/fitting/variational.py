@@ -18,7 +18,7 @@ class Variational(NamedTuple):
     root: Any
 
     @staticmethod
-    def first(start: np.ndarray, *, full: bool, spread: float) -> "Variational":
+    def first(start: np.ndarray, *, full: bool, spread: float) -> Variational:
         scale = np.full(len(start), FIRST_SCALE * spread)
         return Variational(start, np.diag(scale) if full else scale)
 
@@ -43,7 +43,7 @@ class Variational(NamedTuple):
         centred = (position - mean)[:, None]
         return lax.linalg.triangular_solve(root, centred, left_side=True, lower=True)[:, 0]
 
-    def moved(self, change: "Variational", haste: Array, spread: float = 1.0) -> "Variational":
+    def moved(self, change: Variational, haste: Array, spread: float = 1.0) -> Variational:
         """Apply a change in q's own coordinates, so that one step size suits every model.
 
         `spread` is q's sd as a share of the posterior's.

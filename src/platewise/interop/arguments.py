@@ -53,7 +53,7 @@ class Arguments:
     @staticmethod
     def of(
         model: Callable[..., Any], data: Any, index: str | None, rows: tuple[str, ...]
-    ) -> "Arguments":
+    ) -> Arguments:
         """Match the data to the model's signature, and check the arguments that are per row."""
         defaults, given = _keywords(model, data)
         keywords = defaults | given
@@ -77,7 +77,7 @@ class Arguments:
     def group(self) -> np.ndarray | None:
         return None if self.index is None else self.leaves[self.index]
 
-    def like(self, dtypes: Mapping[str, str]) -> "Arguments":
+    def like(self, dtypes: Mapping[str, str]) -> Arguments:
         """Give each array the dtype that it had in the fit, where that changes no value."""
         leaves = dict(self.leaves)
         for name in self.arrays.keys() & dtypes.keys():

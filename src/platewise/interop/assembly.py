@@ -52,7 +52,7 @@ class Assembly(NamedTuple):
     dtype: type
 
     @staticmethod
-    def of(pieces: Pieces, dtype: type) -> "Assembly":
+    def of(pieces: Pieces, dtype: type) -> Assembly:
         """Sort the terms, and hoist the groups' work on theta alone into `derive`."""
         graph, whole, levels = pieces.graph, pieces.whole, pieces.levels
         if dtype == np.float32:

@@ -51,14 +51,14 @@ class Graph:
     types: list[jax.ShapeDtypeStruct]
 
     @staticmethod
-    def of(function: Callable[[Values], Values], inputs: Values) -> "Graph":
+    def of(function: Callable[[Values], Values], inputs: Values) -> Graph:
         """Trace a function on arrays, or their types, and inline the jitted calls in it."""
         # A new function object, as JAX would otherwise answer from its cache of traces.
-        closed, outputs = jax.make_jaxpr(lambda x: function(x), return_shape=True)(inputs)
+        jaxpr, outputs = jax.make_jaxpr(lambda x: function(x), return_shape=True)(inputs)
         graph = Graph({}, {}, {}, [], [])
-        slots = [graph._slot(each.aval) for each in closed.jaxpr.invars]
+        slots = [graph._slot(each.aval) for each in jaxpr.invars]
         graph.inputs.update(zip(sorted(inputs), slots, strict=True))
-        graph.outputs.update(zip(sorted(outputs), graph._inline(closed, slots), strict=True))
+        graph.outputs.update(zip(sorted(outputs), graph._inline(jaxpr, slots), strict=True))
         return graph
 
     def __call__(self, values: Values, rules: Rules | None = None) -> Values:
@@ -75,7 +75,7 @@ class Graph:
             slots.update(zip(step.writes, result if several else [result], strict=True))
         return {name: slots[slot] for name, slot in self.outputs.items()}
 
-    def only(self, names: Iterable[Name]) -> "Graph":
+    def only(self, names: Iterable[Name]) -> Graph:
         """Keep some outputs, and what they need."""
         return self._between(self.inputs, {name: self.outputs[name] for name in names})
 
@@ -83,14 +83,14 @@ class Graph:
         """Return the kinds of input that an output is computed from."""
         return {kind for kind, _ in self.only([name]).inputs}
 
-    def lifted(self) -> tuple["Graph", Values]:
+    def lifted(self) -> tuple[Graph, Values]:
         """Turn constant arrays into inputs, so that they are not baked into a program."""
         slots = [slot for slot in self.constants if self.types[slot].shape]
         names = {("constant", str(number)): slot for number, slot in enumerate(slots)}
         values = {name: self.constants[slot] for name, slot in names.items()}
         return self._between(self.inputs | names, self.outputs), values
 
-    def hoisted(self, kind: str) -> tuple["Graph", "Graph"]:
+    def hoisted(self, kind: str) -> tuple[Graph, Graph]:
         """Cut into the work on inputs of one kind alone, and the rest.
 
         The first graph's outputs, of the kind `derived`, are inputs of the second.
@@ -134,7 +134,7 @@ class Graph:
             digest.update(str(renumbered([slot])).encode() + np.asarray(value).tobytes())
         return digest.digest()
 
-    def _between(self, inputs: dict[Name, int], outputs: dict[Name, int]) -> "Graph":
+    def _between(self, inputs: dict[Name, int], outputs: dict[Name, int]) -> Graph:
         given, needed, steps = set(inputs.values()), set(outputs.values()), []
         for step in reversed(self.steps):
             if needed.intersection(step.writes) - given:
@@ -152,10 +152,9 @@ class Graph:
             self.constants[len(self.types) - 1] = value
         return len(self.types) - 1
 
-    def _inline(self, closed: Any, arguments: Iterable[int]) -> list[int]:
-        jaxpr = closed.jaxpr
+    def _inline(self, jaxpr: Any, arguments: Iterable[int]) -> list[int]:
         slots = dict(zip(jaxpr.invars, arguments, strict=True))
-        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+        for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             slots[variable] = self._slot(variable.aval, value)
 
         def read(atom: Any) -> int:

@@ -86,7 +86,7 @@ class _MadeUp:
     longest: int | None
 
     @staticmethod
-    def of(data: Groups, model: Densities) -> "_MadeUp":
+    def of(data: Groups, model: Densities) -> _MadeUp:
         leaves, structure = jax.tree.flatten((data.rows, data.covariates))
         made = (probes.stand_ins(leaf, seed) for seed, leaf in enumerate(leaves))
         longest = int(data.sizes.max()) if model.local_density.whole_groups else None
@@ -152,7 +152,7 @@ class _Leaves:
     def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
         return {}
 
-    def for_new(self, data: Any) -> tuple["_Leaves", Groups]:
+    def for_new(self, data: Any) -> tuple[_Leaves, Groups]:
         _require_layout(data, self.layout)
         return self, data
 

@@ -149,7 +149,7 @@ class _Sites:
                 draws[key] = np.moveaxis(value, -2, self.pieces.position(key[1]))
         return {key: np.moveaxis(x, -1, 0).astype(np.float64) for key, x in draws.items()}
 
-    def for_new(self, data: Any) -> tuple["_Sites", Groups]:
+    def for_new(self, data: Any) -> tuple[_Sites, Groups]:
         pieces = self._outline().pieces(self.model.function, data)
         Verifier(pieces).at_random_points()
         if Assembly.of(pieces, self.assembly.dtype)[1:] != self.assembly[1:]:

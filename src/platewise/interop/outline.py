@@ -46,7 +46,7 @@ class Outline(NamedTuple):
     precision: Literal["float32", "float64"]
 
     @staticmethod
-    def of(pieces: Pieces, rows: tuple[str, ...], dtype: type) -> "Outline":
+    def of(pieces: Pieces, rows: tuple[str, ...], dtype: type) -> Outline:
         whole, arrays = pieces.whole, pieces.whole.arguments.arrays
         return Outline(
             whole.plate,

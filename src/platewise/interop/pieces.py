@@ -35,7 +35,7 @@ class Pieces:
     axes: dict[Name, list[Axis]]
 
     @staticmethod
-    def of(whole: Whole, cut: Cut) -> "Pieces":
+    def of(whole: Whole, cut: Cut) -> Pieces:
         """Split by one cut, and refuse it if the shapes show that it is wrong."""
         axes = _find_axes(whole, cut)
         graph = one_row(whole, cut, axes)

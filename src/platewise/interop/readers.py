@@ -26,7 +26,7 @@ class Reader(Protocol):
         """Return each observation's, by site, if there are sites and they are not too large."""
         ...
 
-    def for_new(self, data: Any) -> tuple["Reader", Groups]:
+    def for_new(self, data: Any) -> tuple[Reader, Groups]:
         """Check the data of new groups. Return their reader, and the data for the engine."""
         ...
 

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import xarray
 
 from platewise.errors import require_whole_number
 from platewise.fitting import engine
@@ -22,9 +23,6 @@ from platewise.model.space import PyTree
 from platewise.report import arviz
 from platewise.report.fit import Fit
 from platewise.report.summary import Summary, describe
-
-if TYPE_CHECKING:
-    import xarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +62,7 @@ class HierarchyFit(Fit):
     @staticmethod
     def of(
         result: engine.Result, reader: Reader, num_rows: int, groups: dict[str, int]
-    ) -> "HierarchyFit":
+    ) -> HierarchyFit:
         with jax.enable_x64():
             values = reader.global_values(np.vstack([result.centre, result.draws]))
         parameters = {}
@@ -113,7 +111,7 @@ class HierarchyFit(Fit):
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         seed: int = 0,
-    ) -> "xarray.DataTree":
+    ) -> xarray.DataTree:
         """Return joint draws of theta and every z, as one chain in a `posterior` group.
 
         A NumPyro fit that holds up to 20,000 observations also has their `log_likelihood`.

@@ -42,7 +42,7 @@ def _logarithms() -> dict[str, Any]:
         return x if x.dtype == new_dtype and id(x) in exponents else None
 
     def call(*operands: Array, call_jaxpr: Any, **_: Any) -> list[Array] | None:
-        is_xlogy = call_jaxpr.jaxpr.debug_info.func_name == "xlogy" and len(operands) == 2
+        is_xlogy = call_jaxpr.debug_info.func_name == "xlogy" and len(operands) == 2
         exponent = log(operands[1]) if is_xlogy else None
         return None if exponent is None else [operands[0] * exponent]
 

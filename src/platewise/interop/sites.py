@@ -62,7 +62,7 @@ class Run(Messenger):
 
     def through(
         self, model: Callable[..., Any], keywords: dict[str, Any], expected: Iterable[str] = ()
-    ) -> "Run":
+    ) -> Run:
         """Run the model. Its own errors become a `ModelError` that says where they arose.
 
         `expected` has the sites of an earlier run, in order, to name the one not reached.

@@ -84,7 +84,7 @@ class Saved(NamedTuple):
     particles: int | None
 
     @staticmethod
-    def read(contents: Contents) -> "Saved":
+    def read(contents: Contents) -> Saved:
         document, array = conformed(contents.document, _DOCUMENT), Shapes(contents.arrays)
         positions, start = array("positions", "theta size"), array("local_start", "local_size")
         leaves, dims = {"theta": [], "z": []}, {"theta": {}, "z": {}}

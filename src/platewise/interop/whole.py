@@ -38,7 +38,7 @@ class Whole:
     sizes: dict[str, int]
 
     @staticmethod
-    def of(function: Callable[..., Any], arguments: Arguments, plate: str) -> "Whole":
+    def of(function: Callable[..., Any], arguments: Arguments, plate: str) -> Whole:
         """Trace the model, and refuse what no split could mend."""
         keywords = arguments.keywords({})
         run = Run(lambda _, shape, __: jnp.zeros(shape), {})

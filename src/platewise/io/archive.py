@@ -98,7 +98,7 @@ def explaining(failure: str) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
-    except (FileError, ImportError):
+    except FileError, ImportError:
         raise
     except PlatewiseError as error:
         raise type(error)(f"{failure}. {error}") from error

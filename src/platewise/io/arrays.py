@@ -9,16 +9,15 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from platewise.errors import DataError, FileError, listed, nearest
 from platewise.io import spill
 from platewise.io.files import PathLike, existing
-
-if TYPE_CHECKING:
-    from platewise.io.table import Table
+lazy from platewise.io import sources
+lazy from platewise.io.table import Table
 
 _IDX_NAME = re.compile(r"(\.idx\d?|-ubyte)(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -30,7 +29,7 @@ _UNREADABLE = OSError, ValueError, EOFError, KeyError, struct.error, zipfile.Bad
 class Columns:
     """A table whose columns are wanted as numbers. `names` leaves out a saved index."""
 
-    table: "Table"
+    table: Table
     names: list[str]
 
     @property
@@ -111,9 +110,6 @@ def _numbers(data: Any) -> np.ndarray:
 
 
 def _columns(data: Any) -> Columns:
-    from platewise.io import sources
-    from platewise.io.table import Table
-
     source = sources.load(data, None)
     table = Table(source, np.arange(source.num_rows), "Correct it, or leave it out with --drop.")
     if not len(table):

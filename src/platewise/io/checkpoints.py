@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import jax
 
 from platewise.errors import FileError
 from platewise.fitting.cluster import Cluster
@@ -24,8 +25,6 @@ _SHARE_OF_TIME = 0.01
 
 def fingerprint(settings: dict[str, Any], arrays: Any) -> str:
     """Identify a run by its options, its data and its first parameters."""
-    import jax
-
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for leaf in jax.tree.leaves(arrays):
         digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
@@ -52,7 +51,7 @@ class Checkpoint:
     _has_warned: bool = False
 
     @staticmethod
-    def open(path: PathLike, cluster: Cluster, *inputs: PathLike) -> "Checkpoint":
+    def open(path: PathLike, cluster: Cluster, *inputs: PathLike) -> Checkpoint:
         """Refuse a path that cannot be written, or that holds anything but a checkpoint."""
         found = cluster.agreed(_read(path, inputs) if cluster.leads else None)
         return Checkpoint(files.real(path), cluster, found and Contents(*found))

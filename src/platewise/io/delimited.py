@@ -118,7 +118,7 @@ def _read(
 
 def _encoding(content: bytes) -> str:
     # The first accent may be anywhere, and as the last byte it would pass for UTF-8 cut short.
-    evidence = content[: chardet.DEFAULT_MAX_BYTES] if content.isascii() else content + b"\n\n"
+    evidence = content[: chardet.DEFAULT_MAX_BYTES] if content.isascii() else content * 2
     found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
     return (found["encoding"] or "utf-8").lower()
 

@@ -5,25 +5,21 @@ Recognition of Handwritten Digits" (Alpaydin and Kaynak, UCI repository), which 
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
+lazy import numpy as np
+lazy import pandas as pd
+
+lazy from platewise.io import arrays
 
 PATH = Path(__file__).with_name("flights.csv")
 DIGITS = Path(__file__).with_name("digits.npz")
 
 
-def demo_table() -> "pd.DataFrame":
+def demo_table() -> pd.DataFrame:
     """Return 2,153 flights from New York on 60 days of 2013, and whether each arrived late."""
-    import pandas as pd
-
     return pd.read_csv(PATH)
 
 
-def demo_digits() -> "np.ndarray":
+def demo_digits() -> np.ndarray:
     """Return 1,797 handwritten digits, as 8 x 8 images with grey levels from 0 to 16."""
-    from platewise.io import arrays
-
     return arrays.read(DIGITS)  # type: ignore[return-value]

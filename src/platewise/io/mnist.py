@@ -3,13 +3,15 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+lazy import http.client
+lazy import urllib.request
+
+lazy import numpy as np
 
 from platewise.errors import FileError, require_choice
 from platewise.io.files import PathLike, replacing
-
-if TYPE_CHECKING:
-    import numpy as np
+lazy from platewise.io import arrays
 
 MIRROR = "https://storage.googleapis.com/cvdf-datasets/mnist/"
 FILES = {
@@ -27,14 +29,12 @@ _MOST_BYTES = 2**24
 
 def mnist(
     folder: PathLike, split: Literal["train", "test"] = "train", *, mirror: str = MIRROR
-) -> "np.ndarray":
+) -> np.ndarray:
     """Return MNIST's images, as N x 28 x 28 grey levels from 0 to 255.
 
     If `folder` lacks the original file, it is downloaded from `mirror` and kept there. Either way,
     its SHA-256 checksum must be the original's.
     """
-    from platewise.io import arrays
-
     require_choice("split", split, FILES)
     name, checksum = FILES[split]
     path = Path(folder).expanduser() / name
@@ -51,9 +51,6 @@ def mnist(
 
 
 def _download(address: str) -> bytes:
-    import http.client
-    import urllib.request
-
     try:
         with urllib.request.urlopen(address, timeout=60) as response:
             return response.read(_MOST_BYTES)

@@ -15,7 +15,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     @np.errstate(over="ignore", invalid="ignore")
-    def of(columns: np.ndarray) -> "Moments":
+    def of(columns: np.ndarray) -> Moments:
         # The first row is a shift that is exact for a constant column, where the mean is not.
         centred = columns - columns[0]
         shift = np.ones(len(columns)) @ centred / len(columns)
@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     @np.errstate(over="ignore", invalid="ignore")
-    def joined(pieces: Iterable[Sequence[Any]]) -> "Moments":
+    def joined(pieces: Iterable[Sequence[Any]]) -> Moments:
         counts, means, covariances = map(np.array, zip(*pieces, strict=True))
         shares, gaps = counts / counts.sum(), means - means[0]
         shift = shares @ gaps

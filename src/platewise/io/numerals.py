@@ -46,7 +46,7 @@ def plain(column: pa.Array) -> np.ndarray | None:
         # Arrow only reports a failure after trying every cell, which is slow for text.
         column[:64].cast(pa.float64(), safe=False)
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         return None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+lazy from pyarrow import dataset, parquet
 
 from platewise.errors import FileError
 from platewise.io.files import existing
@@ -20,8 +21,6 @@ class Parquet:
     """A folder's files come in the order of their names, and `name=value` folders are columns."""
 
     def __init__(self, path: Path) -> None:
-        from pyarrow import parquet
-
         self.path = path
         with self._explaining():
             if path.is_dir():
@@ -31,15 +30,13 @@ class Parquet:
                     self.names, self.num_rows = file.schema_arrow.names, file.metadata.num_rows
 
     @staticmethod
-    def named_by(data: Any) -> "Parquet | None":
+    def named_by(data: Any) -> Parquet | None:
         if not isinstance(data, str | os.PathLike):
             return None
         path = existing(data, or_folder=True)
         return Parquet(path) if path.is_dir() or path.suffix.lower() in ENDINGS else None
 
     def read(self, formula: str | None) -> pa.Table:
-        from pyarrow import parquet
-
         with self._explaining():
             if self.path.is_dir():
                 return self._dataset.to_table(self._wanted(formula))
@@ -67,8 +64,6 @@ class Parquet:
     @functools.cached_property
     def _dataset(self) -> Any:
         """One file may hold whole numbers where another has fractions, or nothing at all."""
-        from pyarrow import dataset
-
         found = dataset.dataset(self.path, format="parquet", partitioning="hive")
         if not (schemas := [file.physical_schema for file in found.get_fragments()]):
             raise FileError(

@@ -6,20 +6,17 @@ Data that fit in memory are one piece, so there is one way to write each step.
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from platewise.fitting.cluster import ALONE, Cluster
 from platewise.fitting.threads import in_parallel
 from platewise.io.spill import Spill
 
-Piece = TypeVar("Piece")
-Outcome = TypeVar("Outcome")
-
 AT_ONCE = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Pieces(Generic[Piece]):
+class Pieces[Piece]:
     """This process's pieces, which can be gone through any number of times.
 
     Attributes:
@@ -33,7 +30,7 @@ class Pieces(Generic[Piece]):
     cluster: Cluster = dataclasses.field(default_factory=lambda: ALONE)
 
     @staticmethod
-    def of(piece: Outcome, cluster: Cluster = ALONE) -> "Pieces[Outcome]":
+    def of[Outcome](piece: Outcome, cluster: Cluster = ALONE) -> Pieces[Outcome]:
         return Pieces(lambda: iter([piece]), True, cluster)
 
     @property
@@ -45,7 +42,7 @@ class Pieces(Generic[Piece]):
     def first(self) -> Piece:
         return next(self.each())
 
-    def map(self, function: Callable[..., Outcome], *others: list[Any]) -> "Pieces[Outcome]":
+    def map[Outcome](self, function: Callable[..., Outcome], *others: list[Any]) -> Pieces[Outcome]:
         """Apply a function to each piece, and its entry in any `others`, whenever it is read."""
 
         def each() -> Iterator[Outcome]:
@@ -55,23 +52,23 @@ class Pieces(Generic[Piece]):
 
         return Pieces.of(next(each()), self.cluster) if self.is_resident else self._with(each)
 
-    def over(self, function: Callable[[Piece], Outcome]) -> list[Outcome]:
+    def over[Outcome](self, function: Callable[[Piece], Outcome]) -> list[Outcome]:
         """Apply a function to the pieces of all processes, and `Cluster.gather` the results."""
         return self.gathered(list(self.map(function).each()))
 
-    def gathered(self, own: list[Outcome]) -> list[Outcome]:
+    def gathered[Outcome](self, own: list[Outcome]) -> list[Outcome]:
         return list(itertools.chain.from_iterable(self.cluster.gather(own)))
 
     def total(self, function: Callable[[Piece], Any]) -> Any:
         first, *others = self.over(function)
         return sum(others, first)
 
-    def stored(self) -> "Pieces[Piece]":
+    def stored(self) -> Pieces[Piece]:
         """Work out pieces that are pytrees once, and keep them on disk."""
         if self.is_resident:
             return self
         fetches = list(self.map(Spill().keep).each())
         return self._with(lambda: (fetch() for fetch in fetches))
 
-    def _with(self, each: Callable[[], Iterator[Outcome]]) -> "Pieces[Outcome]":
+    def _with[Outcome](self, each: Callable[[], Iterator[Outcome]]) -> Pieces[Outcome]:
         return Pieces(each, False, self.cluster)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
 
 from platewise.errors import ModelError, listed
 from platewise.io.archive import Arrays, Contents
@@ -33,7 +34,7 @@ class Probe(NamedTuple):
     outputs: Arrays
 
     @staticmethod
-    def of(code: Code, inputs: Arrays, *, is_spare: bool = False) -> "Probe":
+    def of(code: Code, inputs: Arrays, *, is_spare: bool = False) -> Probe:
         """Run the code. That it cannot take made-up inputs is no reason to lose a fit."""
         try:
             return Probe(inputs, _run(code, inputs))
@@ -46,7 +47,7 @@ class Probe(NamedTuple):
             return Probe(inputs, {})
 
     @staticmethod
-    def read(name: str, arrays: Mapping[str, np.ndarray]) -> "Probe":
+    def read(name: str, arrays: Mapping[str, np.ndarray]) -> Probe:
         """Invert `arrays`."""
         prefixes = (f"probe.{name}.{side}." for side in Probe._fields)
         return Probe(*(_under(prefix, arrays) for prefix in prefixes))
@@ -79,8 +80,6 @@ def unchecked(contents: Contents) -> Contents:
 
 def at_each(function: Callable[[dict[str, Any]], Any], *, double: bool = True) -> Code:
     """Make code of a JAX function of one point, whose inputs are stacked on their first axis."""
-    import jax
-
     # It runs too little to repay optimising.
     program = jax.jit(jax.vmap(function), compiler_options={"xla_backend_optimization_level": 0})
 

@@ -1,14 +1,12 @@
 """What a fit may use, apart from this process's devices."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from platewise.errors import ModelError
 from platewise.fitting.cluster import ALONE, Cluster
 from platewise.io import spill
 from platewise.io.files import PathLike
-
-if TYPE_CHECKING:
-    from platewise.io.checkpoints import Checkpoint
+lazy from platewise.io.checkpoints import Checkpoint
 
 
 class Resources(NamedTuple):
@@ -16,16 +14,15 @@ class Resources(NamedTuple):
 
     memory: float | None = None
     cluster: Cluster = ALONE
-    checkpoint: "Checkpoint | None" = None
+    checkpoint: Checkpoint | None = None
 
     @staticmethod
     def of(
         memory: float | None, cluster: Cluster, checkpoint: PathLike | None, *inputs: PathLike
-    ) -> "Resources":
+    ) -> Resources:
         spill.budget(memory)
         if checkpoint is None:
             return Resources(memory, cluster)
-        from platewise.io.checkpoints import Checkpoint
 
         return Resources(memory, cluster, Checkpoint.open(checkpoint, cluster, *inputs))
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+lazy import pandas as pd
+lazy from pyarrow import csv, parquet
 
 from platewise.errors import DataError, FileError
 from platewise.io.files import existing, replacing
 from platewise.io.parquet import ENDINGS, Parquet
 from platewise.io.sheets import Source, is_wanted
+lazy from platewise.io import delimited, workbooks
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -42,12 +45,8 @@ def load(table: Any, formula: str | None) -> Source:
 
 
 def _from_file(path: Path, formula: str | None) -> Source:
-    if path.suffix.lower() in _WORKBOOKS:
-        from platewise.io.workbooks import read
-    else:
-        from platewise.io.delimited import read
-
-    source = read(path, formula)
+    reader = workbooks if path.suffix.lower() in _WORKBOOKS else delimited
+    source = reader.read(path, formula)
     for note in source.notes:
         logging.getLogger(__name__).info(note)
     return source
@@ -92,14 +91,12 @@ def _is_single(column: Any) -> bool:
 
 
 def _convert(column: Any) -> pa.Array:
-    import pandas as pd
-
     declared = isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
     if declared and isinstance(column.dtype.categories, pd.IntervalIndex):
         column = pd.Series(column).cat.rename_categories(str)
     try:
         array = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError):
+    except pa.ArrowException, TypeError, OverflowError:
         # Mixed types: as text, a stray word can be found and its row named.
         array = pa.array(pd.Series(list(column), dtype=object).astype("string"))
     return _whole(array, declared=declared)
@@ -134,8 +131,6 @@ def _header_cell(name: str) -> str:
 
 def write_table(batches: Iterable[Mapping[str, Any]], destination: Path | BinaryIO) -> None:
     """Write batches of numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
-    from pyarrow import csv, parquet
-
     tables = (
         pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
         for columns in batches

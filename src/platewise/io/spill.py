@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+lazy import jax
 
 from platewise.errors import FileError, ModelError, require_positive
 
@@ -51,7 +52,6 @@ class Spill:
 
         The large ones come back mapped, so a step pays only for those that it looks at.
         """
-        import jax
 
         def kept(leaf: Any) -> Callable[[], Any]:
             if not isinstance(leaf, np.ndarray):

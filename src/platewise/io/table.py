@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,6 @@ from platewise.io import numerals, sources
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE, pc
 from platewise.io.pieces import Pieces
 from platewise.io.sheets import Source
-
-Outcome = TypeVar("Outcome")
 
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
@@ -56,15 +54,15 @@ class Table:
     advice: str = "Correct it, or write C({name}) if the column is a factor."
     _cells: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
     _parsed: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)
-    whole: "Pieces[Table] | None" = None
+    whole: Pieces[Table] | None = None
 
     @staticmethod
-    def read(data: Any, formula: str) -> "Table":
+    def read(data: Any, formula: str) -> Table:
         """Read the columns of a file or data frame whose names appear in a formula's text."""
         source = sources.load(data, formula)
         return Table(source, np.arange(source.num_rows))
 
-    def prepared(self) -> "Table":
+    def prepared(self) -> Table:
         """Parse every column now, so that a thread can do it ahead of need."""
         for name in self.source.columns:
             # The formula may not use the column. If it does, the error is raised again.
@@ -81,10 +79,10 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def where(self, keep: np.ndarray) -> "Table":
+    def where(self, keep: np.ndarray) -> Table:
         return dataclasses.replace(self, rows=self.rows[keep])
 
-    def over(self, function: Callable[["Table"], Outcome]) -> list[Outcome]:
+    def over[Outcome](self, function: Callable[[Table], Outcome]) -> list[Outcome]:
         """Apply a function to each batch of the whole table, to learn something of all its rows."""
         return [function(self)] if self.whole is None else self.whole.over(function)
 
@@ -93,12 +91,12 @@ class Table:
         column = self._taken(name)
         return (column.dictionary_decode() if self.declares_order(name) else column).to_numpy(False)
 
-    def detached(self) -> "Table":
+    def detached(self) -> Table:
         """Copy the cells, which may be the memory of an array that its owner goes on to change."""
         columns = {name: pa.concat_arrays([each]) for name, each in self.source.columns.items()}
         return Table(self.source._replace(columns=columns), self.rows)
 
-    def assigned(self, name: str, values: Any) -> "Table":
+    def assigned(self, name: str, values: Any) -> Table:
         """Give a column one value throughout, or one for each of the table's rows."""
         given = np.broadcast_to(np.asarray(values), len(self))
         whole = np.full(self.source.num_rows, given[0], given.dtype)

@@ -48,7 +48,7 @@ class Encoder(NamedTuple):
     log_scale: Any
 
     @staticmethod
-    def first(rng: np.random.Generator, data: Groups, start: np.ndarray) -> "Encoder":
+    def first(rng: np.random.Generator, data: Groups, start: np.ndarray) -> Encoder:
         row_units, group_units = _units(data.rows), _units((np.log(data.sizes), data.covariates))
         sizes = [row_units.shape[1], _WIDTH, _WIDTH + group_units.shape[1]]
         layers = [_Layer(rng.normal(0, 1.5, (_WIDTH, size)), np.zeros(_WIDTH)) for size in sizes]
@@ -73,7 +73,7 @@ class Encoder(NamedTuple):
         unit = jnp.exp(self.log_scale)[:, None]
         return Gaussian(self.centre[:, None] + 3 * unit * shift, unit * jnp.exp(log_scale))
 
-    def moved(self, change: "Encoder", haste: Array) -> "Encoder":
+    def moved(self, change: Encoder, haste: Array) -> Encoder:
         return self._replace(
             layers=jax.tree.map(lambda old, step: old + 0.2 * step, self.layers, change.layers),
             centre=self.centre

@@ -35,7 +35,7 @@ class Chains(NamedTuple):
     log_step: Any
 
     @staticmethod
-    def at(position: np.ndarray) -> "Chains":
+    def at(position: np.ndarray) -> Chains:
         """Start chains at points given as (batch, coordinate, slot)."""
         return Chains(position, np.zeros_like(position[:, 0]))
 
@@ -47,7 +47,7 @@ class Tuning(NamedTuple):
     root: Any
 
     @staticmethod
-    def first(size: int, step_size: float | None, dtype: type) -> "Tuning":
+    def first(size: int, step_size: float | None, dtype: type) -> Tuning:
         log_step = math.log(step_size or 0.5 * size**-0.25)
         return Tuning(np.asarray(log_step, dtype), np.eye(size, dtype=dtype))
 

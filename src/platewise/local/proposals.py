@@ -89,7 +89,7 @@ class Learned(NamedTuple):
     slope: Any
 
     @staticmethod
-    def first(start: np.ndarray, slots: int, *, full: bool, num_slopes: int) -> "Learned":
+    def first(start: np.ndarray, slots: int, *, full: bool, num_slopes: int) -> Learned:
         mean, size = np.tile(start[:, None], slots), len(start)
         below = np.zeros((size, size, slots), start.dtype) if full else None
         slope = np.zeros((size, num_slopes, slots), start.dtype) if num_slopes else None
@@ -107,7 +107,7 @@ class Learned(NamedTuple):
             root = jnp.where(lower, self.below, matrices.identity(self.below)) * root[None]
         return Gaussian(mean, root)
 
-    def moved(self, change: "Learned", haste: Array) -> "Learned":
+    def moved(self, change: Learned, haste: Array) -> Learned:
         scale, below, slope = jnp.exp(self.log_scale), self.below, self.slope
         if below is not None:
             below += change.below * (0.3 / math.sqrt(len(below)))
@@ -131,5 +131,5 @@ class AtMode(NamedTuple):
         found = laplace.differentiable(density, batch.as_chunk(), theta, start)
         return Gaussian(*(jnp.take(each, batch.first_lane, -1, mode="clip") for each in found))
 
-    def moved(self, change: "AtMode", haste: Array) -> "AtMode":
+    def moved(self, change: AtMode, haste: Array) -> AtMode:
         return self

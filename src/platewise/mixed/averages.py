@@ -86,7 +86,7 @@ class Averages:
             raise ModelError(f"{name!r} must be set to a number, not {text!r}.")
         return {str(x): x for x in levels}.get(text, text)
 
-    def split(self, by: By, whole: Table | None = None) -> tuple[str, list[tuple[Any, "Averages"]]]:
+    def split(self, by: By, whole: Table | None = None) -> tuple[str, list[tuple[Any, Averages]]]:
         """Return a predictor's name, and each value with the averages that hold it there.
 
         If these rows are a sample, the values are those of the `whole` table.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy from scipy.special import chdtrc
 
 from platewise.errors import DataError, ModelError, listed
 from platewise.fitting.settings import usual_arithmetic
@@ -88,8 +89,6 @@ def _scores(unit: str, found: list[LeaveOut]) -> dict[str, Any]:
 
 
 def _maxima(fits: dict[str, MixedFit]) -> pd.DataFrame:
-    from scipy.special import chdtrc
-
     ordered = sorted(fits, key=lambda name: len(fits[name].summary().parameters))
     if fits[ordered[0]].summary().measure != "log_likelihood":
         designs = [_fixed_design(fit) for fit in fits.values()]

@@ -67,7 +67,7 @@ class Matrices(NamedTuple):
         sides = (side.columns for side in self.sides.values())
         return [self.mean.columns, *itertools.chain(*self.blocks), *sides]
 
-    def with_every(self, every: list[Matrix]) -> "Matrices":
+    def with_every(self, every: list[Matrix]) -> Matrices:
         new = iter(every)
         mean = self.mean._replace(columns=next(new))
         blocks = [[next(new) for _ in factor] for factor in self.blocks]
@@ -123,11 +123,11 @@ class Grouping:
 
     @functools.cached_property
     def _indexes(self) -> tuple[list[Known], pd.MultiIndex]:
-        known = list(map(Known, map(np.ndarray.tolist, self.levels), self.numeric))
+        known = list(map(Known, map(np.ndarray.tolist, self.levels), self.numeric, strict=False))
         return known, pd.MultiIndex.from_arrays(list(self.codes.T))
 
     @staticmethod
-    def joined(columns: tuple[str, ...], pieces: list[Sequence[Any]]) -> "Grouping":
+    def joined(columns: tuple[str, ...], pieces: list[Sequence[Any]]) -> Grouping:
         """Put the levels, `numeric` and codes of some pieces' groups one after another."""
         levels, codes = [], []
         for j in range(len(columns)):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
+lazy from numpyro import distributions
 
 from platewise.errors import ModelError, excerpt, nearest
 from platewise.mixed.limits import LARGEST_IN_A_PRIOR, MOST_PRIOR_CHARACTERS
@@ -85,8 +87,6 @@ class Cut(NamedTuple):
         return f"{name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        import jax
-
         with jax.enable_x64(), jax.threefry_partitionable(True):
             key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")
             drawn = np.asarray(self.distribution.sample(key, (int(2 * count / self.mass),)), float)
@@ -119,15 +119,11 @@ def read(given: Any, name: str, link: str) -> Distribution:
     if kind == "HalfStudentT" and link == "identity":
         raise ModelError(f"The prior of {name!r} must allow negative values.")
 
-    import jax
-
     with jax.enable_x64(), np.errstate(all="ignore"):
         return _cut(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
 
 
 def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
-    from numpyro import distributions
-
     if numbers:
         maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
         with _as_invalid(name):

@@ -29,7 +29,7 @@ class Drawn:
     def sampler(self, _: Noise | None) -> Sampler:
         return lambda groups, columns: np.einsum("re,res->rs", columns, self.draws[groups])
 
-    def joint(self, _: np.random.Generator, count: int) -> "Drawn":
+    def joint(self, _: np.random.Generator, count: int) -> Drawn:
         return Drawn(self.draws[..., :count])
 
 

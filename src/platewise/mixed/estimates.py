@@ -14,6 +14,7 @@ from platewise.mixed.families.links import LINKS
 from platewise.mixed.model import MixedModel, Rows
 from platewise.mixed.parameters import Natural, Parameters, pairs
 from platewise.report.summary import Parameter
+lazy from platewise.fitting.profile import limits
 
 _Z = 1.959963984540054
 # In standard errors. The search stops far closer to its maximum than this.
@@ -73,7 +74,6 @@ def wald(model: MixedModel, result: Result) -> list[Parameter]:
 
 def profile(model: MixedModel, result: Result) -> dict[str, Parameter]:
     """Return the parameters that are positive, with limits from the profile likelihood."""
-    from platewise.fitting.profile import limits
 
     def square(index: int, vector: np.ndarray) -> tuple[float, np.ndarray]:
         """A standard deviation has a corner at zero, and its square has none."""

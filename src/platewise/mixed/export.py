@@ -1,9 +1,10 @@
 """A mixed model's draws, for ArviZ."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import xarray
 
 from platewise.mixed import prediction
 from platewise.mixed.design import Grouping
@@ -11,9 +12,7 @@ from platewise.mixed.fitted import Fitted
 from platewise.montecarlo.streams import stream
 from platewise.report import arviz
 from platewise.report.arviz import Variable
-
-if TYPE_CHECKING:
-    import xarray
+lazy from platewise.mixed import pointwise
 
 
 def tree(
@@ -24,7 +23,7 @@ def tree(
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
     seed: int,
-) -> "xarray.DataTree":
+) -> xarray.DataTree:
     predictor, rng, labels = fitted.predictor, stream(seed, "joint effects"), {}
     columns = zip(fitted.summary.parameters, fitted.draws[:count].T, strict=True)
     variables = {name: Variable(column.copy(), {}) for name, column in columns}
@@ -39,8 +38,6 @@ def tree(
     groups = {"posterior": variables}
     is_at_hand = fitted.table is not None and fitted.summary.rows <= arviz.MOST_ROWS_UNASKED
     if data is not None or is_at_hand or unit != "rows":
-        from platewise.mixed import pointwise
-
         new, name, along = fitted.training_rows(data), predictor.formula.response.text, "row"
         while along in labels:
             along += "_"

@@ -18,7 +18,7 @@ from platewise.io.moments import Moments
 from platewise.io.table import Table
 from platewise.mixed import limits
 
-_ELEMENTWISE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     prefix + name: getattr(np, name)
     for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos")
     for prefix in ("", "np.")
@@ -62,7 +62,7 @@ class Expression:
         """The name of the outermost call, if there is one."""
         return _dotted(self.node.func) if isinstance(self.node, ast.Call) else None
 
-    def argument(self, index: int) -> "Expression":
+    def argument(self, index: int) -> Expression:
         assert isinstance(self.node, ast.Call)
         node = self.node.args[index]
         return Expression(ast.unparse(node), node, self.columns)

@@ -34,7 +34,7 @@ class Part(NamedTuple):
     log_unit: float = 0.0
 
     @staticmethod
-    def of(extra: Extra, standard: Standard, y: np.ndarray, unit: float) -> "Part":
+    def of(extra: Extra, standard: Standard, y: np.ndarray, unit: float) -> Part:
         """`y` is some of the response, in units of `unit`."""
         role, log_unit = str(extra.role), math.log(unit)
         start = np.array([extra.start(y)], float)

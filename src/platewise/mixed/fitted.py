@@ -38,10 +38,10 @@ class Signature(NamedTuple):
         return np.array([*sums, *(probe @ x)[kept], *(probe @ each for each in groups)])
 
     @staticmethod
-    def of(sums: np.ndarray) -> "Signature":
+    def of(sums: np.ndarray) -> Signature:
         return Signature([float(sums[0] / sums[1]), *sums[2:6].tolist()], sums[6:].tolist())
 
-    def has_response_of(self, other: "Signature") -> bool:
+    def has_response_of(self, other: Signature) -> bool:
         return are_close(self.response, other.response)
 
 
@@ -99,7 +99,7 @@ class Fitted(NamedTuple):
         response, places = predictor.response(new.table), np.arange(len(x))
         found = Signature.of(Signature.sums(response, x, slice(None), new.groups, places))
         same = len(x) == self.summary.rows and all(each.min() >= 0 for each in new.groups)
-        if not (same and (own is None or all(map(are_close, own, found)))):
+        if not (same and (own is None or all(map(are_close, own, found, strict=False)))):
             raise DataError(
                 "This needs the table that was fitted, with its rows in the same order."
             )

@@ -40,6 +40,7 @@ from platewise.mixed.parameters import Natural
 from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
 from platewise.report.summary import Summary, describe
+lazy from platewise.fitting.crossed import driver
 
 _MOST_KEPT_ROWS = 500_000
 
@@ -194,8 +195,6 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
 def _run(mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]) -> Result:
     ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
     if factors > 1 or reml:
-        from platewise.fitting.crossed import driver
-
         result = driver.fit(
             *mixed.crossed(),
             restricted=reml,

@@ -28,7 +28,7 @@ class LeaveOut(NamedTuple):
     pareto_k: np.ndarray
 
     @staticmethod
-    def of(unit: str, log_likelihoods: Iterable[np.ndarray]) -> "LeaveOut":
+    def of(unit: str, log_likelihoods: Iterable[np.ndarray]) -> LeaveOut:
         return LeaveOut(unit, *np.hstack([_smoothed(batch) for batch in log_likelihoods]))
 
     @property

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from pathlib import Path
+lazy import resource
 
 MOST_CHARACTERS = 100_000
 MOST_BRACKETS = 50
@@ -26,8 +27,6 @@ def memory() -> float:
     """Return the most bytes that this process could ever have, or infinity if that is unknown."""
     found = [math.inf]
     with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
         found += [resource.getrlimit(cap)[0] for cap in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
         found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for path in _CONTAINER_LIMITS:

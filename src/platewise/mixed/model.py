@@ -138,7 +138,7 @@ class _Units(NamedTuple):
     start: np.ndarray
 
     @staticmethod
-    def of(standard: Standard, family: Family) -> "_Units":
+    def of(standard: Standard, family: Family) -> _Units:
         def sums(block: Block) -> np.ndarray:
             return np.r_[family.level(block.response), block.design.mean.offsets.sum()]
 

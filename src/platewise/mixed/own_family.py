@@ -28,7 +28,7 @@ _RESPONSES = {
 def probed(family: Family) -> Arrays:
     """Run the family's functions at points that owe nothing to the data."""
     rng, y = np.random.default_rng(0), np.resize(_RESPONSES[family.support], COUNT).astype(float)
-    inputs = {"y": y, "trials": y + np.arange(COUNT) % 3 + (y == 0)}
+    inputs: Arrays = {"y": y, "trials": y + np.arange(COUNT) % 3 + (y == 0)}
     inputs["eta"] = 1.5 * rng.standard_normal(COUNT)
     inputs["extras"] = 0.7 * rng.standard_normal((COUNT, len(family.extras)))
     arrays = {}

@@ -1,11 +1,12 @@
 """Pictures of a mixed model's fit."""
 
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+lazy from scipy.special import ndtri
 
 from platewise.errors import ModelError, require_choice
 from platewise.io.pieces import Pieces
@@ -13,9 +14,7 @@ from platewise.mixed import design, prediction
 from platewise.mixed.averages import Averages, By
 from platewise.mixed.fitted import Fitted
 from platewise.report.summary import INTERVAL, plot_text
-
-if TYPE_CHECKING:
-    from platewise.mixed.result import MixedFit
+lazy from platewise.mixed.result import MixedFit
 
 _KINDS = "coefficients", "groups", "check", "residuals", "effect", "convergence"
 _MOST_NAMED, _MOST_DRAWN, _MOST_AVERAGED = 40, 2000, 500
@@ -36,7 +35,7 @@ _CHECKS = {
 }
 
 
-def draw(fit: "MixedFit", kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
+def draw(fit: MixedFit, kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
     require_choice("plot", kind, _KINDS)
     if (predictor, by) != (None, None) and kind != "effect":
         raise ModelError("Only the effect plot takes a predictor, or `by`.")
@@ -81,7 +80,7 @@ def _intervals(
     axes.set(ylim=(0.3 - len(values), 0.7), xlabel="estimate and 95% interval")
 
 
-def _groups(fit: "MixedFit") -> Figure:
+def _groups(fit: MixedFit) -> Figure:
     counts, found = fit.summary().groups, []
     for factor in counts or [None]:
         frame = fit.group_effects(factor).sort_values("estimate", ascending=False)
@@ -146,8 +145,6 @@ def _spread(draws: np.ndarray) -> np.ndarray:
 
 def _residuals(frame: Any) -> Figure:
     """Put the quantiles on a normal scale, where a trend, a fan or a heavy tail stands out."""
-    from scipy.special import ndtri
-
     figure, (trend, tails) = _panels(2, 5, 3.6)
     scores, stride = ndtri(frame["quantile"].to_numpy()), -(-len(frame) // _MOST_DRAWN) or 1
     normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))

@@ -38,7 +38,7 @@ class Linear(NamedTuple):
     coefficients: np.ndarray
 
     @staticmethod
-    def of_one_number(draws: np.ndarray) -> "Linear":
+    def of_one_number(draws: np.ndarray) -> Linear:
         return Linear(np.ones(1, bool), np.empty((1, 0)), draws)
 
     def columns(self, regression: Regression, table: Table) -> np.ndarray:
@@ -121,7 +121,7 @@ class Predictor:
     def spans(self) -> list[slice]:
         """Each factor's part of a row's effects."""
         ends = np.cumsum([0, *map(len, self.effect_names)]).tolist()
-        return list(map(slice, ends, ends[1:]))
+        return list(map(slice, ends, ends[1:], strict=False))
 
     def rows(self, table: Table, groups: GroupChoice, also: Sequence[str] = ()) -> Rows | None:
         """Prepare the rows that have every column needed, and those in `also`, if any has."""

@@ -150,7 +150,7 @@ class Prior:
     places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(terms: list[Term], parameters: Parameters) -> "Prior":
+    def of(terms: list[Term], parameters: Parameters) -> Prior:
         matrix, shift = _linear_map(terms, parameters)
         (precision, half_student, shape), others = np.zeros((3, len(terms))), {}
         constant = np.linalg.slogdet(matrix)[1]

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy import xarray
+lazy from matplotlib.figure import Figure
 
 from platewise.errors import ModelError, require_choice, require_whole_number
 from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
@@ -19,10 +21,7 @@ from platewise.mixed.predictor import GroupChoice
 from platewise.report.fit import Fit
 from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
-
-if TYPE_CHECKING:
-    import xarray
-    from matplotlib.figure import Figure
+lazy from platewise.mixed import plots, pointwise
 
 UNSEEN = "rows_in_unseen_groups"
 # A draw of the groups' likelihoods costs a fit of all their effects.
@@ -227,7 +226,7 @@ class MixedFit(Fit):
         )
         return _described(found.values(), list(found))
 
-    def with_profile(self) -> "MixedFit":
+    def with_profile(self) -> MixedFit:
         """Return an `ml` or `reml` fit whose scales have limits from the profile likelihood."""
         if self.fitted.profile is None:
             raise ModelError("A profile needs an ml or reml fit, and not one that was loaded.")
@@ -246,8 +245,6 @@ class MixedFit(Fit):
 
         Those are the groups of `independent_factor`, unless `unit` names another factor.
         """
-        from platewise.mixed import pointwise
-
         fitted, count = self.fitted, self.fitted.predictor.num_draws
         if self._summary.aic is not None or fitted.is_prior:
             raise ModelError("Leaving out needs a posterior, and not ml, reml or prior_only.")
@@ -263,8 +260,6 @@ class MixedFit(Fit):
 
     def independent_factor(self, data: Any = None) -> str:
         """Name the factor with the most levels or, if that is nested, the outermost around it."""
-        from platewise.mixed import pointwise
-
         new = self.fitted.training_rows(data)
         return list(self._summary.groups)[
             pointwise.independent_factor(self.fitted.predictor, new, "groups")
@@ -277,13 +272,11 @@ class MixedFit(Fit):
         *,
         predictor: str | None = None,
         by: By | None = None,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw `coefficients`, `groups`, `check`, `residuals`, `convergence`, or an `effect`.
 
         That is one `predictor`'s, with a curve for each value of `by`.
         """
-        from platewise.mixed import plots
-
         return plots.draw(self, kind, data, predictor, by)
 
     def to_arviz(
@@ -295,7 +288,7 @@ class MixedFit(Fit):
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         seed: int = 0,
-    ) -> "xarray.DataTree":
+    ) -> xarray.DataTree:
         """Return joint draws of the parameters and the groups' effects, as one chain.
 
         Args:

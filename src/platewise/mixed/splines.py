@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+lazy from scipy.interpolate import BSpline
 
 from platewise.errors import DataError
 
@@ -18,8 +19,6 @@ def learn(x: np.ndarray, text: str, *, df: int, degree: int, natural: bool) -> d
 
 def basis(x: np.ndarray, knots: list[float], *, degree: int, natural: bool) -> np.ndarray:
     """Beyond the outer knots a natural spline is straight, and any other carries its curve on."""
-    from scipy.interpolate import BSpline
-
     padded = np.pad(knots, degree, "edge")
     spline = BSpline(padded, np.eye(len(padded) - degree - 1)[:, 1:], degree)
     if not natural:

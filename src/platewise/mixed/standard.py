@@ -33,7 +33,7 @@ class Standard(NamedTuple):
     sides: dict[str, Basis]
 
     @staticmethod
-    def of(blocks: Pieces[Block]) -> "Standard":
+    def of(blocks: Pieces[Block]) -> Standard:
         design = blocks.first.design
         found = blocks.over(lambda block: [Moments.of(x.values) for x in block.design.every])
         moments = [Moments.joined(each) for each in zip(*found, strict=True)]

@@ -52,7 +52,7 @@ class Groups:
         keys.sort()
         return keys % count, np.cumsum(self.sizes) - self.sizes
 
-    def whole(self) -> "Groups":
+    def whole(self) -> Groups:
         """Make each group a single row that holds all its rows and their mask."""
         order, starts = self.order()
         position = np.arange(self.sizes.max())

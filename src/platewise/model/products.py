@@ -39,8 +39,8 @@ def _evaluate(*arguments: Any, jaxpr: Any, **_: Any) -> list:
         function = {"jit": _evaluate, "dot_general": _product}.get(equation.primitive.name)
         return equation if function is None else equation.replace(primitive=_Substitute(function))
 
-    changed = jaxpr.jaxpr.replace(eqns=[rewritten(equation) for equation in jaxpr.eqns])
-    return core.jaxpr_as_fun(core.ClosedJaxpr(changed, jaxpr.consts))(*arguments)
+    changed = jaxpr.replace(eqns=[rewritten(equation) for equation in jaxpr.eqns])
+    return core.jaxpr_as_fun(changed)(*arguments)
 
 
 def _product(left: Any, right: Any, **parameters: Any) -> list:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+lazy from numpyro.distributions import biject_to
 
 from platewise.errors import ModelError, nearest
 
@@ -23,7 +24,7 @@ class Packing:
     shapes: tuple[tuple[int, ...], ...]
 
     @staticmethod
-    def of(tree: PyTree) -> "Packing":
+    def of(tree: PyTree) -> Packing:
         leaves, structure = jax.tree.flatten(tree)
         return Packing(structure, tuple(np.shape(leaf) for leaf in leaves))
 
@@ -85,8 +86,6 @@ def unconstrain(start: PyTree, support: PyTree, name: str) -> tuple[Space, np.nd
 
 
 def _transforms(start: PyTree, support: PyTree, name: str) -> list[Any]:
-    from numpyro.distributions import biject_to
-
     if isinstance(start, dict) and isinstance(support, dict):
         for key in support.keys() - start.keys():
             hint = nearest(str(key), map(str, start))

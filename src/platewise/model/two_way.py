@@ -18,7 +18,7 @@ class TwoWay(NamedTuple):
     transposed: Any
 
     @staticmethod
-    def of(matrix: Any, dtype: Any) -> "TwoWay":
+    def of(matrix: Any, dtype: Any) -> TwoWay:
         transposed = lax.optimization_barrier(lax.stop_gradient(matrix).T.astype(dtype))
         return TwoWay(matrix.astype(dtype), transposed)
 

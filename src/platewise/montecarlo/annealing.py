@@ -46,14 +46,14 @@ class Schedule(NamedTuple):
     log_gaps: Any
 
     @staticmethod
-    def first(dimension: int, num_steps: int, step: float, dtype: type) -> "Schedule":
+    def first(dimension: int, num_steps: int, step: float, dtype: type) -> Schedule:
         parts = np.full(dimension, np.log(step)), 0, 1.5, np.zeros(num_steps + 1)
         return Schedule(*(np.asarray(part, dtype) for part in parts))
 
-    def moved(self, change: "Schedule", _: Array) -> "Schedule":
+    def moved(self, change: Schedule, _: Array) -> Schedule:
         return jax.tree.map(lambda old, step: old + 0.2 * step, self, change)
 
-    def shortened(self, amount: Array) -> "Schedule":
+    def shortened(self, amount: Array) -> Schedule:
         return self._replace(log_step=self.log_step - amount.astype(self.log_step.dtype))
 
 

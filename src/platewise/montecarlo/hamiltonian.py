@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy from scipy.special import ndtri
 
 DIVERGENT_ENERGY = 100.0
 
@@ -75,8 +76,6 @@ def mixing(draws: Float[np.ndarray, "iterations chains dimension"]) -> tuple[flo
     Both are taken of the draws' ranks and of the ranks of their distances from the median,
     so that chains which agree in location but not in spread are caught.
     """
-    from scipy.special import ndtri
-
     half = len(draws) // 2
     split = np.concatenate([draws[:half], draws[half : 2 * half]], axis=1)
     folded = np.abs(split - np.median(split, axis=(0, 1)))

@@ -11,6 +11,7 @@ import functools
 
 import numpy as np
 from jaxtyping import Float, UInt32
+lazy from scipy.special import ndtri
 
 _CANDIDATES = 64
 _INTERACTION_WEIGHT = 0.3
@@ -56,8 +57,6 @@ def normal_points(
 
     Any even number of leading points has a mean of exactly zero.
     """
-    from scipy.special import ndtri
-
     half = ndtri(uniform_points(rng, num_points // 2, dimension))
     if len(half) >= 4 * dimension:
         half = np.linalg.solve(np.linalg.cholesky(half.T @ half / len(half)), half.T).T

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy from scipy.special import gammaincinv, ndtri
 
 from platewise.montecarlo.lattice import uniform_points
 from platewise.montecarlo.weights import effective_size
@@ -58,8 +59,6 @@ def symmetric(mean: Vector, covariance: Matrix) -> Skewed:
 
 def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Points:
     """Draw quasi-random points."""
-    from scipy.special import gammaincinv, ndtri
-
     uniform = uniform_points(rng, num_points, len(proposal.mean) + 1)
     normal, share = ndtri(uniform[:, 1:]), uniform[:, 0] / _HEAVY_SHARE
     heavy, half = share < 1, _DEGREES_OF_FREEDOM / 2

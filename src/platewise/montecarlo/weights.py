@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
+lazy from jax.nn import logsumexp
+lazy from scipy.special import expit
 
 
 def log_mean_exp(log_weights: Any) -> Any:
@@ -16,10 +18,8 @@ def log_mean_exp(log_weights: Any) -> Any:
 
     If the mean weight is unbiased for the evidence, this is a lower bound in expectation.
     """
-    log_sum: Any = np.logaddexp.reduce
-    if not isinstance(log_weights, np.ndarray):
-        # A saved fit uses this module, and answers without importing JAX.
-        from jax.nn import logsumexp as log_sum
+    # A saved fit uses this module, and answers without importing JAX.
+    log_sum: Any = np.logaddexp.reduce if isinstance(log_weights, np.ndarray) else logsumexp
     return log_sum(log_weights, axis=0) - math.log(len(log_weights))
 
 
@@ -99,7 +99,6 @@ def bridge_log_normaliser(
     This is the optimal bridge of Meng and Wong (1996). Its terms are bounded, so it works
     where the importance weights have a heavy tail.
     """
-    from scipy.special import expit
 
     def terms(estimate: float) -> tuple[np.ndarray, np.ndarray]:
         return expit(at_proposal_draws - estimate), expit(estimate - at_target_draws)

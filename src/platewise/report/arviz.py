@@ -1,15 +1,13 @@
 """Draws as the `xarray.DataTree` that ArviZ reads."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import xarray
 
 from platewise.errors import ModelError, nearest
 from platewise.report.summary import Summary
-
-if TYPE_CHECKING:
-    import xarray
 
 OBSERVED = "observed_data"
 MOST_ROWS_UNASKED = 20_000
@@ -30,14 +28,12 @@ def tree(
     labels: Mapping[str, Any],
     coords: Mapping[str, Any] | None,
     dims: Mapping[str, Sequence[str]] | None,
-) -> "xarray.DataTree":
+) -> xarray.DataTree:
     """Build the tree. The user's `coords` and `dims` override `labels` and the variables' own.
 
     The draws are one chain. Cut into several, they would give an R-hat that means nothing. The
     `OBSERVED` group's variables have one draw.
     """
-    import xarray
-
     coords, dims = coords or {}, dims or {}
     every = [(group, *each) for group, own in groups.items() for each in own.items()]
     variables = dict.fromkeys(name for _, name, _ in every)

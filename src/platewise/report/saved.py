@@ -1,15 +1,13 @@
 """A summary as it comes out of a file."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 from platewise.io.schema import conformed, require
 from platewise.report.summary import Summary
 
 # Every row of the printed table is padded to the longest name.
 MOST_TABLE_CHARACTERS = 2**24
-
-Printable = TypeVar("Printable")
 
 
 def summary_of(document: dict[str, Any]) -> Summary:
@@ -21,7 +19,7 @@ def summary_of(document: dict[str, Any]) -> Summary:
     return tried(summary)
 
 
-def tried(summary: Printable) -> Printable:
+def tried[Printable](summary: Printable) -> Printable:
     """Print a summary to nowhere, so that one that cannot be printed is refused with its file."""
     json.dumps([repr(summary), summary.to_dict()])  # type: ignore[attr-defined]
     return summary

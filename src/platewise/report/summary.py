@@ -5,14 +5,13 @@ import html
 import math
 import textwrap
 import unicodedata
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import pandas as pd
 
 from platewise.fitting.verdict import Problem, Verdict, verdict
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from platewise.report.frames import Frame
 
 INTERVAL = (0.025, 0.975)
 
@@ -103,10 +102,8 @@ class Summary:
         is_maximum = self.measure.endswith("log_likelihood")
         return 2 * (len(self.parameters) - self.value) if is_maximum else None
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """Return `estimate`, `sd`, `lower` and `upper`, with a row for each parameter."""
-        from platewise.report.frames import Frame
-
         return Frame(list(self.parameters.values()), index=list(self.parameters))
 
     def to_dict(self) -> dict[str, Any]:
@@ -126,7 +123,7 @@ class Summary:
         )
 
     @staticmethod
-    def from_dict(content: dict[str, Any]) -> "Summary":
+    def from_dict(content: dict[str, Any]) -> Summary:
         """Invert `to_dict`."""
         [measure] = content.keys() & _MEASURES
         plain = {name: content[name] for name in _PLAIN_FIELDS}

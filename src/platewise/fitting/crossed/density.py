@@ -119,13 +119,13 @@ class Density:
     def is_cheap(self) -> bool:
         return self.num_rows + self.propagation.pattern.num_shared**2 / 10 <= CHEAP_ROWS
 
-    def during(self, stage: str) -> "Density":
+    def during(self, stage: str) -> Density:
         return dataclasses.replace(self, stage=stage)
 
     def settle(self, sweep: Sweep) -> None:
         self.memory.origin, self.memory.start = sweep.position, sweep.modes[0]
 
-    def to_within(self, move: float, share: float = 0.0) -> "Density":
+    def to_within(self, move: float, share: float = 0.0) -> Density:
         return dataclasses.replace(self, tolerance=Tolerance(move, share))
 
     def curvature(self, here: Sweep, guess: Curvature) -> Curvature:

@@ -59,8 +59,8 @@ class Pattern:
         self.local = list(self.spans[order[0]])
         self.shared = [row for row in range(sum(widths)) if row not in self.local]
         # An idle shared effect saves a lone factor from being a special case.
-        self.num_local, self.num_shared = sizes.max(), max(sizes.sum() - sizes.max(), 1)
-        self.size = int(self.num_local + self.num_shared)
+        self.num_local, self.num_shared = int(sizes.max()), max(int(sizes.sum() - sizes.max()), 1)
+        self.size = self.num_local + self.num_shared
 
         columns, size = self.index[self.shared] - self.num_local, self.num_shared
         self.cells, self.cell_of = _pairs(self.group[None], columns, size)

@@ -80,7 +80,7 @@ class Approximation(NamedTuple):
 def _nodes(count: int, dtype: type) -> Nodes:
     points, weights = np.polynomial.hermite_e.hermegauss(count)
     near = np.abs(points) < 10
-    padding, log_weights = (0, _MOST_NODES - near.sum()), np.log(weights[near] / weights.sum())
+    padding, log_weights = (0, _MOST_NODES - int(near.sum())), np.log(weights[near] / weights.sum())
     log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
     return Nodes(near.sum(), np.pad(points[near], padding).astype(dtype), log_weights.astype(dtype))
 

@@ -46,7 +46,7 @@ def within_groups(propagation: Propagation, at: Approximation, particles: Partic
         found = run(
             rows.weigh, at.theta.extras, *constant, rows.Block(numbers, *settings, deviations)
         )
-        sums = list(map(np.add, sums, found)) if sums else found
+        sums = list(map(np.add, sums, found, strict=False)) if sums else found
     weight, together, apart = sums[0][:groups], sums[1][:groups], sums[2][run.is_real]
     # Each row's own mean is known to be 1, so dividing by its estimate removes most of the noise.
     with np.errstate(all="ignore"):

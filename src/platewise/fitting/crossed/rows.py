@@ -28,7 +28,7 @@ class Sites(NamedTuple):
     force: Any
     precision: Any
 
-    def moved(self, to: Any) -> "Sites":
+    def moved(self, to: Any) -> Sites:
         """Describe the same sites from other points."""
         return Sites(to, self.force - self.precision * (to - self.at), self.precision)
 

@@ -6,25 +6,22 @@ import math
 from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from scipy.special import polygamma
 
 from platewise.mixed.families.contract import Extra, Family, Response
 from platewise.mixed.families.links import LINKS
+lazy from platewise.montecarlo.special import log1p, log_gamma
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _PRECISION_PRIOR = "LogNormal(2, 2.5)"
 
 
 def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Any:
-    import jax.numpy as jnp
-
     return -0.5 * (y - eta) ** 2 * jnp.exp(-2 * log_sigma) - log_sigma
 
 
 def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Any:
-    import jax.numpy as jnp
-
-    from platewise.montecarlo.special import log1p, log_gamma
-
     nu = jnp.exp(log_nu)
     constant = log_gamma((nu + 1) / 2) - log_gamma(nu / 2)
     constant -= (log_nu + math.log(math.pi)) / 2 + log_sigma
@@ -32,17 +29,11 @@ def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Any:
 
 
 def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Any:
-    import jax.numpy as jnp
-
-    from platewise.montecarlo.special import log_gamma
-
     shape, excess = jnp.exp(log_shape), log_y - eta
     return shape * (excess - jnp.expm1(excess)) + (shape * (log_shape - 1) - log_gamma(shape))
 
 
 def _gamma_variance(_: float, log_shape: Any) -> Any:
-    from scipy.special import polygamma
-
     return polygamma(1, np.exp(log_shape))
 
 
@@ -117,10 +108,6 @@ def beta(link: str) -> Family:
     chosen = LINKS[link]
 
     def log_likelihood(logs: tuple, eta: Any, log_phi: Any) -> Any:
-        import jax.numpy as jnp
-
-        from platewise.montecarlo.special import log_gamma
-
         total = log_gamma(jnp.exp(log_phi))
         for log_y, log_share in zip(logs, (chosen.log_below, chosen.log_above), strict=True):
             # This form of 1 / gamma(shape) stays smooth as the shape underflows.

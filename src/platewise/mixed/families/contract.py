@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.special import gammaln
 
 from platewise.errors import ModelError, require_choice
 from platewise.mixed.families.links import LINKS
@@ -121,6 +122,4 @@ class Family:
 
 
 def log_factorial(counts: np.ndarray) -> np.ndarray:
-    from scipy.special import gammaln
-
     return gammaln(counts + 1)

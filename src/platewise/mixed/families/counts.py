@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
 
 from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
 from platewise.mixed.families.links import LINKS, log_complement
+lazy from platewise.montecarlo.special import log_gamma
 
 # NumPy refuses to draw from a rate much above this.
 _MOST_RATE = 1e15
@@ -21,18 +23,12 @@ def _columns(response: Response) -> tuple[Any, Any]:
 
 
 def _poisson(columns: tuple, eta: Any) -> Any:
-    import jax.numpy as jnp
-
     # Measured from a perfect fit, the terms stay small however large the counts are.
     counts, log_counts = columns
     return counts * (eta - log_counts) + (counts - jnp.exp(eta))
 
 
 def _negative_binomial(columns: tuple, eta: Any, log_shape: Any) -> Any:
-    import jax.numpy as jnp
-
-    from platewise.montecarlo.special import log_gamma
-
     (counts, log_counts), shape = columns, jnp.exp(log_shape)
     rising = log_gamma(counts + shape) - log_gamma(shape) - counts * (log_counts - 1)
     odds = eta - log_shape
@@ -94,8 +90,6 @@ def zero_inflated(base: Family) -> Family:
     """With the chance `zi` a row is zero, and otherwise it is a count, which may be zero too."""
 
     def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Any:
-        import jax.numpy as jnp
-
         counted = base.log_likelihood(y, eta, *extras[:-1])
         either = extras[-1] - _LOGIT.log_above(counted - extras[-1])
         return jnp.where(y[0] == 0, either, counted) + _LOGIT.log_above(extras[-1])
@@ -115,8 +109,6 @@ def hurdle(base: Family) -> Family:
     """With the chance `hu` a row is zero, and otherwise it is a count that is not."""
 
     def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Any:
-        import jax.numpy as jnp
-
         *own, odds = extras
         eta = jnp.where(y[0] == 0, 0, eta)
         any_at_all = log_complement(base.log_likelihood((0.0, 0.0), eta, *own))

@@ -10,6 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from scipy import special
+
+lazy from platewise.montecarlo.special import log, log1p, log_normal_below, softplus
 
 Function = Callable[[Any], Any]
 
@@ -32,10 +36,6 @@ class Link(NamedTuple):
 
 def log_complement(log_p: Any) -> Any:
     """Return log(1 - p). Each branch gets an input for which its derivatives are finite."""
-    import jax.numpy as jnp
-
-    from platewise.montecarlo.special import log, log1p
-
     near_one = log_p > -1
     close, far = jnp.where(near_one, jnp.minimum(log_p, -1e-60), -1), jnp.where(near_one, -1, log_p)
     return jnp.where(near_one, log(-jnp.expm1(close)), log1p(-jnp.exp(far)))
@@ -43,8 +43,6 @@ def log_complement(log_p: Any) -> Any:
 
 def log_tail(link: str, eta: Any, is_above: Any) -> Any:
     """Return `log_above` or `log_below`, from one evaluation if the link is symmetric."""
-    import jax.numpy as jnp
-
     chosen = LINKS[link]
     if link != "cloglog":
         return chosen.log_below(jnp.where(is_above, -eta, eta))
@@ -52,32 +50,22 @@ def log_tail(link: str, eta: Any, is_above: Any) -> Any:
 
 
 def _log_logistic(eta: Any) -> Any:
-    from platewise.montecarlo.special import softplus
-
     return -softplus(-eta)
 
 
 def _log_normal_below(eta: Any) -> Any:
-    from platewise.montecarlo.special import log_normal_below
-
     return log_normal_below(eta)
 
 
 def _log_extreme_above(eta: Any) -> Any:
-    import jax.numpy as jnp
-
     return -jnp.exp(eta)
 
 
 def _log_extreme_below(eta: Any) -> Any:
-    import jax.numpy as jnp
-
     return log_complement(-jnp.exp(jnp.clip(eta, -30, 30))) + jnp.minimum(eta + 30, 0)
 
 
 def _special(name: str, x: Any) -> Any:
-    from scipy import special
-
     return getattr(special, name)(x)
 
 

@@ -7,9 +7,11 @@ import math
 from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
 
 from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
 from platewise.mixed.families.links import LINKS, log_complement, log_tail
+lazy from platewise.montecarlo.special import with_stored_slopes
 
 
 def _signed(sign: Any, eta: Any) -> Any:
@@ -85,8 +87,6 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
 
     def between(y: Any, lower: Any, width: Any) -> Any:
         """For the first label and the last, `lower` is the one threshold that they have."""
-        import jax.numpy as jnp
-
         is_last = y == len(levels) - 1
         is_inner = (y > 0) & ~is_last
         if link == "logit":
@@ -100,10 +100,6 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
         return jnp.where(is_inner, larger + log_complement(-jnp.abs(at_upper - at_lower)), at_lower)
 
     def log_likelihood(y: Any, eta: Any, *log_gaps: Any) -> Any:
-        import jax.numpy as jnp
-
-        from platewise.montecarlo.special import with_stored_slopes
-
         gaps = list(enumerate(map(jnp.exp, log_gaps), 1))
         lower = sum(jnp.where(y > level, gap, 0) for level, gap in gaps) - eta
         width = sum(jnp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1.0
