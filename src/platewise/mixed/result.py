@@ -1,6 +1,7 @@
 """A fitted mixed model."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,16 @@ lazy from matplotlib.figure import Figure
 
 from platewise.errors import ModelError, require_choice, require_whole_number
 from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
-from platewise.io.files import PathLike
-from platewise.mixed import averages, export, prediction, residuals, storage
+from platewise.io import archive
+from platewise.io.table import Table
+from platewise.mixed import averages, export, families, prediction, residuals, storage
 from platewise.mixed.averages import Averages, By
+from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.prediction import Progress
 from platewise.mixed.predictor import GroupChoice
-from platewise.report.fit import Fit
+from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
 lazy from platewise.mixed import plots, pointwise
@@ -229,7 +232,9 @@ class MixedFit(Fit):
     def with_profile(self) -> MixedFit:
         """Return an `ml` or `reml` fit whose scales have limits from the profile likelihood."""
         if self.fitted.profile is None:
-            raise ModelError("A profile needs an ml or reml fit, and not one that was loaded.")
+            raise ModelError(
+                "A profile needs an ml or reml fit, and not one that was loaded or unpickled."
+            )
         old, note = self._summary, "The limits of scales are from the profile likelihood."
         parameters, notes = (
             old.parameters | self.fitted.profile(),
@@ -306,8 +311,15 @@ class MixedFit(Fit):
         require_whole_number("seed", seed, least=0)
         return export.tree(self.fitted, num_draws, data, unit, coords, dims, seed)
 
-    def _write(self, path: PathLike) -> None:
+    def _write(self, path: archive.Destination) -> None:
         storage.write(path, self.fitted)
+
+    def _rebuild(self) -> Rebuild:
+        family, table = self.fitted.predictor.family, self.fitted.table
+        own = None if family.name in families.NAMES else family
+        # A fresh table leaves the parsed copies of its columns behind.
+        table = None if table is None else Table(table.source, table.rows)
+        return functools.partial(_rebuilt, family=own, table=table)
 
     def _averages(self, data: Any, groups: GroupChoice, scale: str, seed: int) -> Averages:
         require_whole_number("seed", seed, least=0)
@@ -316,6 +328,10 @@ class MixedFit(Fit):
         return Averages(
             fitted.predictor, table, fitted.effects, groups=groups, scale=scale, seed=seed
         )
+
+
+def _rebuilt(contents: archive.Contents, family: Family | None, table: Table | None) -> MixedFit:
+    return MixedFit(storage.read(contents, family)._replace(table=table))
 
 
 def _index(data: Any) -> pd.Index | None:

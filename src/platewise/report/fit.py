@@ -1,11 +1,21 @@
 """What the result of every fit offers."""
 
+import io
+import pickle
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Self
 
+lazy import cloudpickle
+
+from platewise.fitting.settings import usual_arithmetic
 from platewise.fitting.verdict import Verdict
-from platewise.io import files
+from platewise.io import archive, files
 from platewise.io.files import PathLike
 from platewise.report.summary import Summary
+
+Rebuild = Callable[[archive.Contents], "Savable"]
+"""Makes a fit of a file's contents. It holds what a file does not, such as the user's code."""
 
 
 class Savable:
@@ -18,8 +28,33 @@ class Savable:
         files.check_output(path, *self.input_files)
         self._write(path)
 
-    def _write(self, path: PathLike) -> None:
+    @usual_arithmetic()
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the saved format's bytes, since compiled programs cannot leave their process."""
+        self._write(saved := io.BytesIO())
+        # Users' models are full of lambdas and jitted functions, which `pickle` itself refuses.
+        rebuild = cloudpickle.dumps(self._rebuild())
+        return _unpickled, (rebuild, saved.getvalue()), {"input_files": self.input_files}
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __deepcopy__(self, _: dict[int, Any]) -> Self:
+        """No method changes a fit, so a copy shares its parts, even those that a pickle lacks."""
+        return self.__copy__()
+
+    def _write(self, path: archive.Destination) -> None:
         raise NotImplementedError
+
+    def _rebuild(self) -> Rebuild:
+        raise NotImplementedError
+
+
+@usual_arithmetic()
+def _unpickled(rebuild: bytes, saved: bytes) -> Savable:
+    return pickle.loads(rebuild)(archive.from_bytes(saved))
 
 
 class Fit(Savable):
