@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import hard_marginals
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -78,10 +79,7 @@ def posterior(recipe: Recipe, data: dict[str, np.ndarray]) -> dict[str, Any]:
             np.ptp(points, axis=1) / count,
         )
         ranges = list(zip(inside.min(axis=1) - cell, inside.max(axis=1) + cell, strict=True))
-    weights = special.softmax(log_density)
-    sd = np.sqrt(np.diag(np.cov(values, aweights=weights, ddof=0)))
-    return {
-        "mean": (values @ weights).round(5).tolist(),
-        "sd": sd.round(5).tolist(),
-        "passed": True,
-    }
+    weights = special.softmax(log_density).reshape(count, count)
+    axes = (mean[0], weights.sum(axis=0)), (np.exp(log_scale[:, 0]), weights.sum(axis=1))
+    found = hard_marginals.Marginals.exact([hard_marginals.of_nodes(*each) for each in axes])
+    return found.rounded() | {"passed": True}

@@ -6,15 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 Draw = Callable[[np.random.Generator, np.ndarray], np.ndarray]
 
+TRIALS = 6
+_CHANCES = {"logit": expit, "probit": ndtr, "cloglog": lambda eta: -np.expm1(-np.exp(eta))}
+
+
+def _with_zeros(draw: Draw, least: int = 0) -> Draw:
+    """Three rows in ten are zero, and the others are counts from `least`."""
+    return lambda rng, eta: np.maximum(draw(rng, eta), least) * (rng.random(len(eta)) > 0.3)
+
+
+def _negative_binomial(rng: np.random.Generator, eta: np.ndarray) -> np.ndarray:
+    return rng.poisson(np.exp(eta) * rng.gamma(2, 0.5, len(eta)))
+
+
 DRAWS: dict[str, Draw] = {
     "gaussian": lambda rng, eta: rng.normal(eta),
-    "bernoulli": lambda rng, eta: rng.binomial(1, expit(eta)),
     "poisson": lambda rng, eta: rng.poisson(np.exp(eta)),
-    "negative_binomial": lambda rng, eta: rng.poisson(np.exp(eta) * rng.gamma(2, 0.5, len(eta))),
+    "negative_binomial": _negative_binomial,
     "gamma": lambda rng, eta: np.exp(eta) * rng.gamma(2, 0.5, len(eta)),
     "cauchy": lambda rng, eta: eta + rng.standard_cauchy(len(eta)),
     "t": lambda rng, eta: eta + rng.standard_t(2, len(eta)),
@@ -22,6 +34,18 @@ DRAWS: dict[str, Draw] = {
     "bursts": lambda rng, eta: rng.poisson(rng.lognormal(eta, 1.5)),
     "zeros": lambda rng, eta: rng.poisson(np.exp(eta)) * (rng.random(len(eta)) < 0.4),
     "step": lambda _, eta: (eta > 0).astype(int),
+    "zero_inflated_negative_binomial": _with_zeros(_negative_binomial),
+    "hurdle_poisson": _with_zeros(lambda rng, eta: rng.poisson(np.exp(eta)), least=1),
+    "hurdle_negative_binomial": _with_zeros(_negative_binomial, least=1),
+}
+# These take the inverse of the link as well.
+_LINKED_DRAWS = {
+    "bernoulli": lambda rng, eta, chance: rng.binomial(1, chance(eta)),
+    "binomial": lambda rng, eta, chance: rng.binomial(TRIALS, chance(eta)),
+    "beta": lambda rng, eta, chance: rng.beta(8 * chance(eta), 8 - 8 * chance(eta)),
+    "ordinal": lambda rng, eta, chance: np.sum(
+        rng.random(len(eta)) > chance(np.c_[[-1, 0.2, 1.5]] - eta), axis=0
+    ),
 }
 
 
@@ -36,6 +60,13 @@ class Recipe(NamedTuple):
         truth: The key in `DRAWS` of the real response, if it is not the family.
         tails: The degrees of freedom of the true effects.
         silent_level: Whether the last column marks a fifth of the rows, whose responses are all 0.
+        link: That of a family of probabilities, if it is not the logit.
+        between: How many of the last columns are constant in each group. The very last is a
+            treatment, given to every other group.
+        even: Whether the groups have equal sizes after all.
+        nested: Whether the second factor's groups are unions of the first's. It is then they
+            that the `between` columns describe.
+        also_fixed: Whether the first factor is among the fixed terms as well.
     """
 
     family: str
@@ -48,9 +79,16 @@ class Recipe(NamedTuple):
     truth: str | None = None
     tails: float = 1e6
     silent_level: bool = False
+    link: str | None = None
+    between: int = 0
+    even: bool = False
+    nested: bool = False
+    also_fixed: bool = False
 
 
 NONE, USUAL, HUGE = (0, 0), (0.4, 1.2), (4, 12)
+SMALL = (0.3, 0.3)
+FEW_GROUPS, EVERY_FAMILY, UNIDENTIFIED = "few groups", "every family", "unidentified"
 RECIPES: dict[str, list[Recipe]] = {
     "huge variance": [
         Recipe("bernoulli", 200, (40,), (HUGE,)),
@@ -109,6 +147,47 @@ RECIPES: dict[str, list[Recipe]] = {
         Recipe("gaussian", 200, (30, 3), ((5, 100), NONE)),
         Recipe("student_t", 100, (30, 6), (USUAL, USUAL), truth="t"),
     ],
+    FEW_GROUPS: [
+        Recipe("gaussian", 180, (6,), (SMALL,), fixed=14, between=1, even=True),
+        Recipe("gaussian", 120, (4,), (SMALL,), fixed=14, between=1, even=True),
+        Recipe("gaussian", 120, (4,), (SMALL,), fixed=10, between=1, even=True),
+        Recipe("gaussian", 450, (15,), (SMALL,), fixed=14, between=5, even=True),
+        Recipe("gaussian", 150, (5,), ((0.7, 3),), fixed=11, between=1),
+        Recipe("gaussian", 240, (8,), ((0.2, 1),), fixed=14, between=4),
+        Recipe("gaussian", 300, (10,), (SMALL,), fixed=12, between=1),
+        Recipe("gaussian", 180, (6,), (SMALL,), fixed=12, effects=2, between=1),
+        Recipe("gaussian", 360, (12, 4), (SMALL, SMALL), fixed=12, between=1, nested=True),
+        Recipe("gaussian", 240, (8, 5), (SMALL, USUAL), fixed=12, between=1),
+        Recipe("bernoulli", 180, (6,), ((0.3, 0.8),), fixed=14, between=1, even=True),
+        Recipe("bernoulli", 300, (10,), (USUAL,), fixed=12, between=3),
+        Recipe("poisson", 120, (4,), (SMALL,), (0, 2), fixed=11, between=1, even=True),
+        Recipe("poisson", 240, (8,), ((0.1, 0.6),), (0, 2), fixed=14, between=3),
+    ],
+    EVERY_FAMILY: [
+        Recipe(family, 16 * groups, (groups,), (sd,), intercept, fixed=5, link=link, between=1)
+        for family, link, groups, sd, intercept in [
+            ("lognormal", None, 6, USUAL, (-1, 1)),
+            ("binomial", None, 6, USUAL, (-3, 0)),
+            ("binomial", "cloglog", 8, USUAL, (-3, -1)),
+            ("bernoulli", "probit", 6, USUAL, (-1, 1)),
+            ("bernoulli", "cloglog", 8, USUAL, (-2, 0)),
+            ("ordinal", None, 6, USUAL, (-1, 1)),
+            ("ordinal", "probit", 8, SMALL, (-1, 1)),
+            ("beta", None, 6, SMALL, (-1, 1)),
+            ("hurdle_poisson", None, 6, USUAL, (0, 2)),
+            ("hurdle_negative_binomial", None, 7, USUAL, (0, 2)),
+            ("zero_inflated_negative_binomial", None, 8, USUAL, (0, 2)),
+        ]
+    ],
+    UNIDENTIFIED: [
+        Recipe("gaussian", 200, (20,), (USUAL,), effects=2, between=1),
+        Recipe("bernoulli", 200, (20,), (USUAL,), effects=2, between=1),
+        Recipe("gaussian", 60, (60,), (USUAL,)),
+        Recipe("gaussian", 200, (20, 20), (USUAL, USUAL), nested=True),
+        Recipe("poisson", 200, (20, 20), (USUAL, USUAL), nested=True),
+        Recipe("gaussian", 120, (6,), (USUAL,), also_fixed=True),
+        Recipe("poisson", 120, (6,), (USUAL,), also_fixed=True),
+    ],
 }
 
 
@@ -124,11 +203,15 @@ class Problem(NamedTuple):
     def formula(self) -> str:
         names = ["1", *(f"x{j}" for j in range(1, self.recipe.fixed))]
         first = " + ".join(names[: self.recipe.effects])
-        return f"y ~ {' + '.join(names)} + ({first} | g)" + " + (1 | h)" * (len(self.groups) > 1)
+        terms = [*names, *["C(g)"] * self.recipe.also_fixed, f"({first} | g)"]
+        response = "cbind(y, failures)" if self.recipe.family == "binomial" else "y"
+        return f"{response} ~ {' + '.join(terms)}" + " + (1 | h)" * (len(self.groups) > 1)
 
     @property
     def table(self) -> pd.DataFrame:
         columns = {f"x{j}": column for j, column in enumerate(self.x.T) if j}
+        if self.recipe.family == "binomial":
+            columns["failures"] = TRIALS - self.y
         return pd.DataFrame({"y": self.y} | columns | dict(zip("gh", self.groups, strict=False)))
 
 
@@ -137,9 +220,15 @@ def names(seeds: range) -> list[str]:
     return [
         f"{kind}/{number}/{seed}"
         for kind, recipes in RECIPES.items()
-        for number in range(len(recipes))
+        for number, recipe in enumerate(recipes)
         for seed in seeds
+        if seed < 3 or not _has_three_seeds(kind, recipe)
     ]
+
+
+def _has_three_seeds(kind: str, recipe: Recipe) -> bool:
+    is_dear = kind == FEW_GROUPS and recipe.family != "gaussian"
+    return is_dear or kind in (EVERY_FAMILY, UNIDENTIFIED)
 
 
 def build(name: str) -> Problem:
@@ -156,14 +245,30 @@ def _simulate(rng: np.random.Generator, recipe: Recipe) -> Problem:
     if recipe.silent_level:
         x[:, -1] = np.arange(recipe.rows) % 5 == 0
     slopes = rng.choice([-0.7, 0.7], recipe.fixed - 1) / np.sqrt(recipe.fixed - 1)
-    eta, groups = x @ np.r_[rng.uniform(*recipe.intercept), slopes], []
+    beta, groups, effects = np.r_[rng.uniform(*recipe.intercept), slopes], [], []
     for count, (low, high), size in zip(
         recipe.levels, recipe.sd, (recipe.effects, 1), strict=False
     ):
-        others = rng.choice(count, recipe.rows - count, p=rng.dirichlet(np.full(count, 2)))
-        groups.append(rng.permutation(np.r_[np.arange(count), others]))
+        is_outer = recipe.nested and len(groups) == 1
+        groups.append(groups[0] % count if is_outer else _grouping(rng, recipe, count))
         sd = low and np.exp(rng.uniform(np.log(low), np.log(high)))
-        effects = sd * rng.standard_t(recipe.tails, (count, size))
-        eta = eta + np.sum(x[:, :size] * effects[groups[-1]], axis=1)
-    y = DRAWS[recipe.truth or recipe.family](rng, eta).astype(float)
+        effects.append(sd * rng.standard_t(recipe.tails, (count, size)))
+    if recipe.between:
+        group = groups[recipe.nested]
+        by_group = rng.normal(size=(group.max() + 1, recipe.between - 1))
+        x[:, -recipe.between :] = np.c_[by_group[group], group % 2]
+    eta = x @ beta
+    for each, group in zip(effects, groups, strict=True):
+        eta = eta + np.sum(x[:, : each.shape[1]] * each[group], axis=1)
+    if (truth := recipe.truth or recipe.family) in DRAWS:
+        y = DRAWS[truth](rng, eta).astype(float)
+    else:
+        y = _LINKED_DRAWS[truth](rng, eta, _CHANCES[recipe.link or "logit"]).astype(float)
     return Problem(recipe, y * (1 - x[:, -1]) if recipe.silent_level else y, x, tuple(groups))
+
+
+def _grouping(rng: np.random.Generator, recipe: Recipe, count: int) -> np.ndarray:
+    if recipe.even:
+        return np.arange(recipe.rows) % count
+    others = rng.choice(count, recipe.rows - count, p=rng.dirichlet(np.full(count, 2)))
+    return rng.permutation(np.r_[np.arange(count), others])

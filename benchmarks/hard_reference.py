@@ -1,138 +1,221 @@
-"""NumPyro's NUTS on a hard problem, under the default priors, sharing no code with platewise.
+"""The posterior of a hard problem under the default priors, sharing no code with platewise.
 
-It tries non-centred and centred effects, then shorter steps, until its diagnostics pass. A Gaussian
-response has its effects integrated out in closed form.
+A Gaussian or lognormal response has an exact one. Others get many chains of Hamiltonian Monte
+Carlo, whose moves take turns between centred and non-centred effects (Yu and Meng, 2011): each
+form mixes in the end of the funnel where the other sticks. The chains share their warm-up alone.
 """
 
+import dataclasses
 import functools
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
+import hard_gaussian
+import hard_likelihoods
+import hard_marginals
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from hard_problems import Problem
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-from numpyro.infer import NUTS, init_to_uniform
-from nuts import half_student_t
+from hard_likelihoods import Response, half_student
+from hard_problems import Problem, Recipe
+from jax import Array
+from numpyro.diagnostics import split_gelman_rubin
+from numpyro.distributions import LKJCholesky
+from numpyro.distributions.transforms import CorrCholeskyTransform
 from scipy.stats import norm, rankdata
 
-CHAINS, WARM_UP, DRAWS = 4, 500, 1000
-_LINKS = {"gaussian": jnp.asarray, "student_t": jnp.asarray, "bernoulli": jax.scipy.special.logit}
+CHAINS, LEAPS = 2 * hard_marginals.BATCHES, 10
+# Each window of the warm-up ends with a new mass matrix. Then the step alone is tuned.
+WINDOWS, LAST_WINDOW = (15, 15, 15, 20, 30, 40), 40
+ROUND, MAX_ROUNDS = 800, 5
+ENOUGH_DRAWS, ENOUGH_WIDTH_ERROR = 4000, 0.03
 
 
-def _model(shape: tuple, y: jax.Array, x: jax.Array, groups: tuple, centred: jax.Array) -> None:
-    """Centring, which is for the first factor, also folds the fixed effects into its groups'."""
-    family, levels, size = shape
-    unit = y.std(ddof=1) if _LINKS.get(family) is jnp.asarray else 1.0
-    widths = 2.5 * unit / x.std(axis=0, ddof=1).at[0].set(1)
-    raw = numpyro.sample("raw", dist.Normal(jnp.zeros(len(widths)), 1)) * widths
-    beta = raw.at[0].add(_LINKS.get(family, jnp.log)(y.mean()) - x[:, 1:].mean(axis=0) @ raw[1:])
-    sd = numpyro.sample("sd", half_student_t(jnp.ones(size))) * widths[:size]
-    factor = numpyro.sample("factor", dist.LKJCholesky(size, 2.0)) if size > 1 else jnp.eye(1)
-    roots = [sd[:, None] * factor]
-    if len(levels) > 1:
-        roots.append(numpyro.sample("second", half_student_t(jnp.ones((1, 1)))) * widths[0])
-    if family == "gaussian":
-        extras = [numpyro.sample("sigma", half_student_t(jnp.ones(()))) * widths[0]]
-        columns = [
-            jnp.eye(count)[group][:, :, None] * (x[:, : len(root)] @ root)[:, None]
-            for count, group, root in zip(levels, groups, roots, strict=True)
-        ]
-        loadings = jnp.hstack([each.reshape(len(y), -1) for each in columns])
-        noise = jnp.full(len(y), extras[0] ** 2)
-        likelihood = dist.LowRankMultivariateNormal(x @ beta, loadings, noise)
-    else:
-        prior = dist.MultivariateNormal(
-            centred * beta[:size], scale_tril=jnp.where(centred, roots[0], jnp.eye(size))
-        )
-        free = numpyro.sample("free", prior.expand([levels[0]]))
-        effects = jnp.where(centred, free - beta[None, :size], free @ roots[0].T)
-        eta = x @ beta + jnp.sum(x[:, :size] * effects[groups[0]], axis=1)
-        if len(levels) > 1:
-            others = numpyro.sample("others", dist.Normal(jnp.zeros(levels[1])))
-            eta += roots[1][0] * others[groups[1]]
-        likelihood, extras = _likelihood(family, eta, unit)
-    scales = [sd, *(root[0] for root in roots[1:])]
-    correlations = (factor @ factor.T)[np.triu_indices(size, 1)]
-    numpyro.deterministic("parameters", jnp.hstack([beta, *scales, correlations, *extras]))
-    numpyro.factor("y", likelihood.log_prob(y).sum())
+class _Data(NamedTuple):
+    """`design` has the columns of the coefficients, and then those of each factor's effects."""
+
+    response: Response
+    design: Array
+    widths: Array
+    means: Array
 
 
-def _likelihood(family: str, eta: jax.Array, unit: Any) -> tuple[dist.Distribution, list]:
-    match family:
-        case "bernoulli":
-            return dist.Bernoulli(logits=eta), []
-        case "poisson":
-            return dist.Poisson(jnp.exp(eta)), []
-        case "zero_inflated_poisson":
-            gate = numpyro.sample("zi", dist.Beta(1, 1))
-            return dist.ZeroInflatedPoisson(gate, jnp.exp(eta)), [gate]
-        case "negative_binomial":
-            shape = numpyro.sample("shape", dist.LogNormal(1, 2))
-            return dist.NegativeBinomialLogits(shape, eta - jnp.log(shape)), [shape]
-        case "gamma":
-            shape = numpyro.sample("shape", dist.LogNormal(2, 2.5))
-            return dist.Gamma(shape, shape * jnp.exp(-eta)), [shape]
-    sigma = numpyro.sample("sigma", half_student_t(jnp.ones(()))) * 2.5 * unit
-    nu = numpyro.sample("nu", dist.Gamma(2, 0.1))
-    return dist.StudentT(nu, eta, sigma), [sigma, nu]
+class _Parts(NamedTuple):
+    """A chain's vector. `scales` are logs, and `effects` has each factor's, group by group."""
+
+    coefficients: Array
+    scales: Array
+    correlations: Array
+    extras: Array
+    effects: list[Array]
+
+
+def _sizes(recipe: Recipe) -> list[int]:
+    size = recipe.effects
+    sizes = [recipe.fixed, size + len(recipe.levels) - 1, size * (size - 1) // 2]
+    return [
+        *sizes,
+        hard_likelihoods.count_extras(recipe),
+        recipe.levels[0] * size,
+        *recipe.levels[1:],
+    ]
+
+
+def _split(recipe: Recipe, vector: Array) -> _Parts:
+    parts = jnp.split(vector, np.cumsum(_sizes(recipe))[:-1])
+    effects = [
+        each.reshape(count, -1) for each, count in zip(parts[4:], recipe.levels, strict=True)
+    ]
+    return _Parts(*parts[:4], effects)
+
+
+def _roots(recipe: Recipe, parts: _Parts, unit: Array) -> tuple[list[Array], Array, Array]:
+    """Return each factor's Cholesky factor, and the correlations with their log prior."""
+    size, sd = recipe.effects, jnp.exp(parts.scales) * unit
+    root, log_prior = jnp.eye(1), 0.0
+    if size > 1:
+        transform = CorrCholeskyTransform()
+        root = transform(parts.correlations)
+        log_prior = LKJCholesky(size, 2.0, validate_args=False).log_prob(root)
+        log_prior += transform.log_abs_det_jacobian(parts.correlations, root)
+    roots = [sd[:size, None] * root, *sd[size:, None, None]]
+    return roots, (root @ root.T)[np.triu_indices(size, 1)], log_prior
+
+
+def _standardised(effects: Array, root: Array) -> Array:
+    """Solve by substitution, which for so small a matrix is far cheaper than LAPACK."""
+    columns = []
+    for j, row in enumerate(root):
+        known = sum(row[k] * column for k, column in enumerate(columns))
+        columns.append((effects[:, j] - known) / row[j])
+    return jnp.stack(columns, axis=1)
+
+
+def _log_density(recipe: Recipe, data: _Data, centred: Array, vector: Array) -> tuple:
+    """Also return the parameters, and the vector in the other form of each factor's effects."""
+    parts, unit = _split(recipe, vector), data.response.unit
+    roots, correlations, total = _roots(recipe, parts, unit)
+    beta = parts.coefficients * unit
+    beta = beta.at[0].add(data.response.centre - data.means @ beta[1:])
+    widths = jnp.concatenate([data.widths[: len(root)] for root in roots])
+    total += half_student(parts.scales - jnp.log(widths))
+    total -= jnp.sum((parts.coefficients / data.widths) ** 2) / 2
+    effects, others = [], []
+    for free, root, is_centred in zip(parts.effects, roots, centred, strict=True):
+        standard, scaled = _standardised(free, root), jnp.sum(free[:, None] * root[None], axis=2)
+        total -= jnp.sum(jnp.where(is_centred, standard, free) ** 2) / 2
+        total -= is_centred * len(free) * jnp.log(root.diagonal()).sum()
+        effects.append(jnp.where(is_centred, free, scaled).ravel())
+        others.append(jnp.where(is_centred, standard, scaled).ravel())
+    eta = data.design @ jnp.concatenate([beta, *effects])
+    rows, extras = hard_likelihoods.log_density(recipe, data.response, eta, parts.extras)
+    if recipe.family == "ordinal":
+        beta, extras = beta[1:], jnp.r_[0, extras.cumsum()] - beta[0]
+    reported = jnp.concatenate([beta, jnp.exp(parts.scales) * unit, correlations, extras])
+    return total + rows, (reported, jnp.concatenate([*parts[:4], *others]))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _chain(shape: tuple, key: jax.Array, accept: jax.Array, *data: Any) -> tuple:
-    """One program serves every problem of a shape."""
-    kernel = NUTS(
-        lambda: _model(shape, *data),
-        target_accept_prob=accept,
-        init_strategy=init_to_uniform(radius=0.5),
-        # Some posteriors are far narrower than the usual floor of the mass matrix.
-        regularize_mass_matrix=False,
-        max_tree_depth=(6, 9),
-    )
+def _trajectories(
+    recipe: Recipe, data: _Data, centred: Array, root: Array, *start: Array
+) -> tuple[Any, Any]:
+    """Return every chain's energy, vector, parameters and other form, at both ends of its path."""
+    density = functools.partial(_log_density, recipe, data, centred)
+    vectors, momenta, steps = start
 
-    def step(state: Any, _: None) -> tuple:
-        state = kernel.sample(state, (), {})
-        return state, (kernel.postprocess_fn((), {})(state.z)["parameters"], state.diverging)
+    def leap(state: tuple, kick: Array) -> tuple:
+        vectors, momenta = state
+        (value, found), slope = jax.vmap(jax.value_and_grad(density, has_aux=True))(vectors)
+        force = steps * (slope @ root)
+        energy = jnp.sum((momenta + kick * force) ** 2, axis=1) / 2 - value
+        momenta += (kick + 0.5) * force
+        return (vectors + steps * (momenta @ root.T), momenta), (energy, vectors, *found)
 
-    first = kernel.init(key, WARM_UP, model_args=(), model_kwargs={})
-    return jax.tree.map(lambda x: x[WARM_UP:], jax.lax.scan(step, first, length=WARM_UP + DRAWS)[1])
+    _, path = jax.lax.scan(leap, (vectors, momenta), np.r_[0, [0.5] * LEAPS])
+    return [each[0] for each in path], [each[-1] for each in path]
 
 
-def _attempt(problem: Problem, centred: bool, accept: float) -> dict[str, Any]:
-    recipe = problem.recipe
-    shape, data = (recipe.family, recipe.levels, recipe.effects), (*problem[1:], centred)
-    with jax.enable_x64(), numpyro.validation_enabled(False):
-        chains = [_chain(shape, jax.random.key(seed), accept, *data) for seed in range(CHAINS)]
-    draws, diverging = map(np.array, zip(*chains, strict=True))
-    flat = np.concatenate(draws)
-    ranked = norm.ppf((rankdata(flat, axis=0) - 0.5) / len(flat)).reshape(draws.shape)
-    r_hat, size = split_gelman_rubin(ranked).max(), effective_sample_size(ranked).min()
-    return {
-        "mean": [float(f"{x:.6g}") for x in flat.mean(axis=0)],
-        "sd": [float(f"{x:.4g}") for x in flat.std(axis=0)],
-        "centred": centred,
-        "r_hat": round(float(r_hat), 3),
-        "effective_draws": int(np.nan_to_num(size)),
-        "divergences": int(diverging.sum()),
-        "passed": bool(r_hat <= 1.01 and size >= 400 and not diverging.any()),
-    }
+@dataclasses.dataclass
+class _Move:
+    """Which factors it centres, the root of its inverse mass matrix, and its typical step."""
+
+    centred: np.ndarray
+    root: np.ndarray
+    step: float = 0.05
+
+
+def _chains(problem: Problem) -> tuple[np.ndarray, hard_marginals.Marginals]:
+    """Return the parameters by chain and draw, and their marginals."""
+    recipe, y, x, groups = problem
+    rng, sizes = np.random.default_rng(0), _sizes(recipe)
+    columns = [
+        (np.eye(count)[group][:, :, None] * x[:, None, :size]).reshape(len(y), -1)
+        for count, group, size in zip(recipe.levels, groups, (recipe.effects, 1), strict=False)
+    ]
+    widths, means = 2.5 / np.r_[1, x[:, 1:].std(axis=0, ddof=1)], x[:, 1:].mean(axis=0)
+    data = jax.device_put(_Data(Response.of(recipe, y), np.c_[x, *columns], widths, means))
+    shape = Recipe(recipe.family, len(y), recipe.levels, (), fixed=recipe.fixed)
+    shape = shape._replace(effects=recipe.effects, link=recipe.link)
+    forms = np.array(list(itertools.product([False, True], repeat=len(groups))))
+    moves = [_Move(centred, np.eye(sum(sizes))) for centred in forms]
+    vectors, last = rng.uniform(-0.3, 0.3, (CHAINS, sum(sizes))), moves[0]
+    others = vectors
+
+    def advance(move: _Move) -> tuple[np.ndarray, float]:
+        nonlocal vectors, others, last
+        changed = np.repeat(np.r_[[False] * 4, move.centred != last.centred], sizes)
+        # A few short steps let a chain into, and out of, places of high curvature.
+        steps = move.step * rng.uniform(0.05, 1.5, (CHAINS, 1))
+        start = np.where(changed, others, vectors), rng.normal(size=vectors.shape), steps
+        old, new = jax.device_get(_trajectories(shape, data, move.centred, move.root, *start))
+        with np.errstate(invalid="ignore"):
+            chances = np.exp(np.minimum(old[0] - new[0], 0))
+        chances = np.where(np.isfinite(new[0]), chances, 0)
+        accepted = (rng.random(CHAINS) < chances)[:, None]
+        vectors, reported, others = map(np.where, [accepted] * 3, new[1:], old[1:], strict=True)
+        last = move
+        return reported, chances.mean()
+
+    def tune(window: int) -> list[list[np.ndarray]]:
+        visited = [[] for _ in moves]
+        for turn, (move, seen) in itertools.product(
+            range(window), zip(moves, visited, strict=True)
+        ):
+            move.step *= np.exp(3 * (advance(move)[1] - 0.8) / np.sqrt(1 + turn))
+            seen.append(vectors)
+        return visited
+
+    for window in WINDOWS:
+        for move, seen in zip(moves, tune(window), strict=True):
+            cov = np.cov(np.concatenate(seen[window // 3 :]).T)
+            move.root = np.linalg.cholesky(cov + 0.1 / window * np.diag(cov.diagonal()))
+            move.step = max(move.step, 0.1)
+    tune(LAST_WINDOW)
+    draws = []
+    for _ in range(MAX_ROUNDS):
+        draws += [advance(move)[0] for move in itertools.islice(itertools.cycle(moves), ROUND)]
+        found = hard_marginals.of_draws(np.concatenate(chains := np.stack(draws, axis=1)))
+        is_close = np.all(found.width_error <= ENOUGH_WIDTH_ERROR * (found.upper - found.lower))
+        if is_close and found.effective_draws >= ENOUGH_DRAWS:
+            break
+    return chains, found
+
+
+def by_chains(problem: Problem) -> dict[str, Any]:
+    with jax.enable_x64():
+        chains, found = _chains(problem)
+    flat = np.concatenate(chains)
+    ranked = norm.ppf((rankdata(flat, axis=0) - 0.5) / len(flat)).reshape(chains.shape)
+    r_hat, size = split_gelman_rubin(ranked).max(), found.effective_draws
+    checks = {"r_hat": round(float(r_hat), 3), "effective_draws": int(size)}
+    return found.rounded() | checks | {"passed": bool(r_hat <= 1.02 and size >= 1000)}
 
 
 def posterior(problem: Problem) -> dict[str, Any]:
-    """Return the first attempt that passes, or else the one with the most effective draws."""
-    first, attempts = problem.recipe.sd[0][0] >= 2.5, []
-
-    def best() -> dict[str, Any]:
-        return max(attempts, key=lambda each: each["effective_draws"] / (1 + each["divergences"]))
-
-    for centred, accept in ((first, 0.9), (not first, 0.9), (None, 0.99)):
-        if problem.recipe.family == "gaussian" and centred is (not first):
-            continue
-        attempts.append(
-            _attempt(problem, best()["centred"] if centred is None else centred, accept)
-        )
-        if attempts[-1]["passed"]:
-            return attempts[-1]
-    return best()
+    """Return the `Marginals` as lists, any diagnostics, and whether those `passed`."""
+    recipe, y, x, groups = problem
+    if recipe.family not in ("gaussian", "lognormal"):
+        return by_chains(problem)
+    lognormal = recipe.family == "lognormal"
+    found = hard_gaussian.posterior(y, x, *groups, effects=recipe.effects, lognormal=lognormal)
+    return found.rounded() | {"passed": bool(np.all(found.mean_error**2 * 1000 <= found.sd**2))}
