@@ -56,6 +56,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     dispersion: str | None = None,
     zero_inflation: str | None = None,
     weights: str | None = None,
+    weight_type: str | None = None,
     priors: Mapping[str, Any] | None = None,
     prior_only: bool = False,
     ml: bool = False,
@@ -89,7 +90,9 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         link: For the same: `probit` or `cloglog`, in place of `logit`.
         dispersion: For the same: a formula such as `"~ x"`, for the log of `sigma` or the like.
         zero_inflation: For the same: one for the log odds of an extra zero, or of a hurdle's zero.
-        weights: For the same: the column that multiplies each row's log-likelihood.
+        weights: For the same: the column of row weights.
+        weight_type: `frequency` if they count rows, or `precision` if they divide a row's
+            variance. Weights whose mean is far from 1 need it.
         priors: For the same: text or a NumPyro distribution, by parameter name.
         prior_only: For the same: draw from the priors, to see what they predict.
         ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
@@ -127,6 +130,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     deep |= {"regularisation": regularisation, "start": start}
     deep = {name: value for name, value in deep.items() if value is not None}
     texts = {"dispersion": dispersion, "zero_inflation": zero_inflation, "weights": weights}
+    texts |= {"weight_type": weight_type}
     texts = {name: value for name, value in texts.items() if value is not None}
     mixed: dict[str, Any] = {"family": family, "link": link, "priors": priors}
     mixed |= {"reml": bool(reml) or None, "prior_only": bool(prior_only) or None}
@@ -135,7 +139,8 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         raise ModelError(f"Only a formula takes {'a ' * (name in ('family', 'link'))}{name}.")
     for name, value in texts.items():
         if not isinstance(value, str):
-            wanted = "a column's name" if name == "weights" else "a formula such as '~ x'"
+            names = {"weights": "a column's name", "weight_type": "a name such as 'frequency'"}
+            wanted = names.get(name, "a formula such as '~ x'")
             raise ModelError(f"{name} must be {wanted}, not {type(value).__name__}.")
     if ml and isinstance(model, DeepLatent):
         raise ModelError("A DeepLatent model takes no ml: its weights are always a point estimate.")

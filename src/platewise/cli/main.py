@@ -74,6 +74,10 @@ def fit(
         str | None, typer.Option(help="A formula for the log odds of an extra zero: '~ x'.")
     ] = None,
     weights: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
+    weight_type: Annotated[
+        str | None,
+        typer.Option(help="frequency if the weights count rows, or precision if they are lmer's."),
+    ] = None,
     prior: Annotated[
         list[str] | None, typer.Option(help="For example 'x = Normal(0, 1)'. May be repeated.")
     ] = None,
@@ -123,7 +127,8 @@ def fit(
     chosen = given(batch_size=batch_size, epochs=epochs, learning_rate=learning_rate)
     chosen["method"] = methods.checked(_method(method, tuning), batch_size, ml=ml)
     chosen |= given(link=link, dispersion=dispersion, zero_inflation=zero_inflation)
-    chosen |= given(weights=weights, priors=_priors(prior), reml=reml, prior_only=prior_only)
+    chosen |= given(weights=weights, weight_type=weight_type)
+    chosen |= given(priors=_priors(prior), reml=reml, prior_only=prior_only)
     if profile and not (ml or reml):
         raise ModelError("--profile needs --ml or --reml.")
     chosen |= given(family=family, ml=ml, seed=seed, checkpoint=checkpoint, memory=memory)

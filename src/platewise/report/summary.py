@@ -32,7 +32,7 @@ _MEASURES = {
     "log_evidence": "Log evidence",
     "bound": "Bound",
 }
-_MODEL_KEYS = "formula", "family", "link", "dispersion", "zero_inflation", "weights"
+_MODEL_KEYS = "formula", "family", "link", "dispersion", "zero_inflation", "weights", "weight_type"
 
 
 class Parameter(NamedTuple):
