@@ -1,6 +1,7 @@
 """What reaches the engine is the model's own density, or the model is refused."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,26 @@ def counts(g, x, y):
     numpyro.factor("summed", jnp.sum(jnp.sin(eta)))
 
 
+def tempered(y, weight, seen):
+    with handlers.scale(scale=3.0), handlers.scope(prefix="top"):
+        tau = sample("tau", dist.HalfNormal())
+        sample("shares", dist.Dirichlet(jnp.ones(3)))
+    with plate("features", 3), handlers.scale(scale=jnp.array([0.5, 1, 2])):
+        spread = sample("spread", dist.Exponential())
+        with handlers.mask(mask=jnp.array([True, False, True])):
+            sample("chance", dist.Beta(2, 3))
+    with handlers.mask(mask=False):
+        sigma = sample("sigma", dist.LogNormal())
+    # A distribution's own mask leaves the Jacobian in.
+    sample("flat", dist.Beta(2, 3).mask(False))
+    with plate("groups", len(y)):
+        with handlers.scale(scale=0.25):
+            a = sample("a", dist.Gamma(2, tau))
+        with handlers.scale(scale=weight), handlers.mask(mask=seen):
+            b = sample("b", dist.LogNormal(0, spread).to_event(1))
+        sample("y", dist.Normal(a + b.sum(axis=-1), sigma), obs=y)
+
+
 def with_sizes(group):
     rows = len(group)
     return {"g": group, "x": X[:rows], "y": Y[:rows], "u": FOUR, "n_groups": 4, "n_rows": rows}
@@ -111,6 +132,11 @@ ACCEPTED = {
     ),
     "vector sites": (vectors, {}, {"x": CUBE, "y": SQUARE, "u": FOUR, "pilot": X[:4]}),
     "subsampled": (subsampled, {}, {"y": Y, "size": 3}),
+    "constrained latents, scaled and masked": (
+        tempered,
+        {},
+        {"y": FOUR, "weight": np.exp(X[:4]), "seen": np.arange(4) != 2},
+    ),
     "a group with no rows": (table, FLAT, with_sizes(GROUP % 3)),
     "as many rows as groups": (table, FLAT, with_sizes(GROUP[:4])),
     "counts": (counts, FLAT, TABLE | {"y": np.arange(9)}),
@@ -141,6 +167,25 @@ def test_the_engine_gets_the_density_that_numpyro_computes(name, double_precisio
 
     found, expected = map(float, both(theta, z))
     assert found == pytest.approx(expected, rel=1e-10)
+
+
+def test_a_density_that_is_not_that_of_nuts_is_refused(monkeypatch):
+    """With no Jacobian the pieces still add up to the whole, so only NumPyro's code can tell."""
+    factor, (model, _, data) = numpyro.factor, ACCEPTED["constrained latents, scaled and masked"]
+    planted = types.SimpleNamespace(**vars(numpyro) | {"factor": lambda at, x: factor(at, 0 * x)})
+    monkeypatch.setattr("platewise.interop.sites.numpyro", planted)
+    with pytest.raises(pw.ModelError, match="than NumPyro's NUTS would use"):
+        pw.fit(pw.from_numpyro(model, "groups"), data)
+
+
+def test_constants_that_numpyro_rounds_do_not_refuse_a_model():
+    def trials(y):
+        level = sample("level", dist.Normal())
+        with plate("groups", len(y)):
+            sample("y", dist.Binomial(10**5, logits=sample("z", dist.Normal(level))), obs=y)
+
+    with pytest.raises(Reached):
+        pw.fit(pw.from_numpyro(trials, "groups"), {"y": np.int32([49_900, 50_020, 50_300])})
 
 
 def varied(g, x, y, change):

@@ -1,10 +1,11 @@
 """One run of a NumPyro model on unconstrained values, recording what each site computes."""
 
+import contextlib
 import copy
 import functools
 import math
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
+from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
 from platewise.errors import ModelError, PlatewiseError
@@ -42,8 +44,45 @@ class Site(NamedTuple):
     distribution: type | None = None
 
 
+class _WholePlates(Messenger):
+    """Keeps plates from subsampling, and gives some other `sizes`. `given` has the model's own."""
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        super().__init__()
+        self._sizes = sizes
+        self.given: dict[str, int] = {}
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "plate":
+            self.given[msg["name"]] = int(msg["args"][0])
+            size = self._sizes.get(msg["name"], self.given[msg["name"]])
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+        elif msg["type"] == "subsample":
+            # All the data are used, and without this the plate would check their old size.
+            msg["kwargs"]["event_dim"] = None
+
+
+@contextlib.contextmanager
+def _running(plates: _WholePlates) -> Iterator[None]:
+    with (
+        numpyro.validation_enabled(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        plates,
+    ):
+        yield
+
+
+def nuts_log_density(
+    model: Callable[..., Any], keywords: dict[str, Any], free: dict[str, Array]
+) -> Array:
+    """Return the density that NumPyro's NUTS samples, by NumPyro's own code and not by a `Run`."""
+    with _running(_WholePlates({})):
+        return -potential_energy(model, (), keywords, free)
+
+
 class Run(Messenger):
-    """The outermost handler of one run.
+    """The outermost handler of one run's sites.
 
     Attributes:
         sites: The sites, in the model's order.
@@ -55,9 +94,10 @@ class Run(Messenger):
 
     def __init__(self, choose: Choose, sizes: dict[str, int]) -> None:
         super().__init__()
-        self._choose, self._sizes = choose, sizes
+        self._choose, self._whole_plates = choose, _WholePlates(sizes)
+        self._jacobian_of: str | None = None
         self.sites: dict[str, Site] = {}
-        self.plates: dict[str, int] = {}
+        self.plates = self._whole_plates.given
         self.values: Values = {}
 
     def through(
@@ -68,12 +108,7 @@ class Run(Messenger):
         `expected` has the sites of an earlier run, in order, to name the one not reached.
         """
         try:
-            with (
-                numpyro.validation_enabled(False),
-                jax.numpy_rank_promotion("allow"),
-                jax.numpy_dtype_promotion("standard"),
-                self,
-            ):
+            with _running(self._whole_plates), self:
                 model(**keywords)
         except PlatewiseError:
             raise
@@ -87,14 +122,7 @@ class Run(Messenger):
         kind, name = msg["type"], msg.get("name", "")
         if kind in _UNSUPPORTED:
             raise ModelError(_UNSUPPORTED[kind].format(name=name))
-        if kind == "plate":
-            self.plates[name] = int(msg["args"][0])
-            size = self._sizes.get(name, self.plates[name])
-            msg["args"], msg["value"] = (size, None), jnp.arange(size)
-        elif kind == "subsample":
-            # All the data are used, and without this the plate would check their old size.
-            msg["kwargs"]["event_dim"] = None
-        elif kind == "sample" and msg["value"] is None:
+        if kind == "sample" and msg["value"] is None:
             msg["value"] = self._latent(name, msg["fn"], msg["kwargs"]["sample_shape"])
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
@@ -115,10 +143,12 @@ class Run(Messenger):
         scale = 1.0 if msg["scale"] is None else msg["scale"] * shares
         if not (isinstance(scale, float) and math.isclose(scale, 1, rel_tol=1e-12)):
             term = term * (float(f"{scale:.14g}") if isinstance(scale, float) else scale)
+        if self._jacobian_of is not None:
+            self.values["jacobian", self._jacobian_of] = term
+            return
         is_latent = ("free", name) in self.values
         if is_latent:
-            jacobian = self.values.pop(("jacobian", name))
-            term += jnp.sum(jacobian, tuple(range(value.ndim - fn.event_dim, jacobian.ndim)))
+            term += self.values.pop(("jacobian", name), 0)
             self.values["value", name] = value
         elif not isinstance(_innermost(fn), dist.Unit):
             self.values["outside", name] = jnp.sum(_with_density(fn, _outside).log_prob(value))
@@ -143,7 +173,12 @@ class Run(Messenger):
         free = self._choose(name, shape, _location(_innermost(fn)))
         value = transform(free)
         self.values["free", name] = free
-        self.values["jacobian", name] = jnp.asarray(transform.log_abs_det_jacobian(free, value))
+        jacobian = jnp.asarray(transform.log_abs_det_jacobian(free, value))
+        event = tuple(range(value.ndim - fn.event_dim, jacobian.ndim))
+        # For NUTS the Jacobian is a factor, which the site's scale and mask handlers also reach.
+        self._jacobian_of = name
+        numpyro.factor(f"_{name}_log_det", jnp.sum(jacobian, event))
+        self._jacobian_of = None
         return value
 
     def _plate(self, frame: str) -> str:

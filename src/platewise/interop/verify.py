@@ -12,7 +12,7 @@ from jaxtyping import Array
 from platewise.errors import DataError, ModelError, listed
 from platewise.interop.graph import Graph, Values, quickly_compiled
 from platewise.interop.pieces import Pieces
-from platewise.interop.whole import SHIFTED
+from platewise.interop.whole import NUTS, SHIFTED
 
 # How far each trial point lies from the priors' locations. The first becomes the fit's start,
 # and is not at zero because a density may have a kink or a stationary point there.
@@ -35,7 +35,7 @@ class Verifier:
     def __init__(self, pieces: Pieces) -> None:
         self._pieces, whole = pieces, pieces.whole
         wanted = (key for key in whole.graph.outputs if key[0] in ("term", "free", "outside"))
-        graph, constants = whole.graph.only(wanted).lifted()
+        graph, constants = whole.graph.only([*wanted, NUTS]).lifted()
         terms = tuple(
             (name, pieces.levels[name], next((x.position for x in pieces.axes["term", name]), None))
             for name in whole.sites
@@ -46,6 +46,7 @@ class Verifier:
         self._data = constants, whole.arguments.split(pieces.cut), whole.arguments.group
         in_single = any(each.dtype == np.float32 for each in graph.types)
         self._tolerance = 1e-5 if in_single else 1e-9
+        self._first: tuple[float, float] | None = None
 
     def at_random_points(self) -> Values:
         """Check a few points, and return the unconstrained values of the first."""
@@ -103,6 +104,21 @@ class Verifier:
             finite = np.isfinite(whole), np.isfinite(split)
             if not np.all(np.where(finite[0] & finite[1], close, finite[0] == finite[1])):
                 raise ModelError(self._explain(name, axis, found))
+        self._require_nuts_density(found)
+
+    def _require_nuts_density(self, found: Values) -> None:
+        """The whole and its pieces come from one handler, so they would share its mistakes."""
+        terms = np.concatenate([found["split", name].ravel() for name, *_ in self._plan.terms])
+        if not np.isfinite(terms).all() or not np.isfinite(found[NUTS]):
+            return
+        # NumPyro computes some constants in single precision, so only changes are compared.
+        gap, size = terms.sum() - found[NUTS], np.abs(terms).sum()
+        first_gap, first_size = self._first = self._first or (gap, size)
+        if abs(gap - first_gap) > 1e-4 + self._tolerance * (size + first_size):
+            raise ModelError(
+                "The sites add up to another density than NumPyro's NUTS would use. The model has "
+                "a handler that cannot be split by group, or changes each time that it is run."
+            )
 
     def _explain(self, name: str, axis: int | None, found: Values) -> str:
         whole = self._pieces.whole

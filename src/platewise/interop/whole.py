@@ -12,10 +12,12 @@ from jaxtyping import Array
 from platewise.errors import ModelError, nearest
 from platewise.interop.arguments import Arguments
 from platewise.interop.graph import Graph, Values, quickly_compiled
-from platewise.interop.sites import Run, Site
+from platewise.interop.sites import Run, Site, nuts_log_density
 
 SHIFTED = ("option", "shifted")
 """An input of the whole model: whether each free value is added to its prior's location."""
+NUTS = ("check", "nuts")
+"""An output of the whole model: its log density as NumPyro computes it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Whole:
 
     Attributes:
         latents: The types of its inputs: `theta` outside the plate, and `z` inside.
-        graph: From those and `SHIFTED` to the `values` of a `Run`.
+        graph: From those and `SHIFTED` to the `values` of a `Run`, and `NUTS`.
         sizes: The number of each `group` and, for a flat table, of each `row`.
     """
 
@@ -62,7 +64,9 @@ class Whole:
                 free = inputs["z" if ("z", name) in inputs else "theta", name]
                 return free + jnp.where(inputs[SHIFTED], location, 0)
 
-            return Run(choose, {}).through(function, keywords).values
+            values = Run(choose, {}).through(function, keywords).values
+            free = {name: values["free", name] for _, name in latents}
+            return values | {NUTS: nuts_log_density(function, keywords, free)}
 
         sizes = arguments.sizes(run.plates[plate])
         graph = Graph.of(traced, latents | {SHIFTED: np.True_})
