@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 lazy import jax
+lazy from jax._src import clusters, xla_bridge
 lazy from jax.experimental import multihost_utils
 
-from platewise.errors import ClusterError, ModelError, require_whole_number
+from platewise.errors import ClusterError, ModelError, require_positive, require_whole_number
+from platewise.fitting import rendezvous
 
 # Most messages fit in one frame of this many bytes, and so take one exchange.
 _FRAME = 1024
@@ -43,6 +45,7 @@ class Cluster:
         process_id: int | None = None,
         *,
         detect: bool = False,
+        timeout: float = 300,
     ) -> Cluster:
         """Wait for the other processes. Call it once, before JAX computes anything.
 
@@ -51,12 +54,24 @@ class Cluster:
             processes: Their number.
             process_id: This one's, from 0.
             detect: Let JAX find the last two, and this process's GPU, from Slurm or Open MPI.
+            timeout: How many seconds to wait for the others, before raising a `ClusterError`.
         """
-        if coordinator is None or not coordinator.rpartition(":")[2].isdigit():
-            raise ModelError(f"The coordinator must be written host:port, not {coordinator!r}.")
-        if not detect:
-            require_whole_number("processes", processes, least=1)
-            require_whole_number("process_id", process_id, least=0, most=(processes or 0) - 1)
+        address = rendezvous.Address.parse(coordinator)
+        require_positive("timeout", timeout)
+        if detect:
+            # JAX's public call finds these too, but only on its way to waiting for the others.
+            _, processes, process_id, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+                coordinator, processes, process_id, None, None, None
+            )
+        require_whole_number("processes", processes, least=1)
+        assert processes is not None
+        require_whole_number("process_id", process_id, least=0, most=processes - 1)
+        if xla_bridge.backends_are_initialized():
+            raise ClusterError("Join a cluster once, and before JAX computes anything.")
+        if process_id:
+            rendezvous.wait_for_leader(address, processes, process_id, timeout)
+        else:
+            address = rendezvous.wait_for_peers(address, processes, timeout)
         # That service would swallow the SIGTERM by which a scheduler ends a job.
         with _setting("jax_enable_preemption_service", False):
             try:
@@ -65,7 +80,7 @@ class Cluster:
                     processes,
                     process_id,
                     cluster_detection_method=None if detect else "deactivate",
-                    coordinator_bind_address=coordinator,
+                    coordinator_bind_address=str(address),
                     heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
                 )
             except (RuntimeError, ValueError) as error:
