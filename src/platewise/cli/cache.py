@@ -35,13 +35,16 @@ def enable() -> None:
 
 
 def mended(warning: str) -> bool:
-    """Empty the private cache if this is JAX's complaint about it, and tell whether it was.
+    """Tell whether this is JAX's complaint about the private cache, and if so mend that.
 
-    A signal or a full disk can leave half an entry, which JAX would never replace.
+    A signal or a full disk can leave half an entry, which JAX would never replace, so the cache
+    is emptied. Waiting too long for another process's lock harms no entry, so that is let pass.
     """
     path = folder() if "persistent compilation cache entry" in warning else None
     if path is None or os.environ.get("JAX_COMPILATION_CACHE_DIR") != str(path):
         return False
+    if "': Timeout: " in warning:
+        return True
     for entry in [*path.glob("*-cache"), *path.glob("*-atime")]:
         with contextlib.suppress(OSError):
             entry.unlink()
