@@ -1,19 +1,26 @@
 """Work spread over the processor's cores."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from platewise.fitting import cgroups
+
 # Beyond this the threads mostly wait for the interpreter.
 _MOST_THREADS = 16
+
+
+def num_cores() -> int:
+    """Return how many cores this process can keep busy, within its affinity and its quota."""
+    return math.ceil(min(os.process_cpu_count() or 1, cgroups.cpu_quota()))
 
 
 def in_parallel[Task, Outcome](
     function: Callable[[Task], Outcome], tasks: Sequence[Task]
 ) -> Iterator[Outcome]:
     """Map over tasks, in order. This pays when they release the interpreter, as XLA does."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, len(tasks), _MOST_THREADS)
+    workers = min(num_cores(), len(tasks), _MOST_THREADS)
     if workers <= 1:
         yield from map(function, tasks)
         return

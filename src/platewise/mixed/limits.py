@@ -1,10 +1,10 @@
 """How large a formula and its design may be. Each is checked before the work that it bounds."""
 
 import contextlib
-import math
 import os
-from pathlib import Path
 lazy import resource
+
+from platewise.fitting import cgroups
 
 MOST_CHARACTERS = 100_000
 MOST_BRACKETS = 50
@@ -20,16 +20,11 @@ LARGEST_VALUE = 1e150
 # The squares and reciprocal squares of a prior's numbers must be finite.
 LARGEST_IN_A_PRIOR = 1e100
 
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-
 
 def memory() -> float:
     """Return the most bytes that this process could ever have, or infinity if that is unknown."""
-    found = [math.inf]
+    found = [cgroups.memory_limit()]
     with contextlib.suppress(ImportError, ValueError, OSError):
         found += [resource.getrlimit(cap)[0] for cap in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
         found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            found.append(int(Path(path).read_text()))
     return min(each for each in found if each > 0)
