@@ -1,5 +1,6 @@
 """Data frames that hold labels exactly, and show them as text."""
 
+import html
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ class Frame(pd.DataFrame):
     """A data frame whose labels cannot act as escape codes, or as mathematics in a notebook.
 
     pandas escapes HTML but neither of those, and a subclass is its way to change a display.
+    Any `note` in its `attrs` is shown below it.
     """
 
     @property
@@ -18,11 +20,15 @@ class Frame(pd.DataFrame):
         return Frame
 
     def __repr__(self) -> str:
-        return printable(super().__repr__())
+        return printable("\n".join([super().__repr__(), *self._notes()]))
 
     def _repr_html_(self) -> str | None:
         markup = super()._repr_html_()
-        return markup and without_mathematics(printable(markup))
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return markup and without_mathematics(printable(markup + notes))
+
+    def _notes(self) -> list[str]:
+        return [str(self.attrs["note"])] if "note" in self.attrs else []
 
 
 def escaped(frame: pd.DataFrame) -> pd.DataFrame:
