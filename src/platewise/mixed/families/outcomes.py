@@ -1,5 +1,6 @@
 """Families of successes, and of ordered labels."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -80,6 +81,14 @@ def chances_up_to(link: str, eta: Any, *log_gaps: Any) -> list[Any]:
     return [LINKS[link].inverse(threshold - eta) for threshold in thresholds]
 
 
+def scores(levels: tuple[str, ...]) -> np.ndarray:
+    """Return the levels' own values if they are numbers, and otherwise their places, from 1."""
+    with contextlib.suppress(ValueError):
+        if np.isfinite(values := np.array(levels, float)).all():
+            return values
+    return np.arange(1.0, len(levels) + 1)
+
+
 @functools.cache
 def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
     """The response counts the levels from 0. The extras are the gaps between thresholds."""
@@ -109,6 +118,11 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
         uniform = rng.random(eta.shape)
         return sum(uniform > chance for chance in chances_up_to(link, eta, *log_gaps))
 
+    def mean(eta: Any, *log_gaps: Any) -> Any:
+        values = scores(levels)
+        steps = zip(np.diff(values), chances_up_to(link, eta, *log_gaps), strict=True)
+        return values[-1] - sum(step * chance for step, chance in steps)
+
     def start(level: int, y: np.ndarray) -> float:
         # A sample of a large table may lack a rare level.
         y = np.r_[y, : len(levels)]
@@ -121,7 +135,7 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
         link=link,
         log_likelihood=log_likelihood,
         draw=draw,
-        mean=lambda *arguments: len(levels) - sum(chances_up_to(link, *arguments)),
+        mean=mean,
         extras=tuple(Extra(f"width({x})", start=functools.partial(start, j)) for j, x in inner),
         log_concave=True,
         residual_variance=lambda *_: chosen.variance,
