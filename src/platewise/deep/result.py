@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,9 +20,9 @@ from platewise.deep.summary import DeepSummary
 from platewise.errors import require_whole_number
 from platewise.fitting.settings import with_usual_arithmetic
 from platewise.fitting.verdict import Verdict
-from platewise.io.files import PathLike
+from platewise.io.archive import Contents, Destination
 from platewise.montecarlo.tempering import KEPT
-from platewise.report.fit import Savable
+from platewise.report.fit import Rebuild, Savable
 lazy from platewise.deep import plots
 
 _ROUNDS = 2
@@ -197,8 +198,11 @@ class DeepFit(Savable):
         """
         return plots.draw(self, kind, x, options)
 
-    def _write(self, path: PathLike) -> None:
+    def _write(self, path: Destination) -> None:
         storage.write(path, self.fitted)
+
+    def _rebuild(self) -> Rebuild:
+        return functools.partial(_rebuilt, module=self.fitted.spec.decoder)
 
     def _data(self, x: Any, covariates: Any) -> Data:
         return self.fitted.prepared(x, covariates)[1]
@@ -233,6 +237,10 @@ class DeepFit(Savable):
         )
         z = rng.standard_normal((count, self._decoder.latent), np.float32)
         return z, Data(self._decoder.means_at(z, given), given)
+
+
+def _rebuilt(contents: Contents, module: Any) -> DeepFit:
+    return DeepFit(storage.read(contents, module))
 
 
 def _generator(seed: int) -> np.random.Generator:

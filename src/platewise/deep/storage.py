@@ -23,7 +23,6 @@ from platewise.deep.summary import DeepSummary
 from platewise.errors import ModelError
 from platewise.io import archive, probes
 from platewise.io.archive import Arrays, Contents
-from platewise.io.files import PathLike
 from platewise.io.probes import Probe
 from platewise.io.schema import Shapes, conformed, require
 from platewise.model.space import PyTree
@@ -89,7 +88,7 @@ def like(template: PyTree, prefix: str, arrays: Mapping[str, np.ndarray]) -> PyT
     return jax.tree.unflatten(structure, shaped)
 
 
-def write(path: PathLike, fitted: Fitted) -> None:
+def write(path: archive.Destination, fitted: Fitted) -> None:
     spec, scaling, decoder, typical, spectrum, summary, split = fitted
     document = {
         "kind": "deep",

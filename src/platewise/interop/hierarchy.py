@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +40,8 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
     result = engine.run(model, data, **options)
     assert result.model is not None
     reader = _Leaves(result.model, _layout(data), _MadeUp.of(data, result.model))
-    return HierarchyFit.of(result, reader, len(data.group), {"group": len(data.sizes)})
+    counts = len(data.group), {"group": len(data.sizes)}
+    return HierarchyFit.of(result, reader, *counts, functools.partial(load, model=model))
 
 
 @jax.enable_x64()
@@ -75,7 +77,8 @@ def load(contents: Contents, model: Any) -> HierarchyFit:
             check((data.rows, data.covariates))
         return _Leaves(own, document["layout"], _MadeUp.of(data, own)), data, own
 
-    return HierarchyFit(saved.summary, trees["theta"], Loaded(saved, trees["z"], for_new))
+    groups = Loaded(saved, trees["z"], for_new)
+    return HierarchyFit(saved.summary, trees["theta"], groups, functools.partial(load, model=model))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Fit or load an ordinary NumPyro model, and give the answer by the names of its sites."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,7 +90,8 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         draw = sites.latents(result.draws[:1], result.local_draws(seed, 1, None))
         verifier.at({key: value[0] for key, value in draw.items()})
     num_rows = whole.sizes.get("row", whole.sizes["group"])
-    return HierarchyFit.of(result, sites, num_rows, {model.plate: whole.sizes["group"]})
+    groups = {model.plate: whole.sizes["group"]}
+    return HierarchyFit.of(result, sites, num_rows, groups, functools.partial(load, model=model))
 
 
 def load(contents: Contents, model: Any) -> HierarchyFit:
@@ -116,7 +118,8 @@ def load(contents: Contents, model: Any) -> HierarchyFit:
         return sites, assembly.groups(pieces), densities(hierarchy, ml=saved.ml)
 
     theta, z = (dict(saved.leaves[level]) for level in ("theta", "z"))
-    return HierarchyFit(saved.summary, theta, Loaded(saved, z, for_new))
+    groups = Loaded(saved, z, for_new)
+    return HierarchyFit(saved.summary, theta, groups, functools.partial(load, model=model))
 
 
 @dataclasses.dataclass(frozen=True)

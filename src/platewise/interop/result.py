@@ -18,10 +18,9 @@ from platewise.interop.readers import Reader, named_leaves
 from platewise.interop.storage import Loaded, Saved
 from platewise.io import archive
 from platewise.io.archive import Contents
-from platewise.io.files import PathLike
 from platewise.model.space import PyTree
 from platewise.report import arviz
-from platewise.report.fit import Fit
+from platewise.report.fit import Fit, Rebuild
 from platewise.report.summary import Summary, describe
 
 
@@ -56,12 +55,14 @@ class _Live:
 class HierarchyFit(Fit):
     """What `platewise.fit` returns for a `Hierarchy` or a NumPyro model."""
 
-    def __init__(self, summary: Summary, draws: PyTree, groups: _Live | Loaded) -> None:
-        self._summary, self._draws, self._groups = summary, draws, groups
+    def __init__(
+        self, summary: Summary, draws: PyTree, groups: _Live | Loaded, load: Rebuild
+    ) -> None:
+        self._summary, self._draws, self._groups, self._load = summary, draws, groups, load
 
     @staticmethod
     def of(
-        result: engine.Result, reader: Reader, num_rows: int, groups: dict[str, int]
+        result: engine.Result, reader: Reader, num_rows: int, groups: dict[str, int], load: Rebuild
     ) -> HierarchyFit:
         with jax.enable_x64():
             values = reader.global_values(np.vstack([result.centre, result.draws]))
@@ -74,7 +75,7 @@ class HierarchyFit(Fit):
             model={}, rows=num_rows, groups=groups, parameters=parameters, **result.outcome()
         )
         draws = jax.tree.map(lambda leaf: leaf[1:].copy(), values)
-        return HierarchyFit(summary, draws, _Live(result, reader))
+        return HierarchyFit(summary, draws, _Live(result, reader), load)
 
     def draws(self) -> PyTree:
         """Return equally weighted draws of theta, on a new first axis of each leaf.
@@ -145,10 +146,13 @@ class HierarchyFit(Fit):
         require_whole_number("num_draws", num_draws, least=1, most=most)
         return num_draws
 
-    def _write(self, path: PathLike) -> None:
+    def _write(self, path: archive.Destination) -> None:
         with _as_fitted():
             document, arrays, _ = self._groups.contents(self._summary, self._draws)
         archive.write(path, document, arrays, Saved.read)
+
+    def _rebuild(self) -> Rebuild:
+        return self._load
 
 
 @contextlib.contextmanager

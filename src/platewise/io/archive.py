@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ _KINDS = {
 }
 
 Arrays = dict[str, np.ndarray]
+Destination = PathLike | io.BytesIO
 
 
 class Contents(NamedTuple):
@@ -40,7 +42,7 @@ class Contents(NamedTuple):
 
 
 def write(
-    path: PathLike,
+    path: Destination,
     document: Mapping[str, Any],
     arrays: Mapping[str, np.ndarray],
     reader: Callable[[Contents], object] | None = None,
@@ -56,6 +58,9 @@ def write(
         contents = _contents(metadata, arrays)
         if reader is not None:
             reader(contents)
+    if isinstance(path, io.BytesIO):
+        path.write(data)
+        return
     with replacing(path) as scratch:
         scratch.write_bytes(data)
 
@@ -80,6 +85,13 @@ def read(path: PathLike) -> Contents:
         if metadata.get("sha256") != digest(metadata, arrays):
             raise FileError(f"{name} has been damaged or altered: its checksum does not match.")
         return _contents(metadata, arrays)
+
+
+def from_bytes(data: bytes) -> Contents:
+    """Read what `write` put in memory."""
+    metadata = json.loads(data[8 : 8 + _header_size(data)])["__metadata__"]
+    _require_known_version("The pickle", metadata)
+    return _contents(metadata, safetensors.numpy.load(data))
 
 
 def numbered(prefix: str, leaves: Iterable[Any]) -> Arrays:

@@ -8,7 +8,6 @@ import numpy as np
 from platewise.errors import ModelError
 from platewise.io import archive, probes, schema
 from platewise.io.archive import Arrays, Contents
-from platewise.io.files import PathLike
 from platewise.io.labels import compact
 from platewise.io.schema import Shapes, conformed, require
 from platewise.mixed import families, formula, own_family
@@ -33,7 +32,7 @@ _DOCUMENT = {
 }
 
 
-def write(path: PathLike, fitted: Fitted) -> None:
+def write(path: archive.Destination, fitted: Fitted) -> None:
     predictor, factors = fitted.predictor, []
     arrays = {name: getattr(predictor, name) for name in ("loadings", "to_orthonormal")}
     for j, linear in enumerate(predictor.linears):
