@@ -35,6 +35,7 @@ class Source(NamedTuple):
         unnamed: The place of a file's column, other than the first, that has cells but no name.
         notes: What the reading assumed or left out.
         row_numbers: If these are only some of a table's rows, their numbers there, from 0.
+        index: That of a pandas frame, or of a dictionary's Series, for results by row.
     """
 
     names: list[str]
@@ -46,6 +47,7 @@ class Source(NamedTuple):
     unnamed: int | None = None
     notes: tuple[str, ...] = ()
     row_numbers: Any = None
+    index: Any = None
 
     def number(self, rows: Any) -> Any:
         """Return the numbers, from 0, that some rows have in the whole table."""

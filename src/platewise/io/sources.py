@@ -82,7 +82,8 @@ def _from_columns(items: list[tuple[str, Any]], formula: str | None) -> Source:
         return [column.item() if getattr(column, "ndim", None) == 0 else column] * count
 
     columns = {name: _convert(filled(x)) for name, x in items if is_wanted(name, formula)}
-    return Source([name for name, _ in items], columns, count, False)
+    index = next((x.index.copy() for _, x in several if isinstance(x, pd.Series)), None)
+    return Source([name for name, _ in items], columns, count, False, index=index)
 
 
 def _is_single(column: Any) -> bool:
