@@ -85,6 +85,7 @@ def fitted(kind):
     table = {"y": Y, "x": X, "g": GROUP}
     return {
         "mixed": lambda: pw.fit("y ~ scale(x) + (1 | g)", table),
+        "maximum": lambda: pw.fit("y ~ x + (1 | g)", table, ml=True),
         "family": lambda: pw.fit("y ~ 0 + x", table, family=LOGISTIC),
         "deep": lambda: pw.fit(pw.DeepLatent(2, (4,)), CELLS, epochs=30),
         "module": lambda: pw.fit(pw.DeepLatent(2, decoder=decoder()), CELLS, epochs=30),
@@ -97,6 +98,8 @@ def answer(kind, fit):
     """Return numbers that owe nothing to a generator, which another version may change."""
     if kind in ("mixed", "family"):
         found = fit.predict({"x": X[::6], "g": GROUP[::6]})
+    elif kind == "maximum":
+        found = fit.fitted.coefficients.describe(np.array([[1.0, 0], [1, 2]]))
     elif kind in ("deep", "module"):
         means = fit.fitted.decoder.means_at(np.eye(2, dtype="f"), np.empty((2, 0), "f"))
         found = fit.fitted.scaling.restore(means)

@@ -24,6 +24,7 @@ def test_a_loaded_fit_gives_the_same_answers(name, request, sleepstudy, tmp_path
     fit.save(tmp_path / "fit.pw")
     loaded = pw.load(tmp_path / "fit.pw")
     assert loaded.summary() == fit.summary()
+    np.testing.assert_equal(loaded.fitted.coefficients, fit.fitted.coefficients)
     for ask in (lambda f: f.predict(table), pw.MixedFit.group_effects, pw.MixedFit.draws):
         pd.testing.assert_frame_equal(ask(loaded), ask(fit), rtol=1e-12)
 
@@ -51,8 +52,8 @@ def test_a_file_does_not_grow_with_the_rows(sleepstudy, sleep_ml, tmp_path):
         (lambda data: data[:-10], "cut short"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b"Reaction ~", b"reaction ~"), "checksum"),
-        (lambda data: data.replace(b'"version":"3"', b'"version":"9"'), "Upgrade"),
-        (lambda data: data.replace(b'"version":"3"', b'"version":"2"'), "checksum"),
+        (lambda data: data.replace(b'"version":"4"', b'"version":"9"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"4"', b'"version":"2"'), "checksum"),
         (lambda data: b"", "not a platewise fit"),
         (lambda data: b"a,b\n1,2\n", "not a platewise fit"),
         (lambda data: safetensors.numpy.save({"a": np.zeros(1)}), "not a platewise fit"),

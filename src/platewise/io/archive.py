@@ -17,7 +17,7 @@ from platewise.io import schema
 from platewise.io.files import PathLike, existing, replacing
 from platewise.io.schema import MalformedError, require
 
-VERSION = 3
+VERSION = 4
 MOST_HEADER_BYTES = 16 * 2**20
 MOST_TEXT_BYTES = 2**20
 # An array with an empty axis takes no room in the file, however long its other axes are.
@@ -27,6 +27,7 @@ _KINDS = {
     1: ("mixed", "deep", "checkpoint"),
     2: ("mixed",),
     3: ("mixed", "deep", "hierarchy", "numpyro", "checkpoint"),
+    4: ("mixed", "deep", "hierarchy", "numpyro", "checkpoint"),
 }
 
 Arrays = dict[str, np.ndarray]

@@ -10,17 +10,21 @@ import numpy as np
 from platewise.errors import listed
 from platewise.fitting.result import Result
 from platewise.fitting.verdict import Problem
+from platewise.mixed import sampling
+from platewise.mixed.coefficients import Coefficients, t_quantile
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.model import MixedModel, Rows
 from platewise.mixed.parameters import Natural, Parameters, pairs
-from platewise.report.summary import Parameter
+from platewise.mixed.sampling import Sampling
+from platewise.report.summary import INTERVAL, Parameter
 lazy from platewise.fitting.profile import limits
 
-_Z = 1.959963984540054
 # In standard errors. The search stops far closer to its maximum than this.
 _AT_BOUNDARY = 0.05
 # On the link scale: odds or a rate that are uncertain by a factor of 20,000.
 _UNBOUNDED = 10.0
+
+Limits = tuple[Any, Any] | np.ndarray
 
 
 def names(model: MixedModel) -> list[str]:
@@ -33,9 +37,9 @@ def names(model: MixedModel) -> list[str]:
 
 
 def kinds(model: MixedModel) -> list[str]:
-    """Return the link on whose scale each reported parameter's interval is symmetric."""
+    """Return what each reported parameter is, or its link. That decides the form of its limits."""
     sizes = map(len, model.parameters.split(model.starts[0])[:3])
-    found = np.repeat(["identity", "log", "correlation"], list(sizes)).tolist()
+    found = np.repeat(["identity", "sd", "correlation"], list(sizes)).tolist()
     if model.family.levels:
         return found[1:] + ["identity"] * (len(model.parts) + 1)
     return found + [link for part in model.parts for link in part.links]
@@ -63,16 +67,43 @@ def with_slopes(model: MixedModel, vector: np.ndarray, axes: np.ndarray) -> tupl
     return values[0].real, np.imag(values) * 1e30
 
 
-def wald(model: MixedModel, result: Result) -> list[Parameter]:
-    """Return the maximum, with standard errors by the delta method."""
-    estimates, slopes = with_slopes(model, result.centre, result.shape.root.T)
-    triples = kinds(model), estimates.tolist(), np.linalg.norm(slopes, axis=0).tolist()
-    return [
-        _INTERVALS[kind](estimate, error) for kind, estimate, error in zip(*triples, strict=True)
+def coefficients(model: MixedModel, spread: Sampling) -> Coefficients:
+    """Return the coefficients of the user's own columns."""
+    parameters, (estimate, root, slopes) = model.parameters, spread.coefficients
+    matrix = parameters.to_coefficients
+    return Coefficients(parameters.origin + matrix @ estimate, matrix @ root, slopes)
+
+
+def intervals(model: MixedModel, maximum: np.ndarray, spread: Sampling) -> list[Parameter]:
+    """Return the maximum, with standard errors by the delta method, and limits."""
+    estimates = with_slopes(model, maximum, np.zeros((1, len(maximum))))[0].tolist()
+    centres, slopes = with_slopes(model, spread.centre, spread.root.T)
+    record, size = coefficients(model, spread), len(model.parameters.origin)
+    df = record.degrees_of_freedom(np.eye(size)).tolist()
+    correlated = zip(*pairs(model.parameters.blocks), strict=True)
+    middle = [
+        *spread.effects,
+        *(min(spread.effects[i], spread.effects[j], key=lambda x: x.df) for i, j in correlated),
     ]
+    strata = [*((x, x) for x in df), *(x[:2] for x in middle)]
+    if model.family.levels:
+        # The thresholds move with the intercept, which is not reported.
+        strata = strata[1:] + strata[:1] * (len(model.parts) + 1)
+    strata += [(spread.residual_df,) * 2] * (len(estimates) - len(strata))
+    errors, every = np.linalg.norm(slopes, axis=0).tolist(), kinds(model)
+    if sampling.has_one_sigma(model):
+        every[-1], strata[-1] = "sd", (max((centres[-1] / errors[-1]) ** 2 / 2, 1),) * 2
+    found = []
+    for j, (kind, estimate, error) in enumerate(zip(every, estimates, errors, strict=True)):
+        lower, upper = map(float, _LIMITS[kind](float(centres[j]), error, *strata[j]))
+        # Limits are around REML's estimate, from which that of `ml` can be far.
+        found.append(Parameter(estimate, error, min(lower, estimate), max(upper, estimate)))
+    return found
 
 
-def profile(model: MixedModel, result: Result) -> dict[str, Parameter]:
+def profile(
+    model: MixedModel, result: Result, parameters: dict[str, Parameter]
+) -> dict[str, Parameter]:
     """Return the parameters that are positive, with limits from the profile likelihood."""
 
     def square(index: int, vector: np.ndarray) -> tuple[float, np.ndarray]:
@@ -81,49 +112,58 @@ def profile(model: MixedModel, result: Result) -> dict[str, Parameter]:
         return values[index] ** 2, 2 * values[index] * slopes[:, index]
 
     found = {}
-    for j, (name, kind, own) in enumerate(
-        zip(names(model), kinds(model), wald(model, result), strict=True)
-    ):
-        if kind == "log":
-            ends = limits(result, functools.partial(square, j), _Z)
+    for j, ((name, own), kind) in enumerate(zip(parameters.items(), kinds(model), strict=True)):
+        if kind in ("sd", "log"):
+            ends = limits(result, functools.partial(square, j), float(t_quantile(math.inf)))
             found[name] = Parameter(own.estimate, own.sd, *map(math.sqrt, ends))
     return found
 
 
-def _coefficient(estimate: float, error: float) -> Parameter:
-    return Parameter(estimate, error, estimate - _Z * error, estimate + _Z * error)
+def _coefficient(estimate: float, error: float, df: float, _: float) -> Limits:
+    return estimate - t_quantile(df) * error, estimate + t_quantile(df) * error
 
 
-def _scale(estimate: float, error: float) -> Parameter:
-    if estimate <= _Z * error:
-        return Parameter(estimate, error, 0.0, estimate + _Z * error)
-    ratio = math.exp(_Z * error / estimate)
-    return Parameter(estimate, error, estimate / ratio, estimate * ratio)
+def _sd(estimate: float, error: float, df: float, size: float) -> Limits:
+    if estimate < _AT_BOUNDARY * error:
+        # There the square's error vanishes, and says nothing of its upper limit.
+        return 0, estimate + t_quantile(df) * error
+    return np.sqrt(sampling.variance_quantiles(estimate, error, df, size, np.array(INTERVAL)))
 
 
-def _correlation(estimate: float, error: float) -> Parameter:
+def _positive(estimate: float, error: float, df: float, _: float) -> Limits:
+    if estimate <= (reach := t_quantile(df) * error):
+        return 0, estimate + reach
+    return estimate * np.exp([-reach / estimate, reach / estimate])
+
+
+def _correlation(estimate: float, error: float, df: float, size: float) -> Limits:
+    """With Student's quantile, Fisher's transform has very nearly its small-sample width."""
     if abs(estimate) > 1 - 1e-9:
-        return Parameter(math.copysign(1, estimate), error, -1.0, 1.0)
-    centre, reach = math.atanh(estimate), _Z * error / (1 - estimate**2)
-    return Parameter(estimate, error, math.tanh(centre - reach), math.tanh(centre + reach))
+        return -1, 1
+    reach = t_quantile(df) * error / (1 - estimate**2) * math.sqrt(size / df if size > df else 1)
+    return np.tanh(math.atanh(estimate) + np.array([-reach, reach]))
 
 
-def _chance(estimate: float, error: float) -> Parameter:
-    doubled = _correlation(2 * estimate - 1, 2 * error)
-    return Parameter(estimate, error, (doubled.lower + 1) / 2, (doubled.upper + 1) / 2)
+def _chance(estimate: float, error: float, df: float, size: float) -> Limits:
+    return (np.array(_correlation(2 * estimate - 1, 2 * error, df, size)) + 1) / 2
 
 
-_INTERVALS = {
+_LIMITS = {
     "identity": _coefficient,
-    "log": _scale,
+    "sd": _sd,
+    "log": _positive,
     "correlation": _correlation,
     "logit": _chance,
 }
 
 
-def examine_maximum(model: MixedModel, result: Result) -> Result:
-    """Add the problems that only a mixed model's own terms can name."""
-    size, draws = len(model.fixed.mean), result.draws.copy()
+def examine_maximum(
+    model: MixedModel, result: Result, spread: Sampling, draws: np.ndarray
+) -> Result:
+    """Add the problems that only a mixed model's own terms can name, and take on the `draws`."""
+    size, draws = len(model.fixed.mean), draws.copy()
+    # The first draw is the maximum itself, and so are the three that mirror it.
+    draws[:4] = result.centre
     infinite = (
         _separation(model, result, model.names.every[:size]) if model.family.is_discrete else []
     )
@@ -139,7 +179,8 @@ def examine_maximum(model: MixedModel, result: Result) -> Result:
         cause = f"The data put no bound on {which}, whose maximum may be at an end of its range."
         step = "Fit the posterior instead, or use a family or a formula without it."
         singular.append(Problem("caution", cause, step))
-    return result._replace(draws=draws, problems=infinite + singular + result.problems)
+    problems = infinite + singular + result.problems + spread.problems
+    return result._replace(draws=draws, problems=list(dict.fromkeys(problems)))
 
 
 def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:

@@ -10,6 +10,7 @@ from platewise.io import batches
 from platewise.io.pieces import Pieces
 from platewise.io.table import Table
 from platewise.mixed import design
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.families import Response
 from platewise.mixed.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
@@ -58,6 +59,8 @@ class Fitted(NamedTuple):
         signature: None for a file of version 1.
         table: The training table, unless the fit was loaded or the table is large.
         profile: Gives the profile limits of a maximum that was not loaded.
+        coefficients: Those of a maximum, unless its file is older than version 4. Where there are
+            these, the first of the draws is the maximum itself.
     """
 
     summary: Summary
@@ -67,6 +70,7 @@ class Fitted(NamedTuple):
     signature: Signature | None
     table: Table | None = None
     profile: Callable[[], dict[str, Parameter]] | None = None
+    coefficients: Coefficients | None = None
 
     @property
     def is_prior(self) -> bool:

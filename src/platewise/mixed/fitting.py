@@ -28,6 +28,7 @@ from platewise.mixed import (
     priors,
     recovery,
     response,
+    sampling,
 )
 from platewise.mixed.design import Grouping
 from platewise.mixed.expressions import State
@@ -39,6 +40,7 @@ from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import Natural
 from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
+from platewise.montecarlo.streams import stream
 from platewise.report.summary import Summary, describe
 lazy from platewise.fitting.crossed import driver
 
@@ -99,7 +101,7 @@ def fit(
     if file is not None:
         how["journal"] = checkpoint.journal(file, [*job, described])
 
-    result = None
+    result, spread = None, None
     if options.prior_only:
         vectors = priors.draws(
             np.random.default_rng(seed), mixed.terms, mixed.parameters, NUM_DRAWS
@@ -108,12 +110,21 @@ def fit(
         found |= {"inference": "prior", "diagnostics": {}, "problems": []}
     else:
         result = _run(mixed, options.reml, seed, how)
+        if ml:
+            spread = sampling.of(mixed, result, list(counts.values()), training.num_rows)
+            drawn = sampling.draws(stream(seed, "sampling"), mixed, spread)
+            drawn = drawn if recovery.takes_any_draws(result) else result.draws
+            result = estimates.examine_maximum(mixed, result, spread, drawn)
         vectors, found = result.draws, result.outcome()
     with np.errstate(over="ignore", invalid="ignore"):
         natural = mixed.parameters.natural(vectors)
         draws = estimates.reported(mixed, natural)
-    maximum = result if ml else None
-    values = estimates.wald(mixed, maximum) if maximum else map(describe, draws.T)
+    values = map(describe, draws.T)
+    if result and spread:
+        values, found["intervals"] = (
+            estimates.intervals(mixed, result.centre, spread),
+            spread.method,
+        )
     link = {} if options.link is None else {"link": family.link}
     summary = Summary(
         model={"formula": formula.texts["formula"], "family": family.name} | link | formula.texts,
@@ -131,8 +142,13 @@ def fit(
     names, linears = list(mixed.names.effects.values()), _linears(mixed, natural)
     rest = natural.loadings, np.linalg.inv(mixed.parameters.group_triangle), count
     predictor = Predictor(formula, family, state, groupings, names, linears, *rest)
-    profile = maximum and functools.partial(estimates.profile, mixed, maximum)
-    return MixedFit(Fitted(summary, draws, predictor, effects, signature, kept, profile))
+    fitted = Fitted(summary, draws, predictor, effects, signature, kept)
+    if result and spread:
+        profile = functools.partial(estimates.profile, mixed, result, summary.parameters)
+        fitted = fitted._replace(
+            profile=profile, coefficients=estimates.coefficients(mixed, spread)
+        )
+    return MixedFit(fitted)
 
 
 def takes_pieces(formula: Formula, options: Options, how: dict[str, Any]) -> bool:
@@ -215,7 +231,7 @@ def _run(mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]) -> Resul
         # The flat prior is on the coefficients of the user's own columns.
         value = result.value + np.linalg.slogdet(mixed.parameters.to_coefficients)[1]
         result = result._replace(measure="restricted_log_likelihood", value=float(value))
-    return estimates.examine_maximum(mixed, result) if ml else result
+    return result
 
 
 def _linears(mixed: MixedModel, natural: Natural) -> list[Linear]:

@@ -16,11 +16,14 @@ from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import Parameters
 from platewise.mixed.prediction import Known
 from platewise.montecarlo.streams import stream
+lazy from platewise.fitting.crossed import effects as crossed_effects
 
 # The draws of this many effects take 16 MB.
 _MOST_DRAWN = 2000
 # Effects that have no compact form get fewer draws once those would take 64 MB.
 _MOST_NUMBERS, _FEWEST_DRAWS = 2**24, 256
+# The coefficient of variation of a scale that about 50 groups estimate.
+_VAGUE = 0.1
 
 
 def plan(
@@ -43,6 +46,8 @@ def plan(
             blocks = (loadings[:, e - w : e, e - w : e] for e, w in zip(ends, widths, strict=True))
             pairs = zip(blocks, counts, strict=True)
             found = [(x @ rng.standard_normal((*x.shape[:2], n))).T for x, n in pairs]
+        elif result.factor_effects is not None and parameters.ml:
+            found = _of_maximum(result, loadings, seed, count)
         elif result.factor_effects is not None:
             found = result.factor_effects(seed, count)
         else:
@@ -50,6 +55,33 @@ def plan(
         return [Drawn((parameters.unit * each).astype(np.float32, copy=False)) for each in found]
 
     return count, _once(drawn, cluster)
+
+
+def takes_any_draws(result: Result) -> bool:
+    """Tell whether effects can be paired with other draws of theta than the engine's own."""
+    target = result.sweeps and result.sweeps.target
+    return target is not None and not (isinstance(target, Marginal) and target.is_split)
+
+
+def _of_maximum(result: Result, loadings: np.ndarray, seed: int, count: int) -> list[np.ndarray]:
+    """Draw several factors' effects, with the mean that they have at the maximum."""
+    assert result.sweeps is not None
+    target = result.sweeps.target
+    halvings = 6 if target.is_cheap else 3 if _is_vague(loadings) else 0
+    found = crossed_effects.draws(target, result.draws, halvings, seed, count)
+    if (at := target.approximate(result.centre)[1]) is None:
+        return found
+    pattern = target.propagation.pattern
+    means = crossed_effects.times(pattern, at.theta.loadings[None], at.u[:, None])
+    for draws, mean in zip(found, crossed_effects.by_factor(pattern, means), strict=True):
+        draws += mean - draws.mean(axis=-1, keepdims=True, dtype=float)
+    return found
+
+
+def _is_vague(loadings: np.ndarray) -> bool:
+    """Tell whether some scale's draws vary too much for the effects to be linear in it."""
+    sd = np.linalg.norm(loadings, axis=-1)
+    return bool(np.any(sd.std(axis=0) > _VAGUE * sd.mean(axis=0)))
 
 
 def _once(known: Known, cluster: Cluster) -> Known:
@@ -72,15 +104,20 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
         return Drawn(np.concatenate(target.cluster.gather(own)))
 
     # The effects are far from linear in a scale that the data leave uncertain.
-    halvings = 0 if not corrected else 4 if size <= 50_000 else 3
+    is_curved = _is_vague(loadings) if parameters.ml else corrected
+    halvings = 0 if not is_curved else 4 if size <= 50_000 else 3
     regions = latents.regions(loadings, halvings)
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
-    centres = np.array(centres if corrected else [result.centre])
+    centres = np.array(centres if is_curved else [result.centre])
     count, axes = max(4 * particles.number, 64), result.shape.root
     own = []
     for shard in target.by_shard():
         expansions = [_expand(shard, axes, parameters, centre, count, seed) for centre in centres]
         own.append([np.stack(each) for each in zip(*expansions, strict=True)])
+        if parameters.ml and is_curved:
+            # The effects are estimated at the maximum, and only their spread is from the draws.
+            at_maximum = _expand(shard, axes, parameters, result.centre, count, seed)[0]
+            own[-1][0] += at_maximum - own[-1][0].mean(axis=0)
     every = itertools.chain.from_iterable(target.cluster.gather(own))
     mean, slope, root, skew = (np.concatenate(each, axis=1) for each in zip(*every, strict=True))
     deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T

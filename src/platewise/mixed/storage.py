@@ -11,6 +11,7 @@ from platewise.io.archive import Arrays, Contents
 from platewise.io.labels import compact
 from platewise.io.schema import Shapes, conformed, require
 from platewise.mixed import families, formula, own_family
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.design import Grouping
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
 from platewise.mixed.families import Family, outcomes
@@ -46,6 +47,8 @@ def write(path: archive.Destination, fitted: Fitted) -> None:
         arrays |= {f"factor.{j}.{name}": array for name, array in own.items()}
         form, names = type(effects).__name__.lower(), predictor.effect_names[j]
         factors.append({"effect_names": names, "effect_form": form, "numeric": grouping.numeric})
+    if fitted.coefficients is not None:
+        arrays |= {f"maximum.{name}": x for name, x in fitted.coefficients._asdict().items()}
     document = {
         "kind": "mixed",
         "summary": fitted.summary.to_dict(),
@@ -80,7 +83,18 @@ def read(contents: Contents, own: Family | None) -> Fitted:
     linears = [_linear(array, j) for j in range(1 + len(family.extras))]
     rest = linears, array("loadings", "S D D"), array("to_orthonormal", "D D"), count
     predictor = Predictor(parsed, family, document["state"], groupings, names, *rest)
-    return Fitted(summary, draws, predictor, lambda: effects, document["signature"])
+    fitted = Fitted(summary, draws, predictor, lambda: effects, document["signature"])
+    if "maximum.estimate" not in arrays:
+        return fitted
+    return fitted._replace(coefficients=_coefficients(array, linears[0].coefficients.shape[1]))
+
+
+def _coefficients(array: Shapes, size: int) -> Coefficients:
+    return Coefficients(
+        estimate=array("maximum.estimate", f"{size}"),
+        root=array("maximum.root", f"{size} {size}"),
+        slopes=array("maximum.slopes", f"errors {size} {size}"),
+    )
 
 
 def _grouping(array: Shapes, j: int, columns: tuple[str, ...], numeric: list[bool]) -> Grouping:

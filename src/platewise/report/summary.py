@@ -91,6 +91,7 @@ class Summary:
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     priors: dict[str, str] = dataclasses.field(default_factory=dict)
+    intervals: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -118,6 +119,7 @@ class Summary:
                 self.measure: self.value,
                 **({} if self.aic is None else {"aic": self.aic}),
                 **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+                **({"intervals": self.intervals} if self.intervals else {}),
                 "parameters": self.parameters,
             }
         )
@@ -139,6 +141,7 @@ class Summary:
             measure=measure,
             value=_number(content[measure]),
             problems=[Problem(**problem) for problem in content["problems"]],
+            intervals=content.get("intervals", ""),
             **plain,
         )
 
@@ -184,6 +187,7 @@ class Summary:
     def _closing(self) -> list[str]:
         lines = [f"  {name} ~ {prior}" for name, prior in self.priors.items()]
         lines = ["Priors:", *lines] if lines else []
+        lines += [f"Intervals: {self.intervals}"] * bool(self.intervals)
         lines += [f"Note: {note}" for note in self.notes]
         error = f"Monte Carlo error {self.monte_carlo_error:.3f}"
         if not math.isnan(self.value):
