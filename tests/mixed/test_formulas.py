@@ -122,13 +122,13 @@ def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
         ("f ~ 1 + (1 | g)", "gaussian", "use the family 'bernoulli'"),
         ("y ~ x - offset(n) + (1 | g)", "poisson", "cannot be subtracted"),
         ("y ~ offset(log(n - 1)) + (1 | g)", "poisson", r"offset\(log\(n - 1\)\) is -inf"),
-        ("y ~ x %in% f + (1 | g)", "poisson", "'%in%' is not supported"),
+        ("y ~ x %in% (f + n) + (1 | g)", "poisson", "one term after %in%"),
         ("y ~ . + (1 | g)", "poisson", "'.' is not supported"),
         ("cbind(n, 3 - n) ~ 1 + (1 | g)", "binomial", "row 4. Are there more successes"),
         ("cbind(n / 2, n) ~ 1 + (1 | g)", "binomial", "is 0.5 in row 1"),
         ("cbind(n, n) ~ 1 + (1 | g)", "poisson", "needs the family 'binomial'"),
         ("n > 9 ~ 1 + (1 | g)", "bernoulli", "same value in every row"),
-        ("x ~ x + (1 | g)", "gaussian", "exactly"),
+        ("`a.b` ~ I(`é b` ** 2) + (1 | g)", "gaussian", "exactly"),
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(text, family, message, compilations):

@@ -10,12 +10,13 @@ from platewise.fitting.cluster import Cluster
 from platewise.io import partition, spill
 from platewise.io.pieces import AT_ONCE, Pieces
 from platewise.io.table import Table
-from platewise.mixed import design, response, sizes
-from platewise.mixed.design import Grouping, Matrices
+from platewise.mixed import design, response, sizes, spellings, weights
+from platewise.mixed.design import Matrices
 from platewise.mixed.expressions import State
 from platewise.mixed.families import Family, Response
 from platewise.mixed.fitted import Signature
 from platewise.mixed.formula import Formula
+from platewise.mixed.groupings import Grouping, groups_in
 from platewise.mixed.predictor import OF_RESPONSE
 
 # At their peak, a piece's steps hold about this many bytes for each number that it has.
@@ -74,7 +75,7 @@ def build(
     tables = partition.by_group(training.batches, formula.grouping_columns, each_has, cluster)
 
     def block(table: Table) -> tuple[Block, list[Grouping]]:
-        found = [design.groups_in(columns, table) for columns in formula.groupings]
+        found = [groups_in(columns, table) for columns in formula.groupings]
         outcome = response.read(formula, table, family, state[OF_RESPONSE])[0]
         numbers = table.source.number(table.rows)
         places = numbers - np.searchsorted(training.left_out, numbers)
@@ -92,14 +93,36 @@ def build(
         )
         for j, columns in enumerate(formula.groupings)
     ]
+    verbatim = {name for term in formula.mean.group_terms for name in term.verbatim}
     for grouping in groupings:
+        for name, levels, numeric in zip(
+            grouping.columns, grouping.levels, grouping.numeric, strict=True
+        ):
+            if not (numeric or name in verbatim):
+                spellings.require_distinct(name, levels.tolist())
         if len(grouping) < 2:
             raise DataError(
                 f"The grouping factor {grouping.name!r} has only one level, so variation "
                 "between groups cannot be estimated."
             )
+    if formula.weights and "weight_type" not in formula.texts:
+        _require_plain_weights(formula.weights[0], family, both.map(lambda x: x[0].response))
     counts = [len(each[0]) if each else 0 for each in own]
     before = sum(cluster.gather(sum(counts))[: cluster.process_id])
     return Grouped(
         both.map(lambda each: each[0]), groupings, np.cumsum([before, *counts])[:-1].tolist()
     )
+
+
+def _require_plain_weights(column: str, family: Family, responses: Pieces[Response]) -> None:
+    """A binomial's weights are plainly trials only if some row has both outcomes."""
+
+    def sums(own: Response) -> np.ndarray:
+        if own.weights is not None:
+            return np.array([own.total(), len(own.values), 0])
+        mixed = (own.values > 0) & (own.values < own.trials)
+        return np.array([own.total(own.trials), len(own.values), mixed.sum()])
+
+    total, num_rows, shares = responses.total(sums)
+    if not shares:
+        weights.require_near_one(column, total / num_rows, may_be_precisions=family.rescales)

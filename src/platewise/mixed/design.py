@@ -2,10 +2,8 @@
 
 import ast
 import dataclasses
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import formulaic
@@ -15,14 +13,15 @@ from formulaic.materializers import PandasMaterializer
 from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
-from platewise.io.labels import Known, compact
 from platewise.io.partition import checksum
 from platewise.io.pieces import Pieces
 from platewise.io.table import Table
-from platewise.mixed import expressions, limits, sizes, variables
+from platewise.mixed import admissible, evaluation, limits, sizes, variables, weights
 from platewise.mixed.expansion import Terms
-from platewise.mixed.expressions import Expression, State
-from platewise.mixed.formula import Formula, Side
+from platewise.mixed.expressions import PI, Expression, State
+from platewise.mixed.formula import NO_TERMS, Formula, Side
+from platewise.mixed.groupings import Grouping as Grouping
+from platewise.mixed.groupings import groups_in as groups_in
 
 
 class Matrix(NamedTuple):
@@ -33,10 +32,15 @@ class Matrix(NamedTuple):
 
 
 class Regression(NamedTuple):
-    """The fixed columns of a linear predictor, and the sum of its offsets or None."""
+    """The fixed columns of a linear predictor, and the sum of its offsets or None.
+
+    Attributes:
+        is_implied: Whether it has no formula, and is there only to carry precision weights.
+    """
 
     columns: Matrix
     offset: np.ndarray | None
+    is_implied: bool = False
 
     @property
     def values(self) -> np.ndarray:
@@ -93,67 +97,6 @@ class Training(NamedTuple):
     digest: list[int]
 
 
-@dataclasses.dataclass(frozen=True)
-class Grouping:
-    """The known groups. Group i has level `codes[i, j]` of grouping column j."""
-
-    columns: tuple[str, ...]
-    levels: list[np.ndarray]
-    numeric: list[bool]
-    codes: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    @property
-    def name(self) -> str:
-        return ":".join(self.columns)
-
-    def labels(self) -> list[np.ndarray]:
-        """Return each grouping column's label for every group."""
-        return [each.astype(object)[self.codes[:, j]] for j, each in enumerate(self.levels)]
-
-    def find(self, table: Table) -> np.ndarray:
-        """Return each row's group, or -1 if it is not known."""
-        known, groups = self._indexes
-        found = [
-            each.match(table.labels(name)) for each, name in zip(known, self.columns, strict=True)
-        ]
-        return groups.get_indexer(pd.MultiIndex.from_arrays(found))
-
-    @functools.cached_property
-    def _indexes(self) -> tuple[list[Known], pd.MultiIndex]:
-        known = list(map(Known, map(np.ndarray.tolist, self.levels), self.numeric, strict=False))
-        return known, pd.MultiIndex.from_arrays(list(self.codes.T))
-
-    @staticmethod
-    def joined(columns: tuple[str, ...], pieces: list[Sequence[Any]]) -> Grouping:
-        """Put the levels, `numeric` and codes of some pieces' groups one after another."""
-        levels, codes = [], []
-        for j in range(len(columns)):
-            starts = itertools.accumulate((len(piece[0][j]) for piece in pieces), initial=0)
-            own = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
-            every = np.concatenate([compact(piece[0][j]) for piece in pieces])
-            if len(columns) > 1 < len(pieces):
-                distinct, places = np.unique(every.astype(object), return_inverse=True)
-                every, own = compact(distinct), places[own]
-            levels.append(every)
-            codes.append(own)
-        return Grouping(columns, levels, pieces[0][1], np.column_stack(codes))
-
-
-def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndarray]:
-    """Number the groups in the order of their labels, so that the rows' order is irrelevant."""
-    found = [table.labels(name) for name in columns]
-    group = found[0].codes
-    for more in found[1:]:
-        group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
-    codes = np.zeros((group.max() + 1, len(found)), np.int64)
-    codes[group] = np.column_stack([each.codes for each in found])
-    levels, numeric = [compact(each.levels) for each in found], [each.numeric for each in found]
-    return Grouping(columns, levels, numeric, codes), group
-
-
 def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
     """Keep the rows that have every column, and count the gaps in each."""
     missing = {name: table.missing(name) for name in columns}
@@ -166,12 +109,9 @@ def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, in
 def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
     """Apply one row mask for the whole formula, and count the gaps in each column."""
     complete, gaps = complete_rows(table, formula.columns)
+    admissible.require_whole_branches(formula, table, gaps)
     for name in formula.weights:
-        weights = complete.numbers(name)
-        if weights.min(initial=0) < 0:
-            least = f"{weights.min():g} in {complete.place(weights.argmin())}"
-            raise DataError(f"Weights cannot be negative, but {name!r} is {least}.")
-        complete = complete.where(weights > 0)
+        complete = weights.positive_rows(name, complete)
     return complete, gaps
 
 
@@ -205,7 +145,8 @@ def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = Fa
 
 def learn_state(formula: Formula, table: Table) -> State:
     """Decide which variables are factors, and learn their levels and what each call needs."""
-    state: State = {}
+    admissible.require_plain_meaning(formula)
+    state: State = {PI: {"constant": True}} if formula.has_constant_pi else {}
     contrasts = 0
     for variable in formula.variables:
         if variables.is_boolean(variable, table):
@@ -221,9 +162,9 @@ def learn_state(formula: Formula, table: Table) -> State:
             if contrasts > limits.MOST_COLUMNS + limits.MOST_EFFECTS_IN_ALL:
                 raise sizes.too_many_columns(((variable,),), state)
     sizes.require_room(formula, state, 1)
-    offsets = (each for side in (formula.mean, *formula.sides.values()) for each in side.offsets)
+    admissible.require_margins(formula, state)
     with np.errstate(all="ignore"):
-        for each in (*formula.variables, *offsets):
+        for each in (*formula.variables, *formula.offsets):
             if not isinstance(each.node, ast.Name):
                 _values(each, table, state)
     return state
@@ -249,10 +190,14 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
     def regression(side: Side) -> Regression:
         offset = None
         for each in side.offsets:
-            offset = expressions.numbers(each, table, state) + (0 if offset is None else offset)
+            offset = evaluation.numbers(each, table, state) + (0 if offset is None else offset)
         return Regression(_encode(side.fixed, values, table), offset)
 
     sides = {role: regression(side) for role, side in formula.sides.items()}
+    for name in formula.precisions:
+        own, offset = sides["dispersion"], weights.log_sigma_offset(name, table)
+        is_implied = formula.sides["dispersion"] == NO_TERMS
+        sides["dispersion"] = Regression(own.columns, own.offsets + offset, is_implied)
     return Matrices(regression(formula.mean), list(blocks.values()), sides)
 
 
@@ -284,5 +229,5 @@ def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
         holder.clear()
     names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
     columns = np.asarray(encoded, np.float64, order="F")
-    expressions.require_moderate(names, columns, table)
+    evaluation.require_moderate(names, columns, table)
     return Matrix(names, columns)

@@ -7,6 +7,7 @@ that has no bound: it takes n^k steps for the kth power of n variables.
 import ast
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ from formulaic.parser.algos import tokenize
 from formulaic.parser.types import ASTNode, Token
 
 from platewise.errors import FormulaError, excerpt
-from platewise.mixed import expressions, variables
+from platewise.mixed import expressions, syntax, variables
 from platewise.mixed.expressions import Expression
 
 Terms = tuple[tuple[Expression, ...], ...]
@@ -26,6 +27,7 @@ _Sum = dict[frozenset[str], tuple[str, ...]]
 """Products in order. Each keeps its factors in the order in which it was first met."""
 
 _ONE = ("1",)
+_NESTED = "%in%"
 # Repeats are dropped, so a few terms can take many products to find.
 _PRODUCTS_FOR_A_TERM = 100
 
@@ -55,12 +57,33 @@ def _with_placeholders(text: str) -> tuple[str, dict[str, Expression]]:
             word, _ = named.setdefault(variable.text, (f"v{len(named)}", variable))
         elif token.kind is Token.Kind.VALUE and not word.isdecimal():
             raise _no_variable(word)
-        words.append(word)
-    return " ".join(words), dict(named.values())
+        words.append(_NESTED if word == "in" and token.kind is Token.Kind.OPERATOR else word)
+    plain = " ".join(words)
+    if re.search(rf"{_NESTED} (v\d+ : )*[^v]", plain):
+        raise FormulaError(f"Put one term after %in%, as in b %in% a, in {_shown(text)}.")
+    return plain.replace(_NESTED, ":"), dict(named.values())
+
+
+def intercept_in_r(text: str) -> bool:
+    """Tell whether R gives these terms an intercept. Its last 0 or 1 decides, even in brackets."""
+    words = re.sub(r"\*\* ((?:\( )*)\d+", r"\1", _with_placeholders(text)[0])
+    if product := re.search(r"\b([01]) [:*/]", words):
+        raise _no_variable(product[1])
+    found, outer, is_added = True, [True], True
+    for word in re.findall(r"v\d+|\d+|[-+()]", words):
+        if word in ("0", "1"):
+            found = is_added == (word == "1")
+        elif word in "+-":
+            is_added = outer[-1] == (word == "+")
+        elif word == "(":
+            outer.append(is_added)
+        elif word == ")":
+            is_added = outer.pop()
+    return found
 
 
 def _call(text: str) -> Expression:
-    expression = expressions.parse(expressions.tidied(text))
+    expression = expressions.parse(syntax.tidied(text))
     if not expression.columns or expression.call == "cbind":
         raise _no_variable(expression.text)
     if isinstance(expression.node, ast.Call):

@@ -21,6 +21,7 @@ class Part(NamedTuple):
         basis: That of its formula's columns, if it has a formula.
         mean_offset: Then also the mean of its offset.
         log_unit: And the log of what the response, and so this extra, has been divided by.
+        is_one_number: Whether it is reported as itself, and not by a formula's coefficients.
     """
 
     extra: Extra
@@ -32,6 +33,7 @@ class Part(NamedTuple):
     basis: Basis | None = None
     mean_offset: float = 0.0
     log_unit: float = 0.0
+    is_one_number: bool = True
 
     @staticmethod
     def of(extra: Extra, standard: Standard, y: np.ndarray, unit: float) -> Part:
@@ -45,11 +47,16 @@ class Part(NamedTuple):
             side = block.design.sides[role]
             return np.r_[side.offsets.sum(), (start + log_unit - side.offsets) @ side.values]
 
-        columns, means = standard.blocks.first.design.sides[role].columns, standard.mean(sums)
-        names = np.array([f"{extra.name}_{name}" for name in columns.names], object)
+        (columns, _, is_implied), means = (
+            standard.plain.first.design.sides[role],
+            standard.mean(sums),
+        )
+        names = [extra.name + f"_{name}" * (not is_implied) for name in columns.names]
+        names = np.array(names, object)
         kept, left_out = list(names[basis.kept]), list(names[~basis.kept])
         matrix, start = np.linalg.inv(basis.triangle), means[1:]
-        return Part(extra, kept, 0 * start, matrix, start, left_out, basis, means[0], log_unit)
+        rest = basis, means[0], log_unit, bool(is_implied)
+        return Part(extra, kept, 0 * start, matrix, start, left_out, *rest)
 
     def side(self, block: Block) -> Any:
         """Return the orthonormal columns of its formula, and their offset, if it has one."""
@@ -59,7 +66,7 @@ class Part(NamedTuple):
     @property
     def links(self) -> list[str]:
         """Return the link of each parameter that is reported."""
-        return [self.extra.link] if self.basis is None else ["identity"] * len(self.names)
+        return [self.extra.link] if self.is_one_number else ["identity"] * len(self.names)
 
     def terms(self, first: int, spread: float) -> list[Term]:
         """At the means of its columns and offsets, a formula keeps the prior of the one number."""
@@ -72,6 +79,9 @@ class Part(NamedTuple):
         terms = [term._replace(kind=None) for term in terms]
         if self.basis.constant is not None:
             at = priors.intercept_column(self.basis)
-            changes = {"label": name + priors.AT_MEANS, "link": link, "distribution": own}
-            terms[at] = terms[at]._replace(**changes, offset=self.mean_offset, own_link="identity")
+            where = " (at the weights' geometric mean)" if self.is_one_number else priors.AT_MEANS
+            changes = {"label": name + where, "link": link, "distribution": own}
+            terms[at] = terms[at]._replace(
+                **changes, offset=self.mean_offset, own_link=self.links[at]
+            )
         return terms

@@ -3,33 +3,58 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from platewise.errors import FormulaError, excerpt
 from platewise.io.table import Table
-from platewise.mixed import expansion, expressions, limits
+from platewise.mixed import calls, expansion, expressions, limits, syntax, weights
 from platewise.mixed.expansion import Terms
-from platewise.mixed.expressions import Expression
+from platewise.mixed.expressions import PI, Expression, State
 
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
+_GROUPING = re.compile(
+    rf"(?P<call>({'|'.join(map(re.escape, calls.VERBATIM))})\s*\(\s*)?"
+    r"(?P<column>`[^`]+`|(?!\d)[\w.]+)(?(call)\s*\))"
+)
+_RESPELT = re.compile(syntax.QUOTED.pattern + r"|(?P<package>\b(base|stats|splines)::)|\^")
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupTerm:
-    """One `(terms | group)`. `grouping` is the columns whose combinations are the groups."""
+    """One `(terms | group)`.
+
+    Attributes:
+        grouping: The columns whose combinations are the groups.
+        verbatim: Those of them that stand inside `C()`.
+        text: The terms, as they were written.
+    """
 
     terms: Terms
     correlated: bool
     grouping: tuple[str, ...]
+    verbatim: frozenset[str]
+    text: str
 
 
-class Side(NamedTuple):
-    """What stands to the right of a `~`."""
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """What stands to the right of a `~`. `text` is the fixed terms, as they were written."""
 
     fixed: Terms
     offsets: tuple[Expression, ...]
     group_terms: tuple[GroupTerm, ...]
+    text: str = dataclasses.field(default="1", compare=False)
+
+    def mapped(self, change: Callable[[Expression], Expression]) -> Side:
+        def of(terms: Terms) -> Terms:
+            return tuple(tuple(map(change, term)) for term in terms)
+
+        groups = tuple(dataclasses.replace(x, terms=of(x.terms)) for x in self.group_terms)
+        return Side(of(self.fixed), tuple(map(change, self.offsets)), groups, self.text)
+
+
+NO_TERMS = Side(((),), (), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +62,42 @@ class Formula:
     """A parsed formula, with the options that also name columns.
 
     Attributes:
-        texts: The `formula`, and any `dispersion`, `zero_inflation` and `weights`, as given.
+        texts: The `formula`, and any `dispersion`, `zero_inflation`, `weights` and
+            `weight_type`, as given.
         mean: The formula's own right side. The terms of one grouping factor are neighbours.
         sides: Those of `dispersion` and `zero_inflation`, if they have more than an intercept.
+            Precision weights always have a `dispersion`.
+        has_constant_pi: Whether it uses `pi`, and that is not a column.
     """
 
     texts: dict[str, str]
     response: Expression
     mean: Side
     sides: dict[str, Side]
+    has_constant_pi: bool = False
+
+    def for_columns(self, names: list[str]) -> Formula:
+        """Take `pi` inside an expression for the number, as R does if no column has that name."""
+        return self._with_constant_pi() if PI in self.columns and PI not in names else self
+
+    def for_state(self, state: State) -> Formula:
+        """Read `pi` as the fit that learned this state did."""
+        return self._with_constant_pi() if "constant" in state.get(PI, {}) else self
+
+    def _with_constant_pi(self) -> Formula:
+        change = Expression.with_constant_pi
+        sides = {role: side.mapped(change) for role, side in self.sides.items()}
+        return Formula(self.texts, change(self.response), self.mean.mapped(change), sides, True)
 
     @property
     def weights(self) -> list[str]:
         """The column of weights, if there is one."""
         return [self.texts["weights"]] if "weights" in self.texts else []
+
+    @property
+    def precisions(self) -> list[str]:
+        """The same, if they are precisions."""
+        return self.weights if self.texts.get("weight_type") == "precision" else []
 
     @property
     def groupings(self) -> list[tuple[str, ...]]:
@@ -68,10 +115,23 @@ class Formula:
         return list({each.text: each for term in terms for each in term}.values())
 
     @property
+    def offsets(self) -> list[Expression]:
+        return [each for side in (self.mean, *self.sides.values()) for each in side.offsets]
+
+    @property
+    def covariates(self) -> list[str]:
+        """The columns that have an effect: those of the variables, but for the groups of `ave`."""
+        used = {name for each in self.variables for name in each.columns_outside("ave")}
+        return [name for name in self.predictors if name in used]
+
+    def has_steps(self, name: str) -> bool:
+        """Tell whether a number enters through a comparison or a rounding, and so has no slope."""
+        return any(name in each.stepped_columns for each in self.variables)
+
+    @property
     def predictors(self) -> list[str]:
         """The columns that a prediction needs, apart from the groupings."""
-        offsets = (each for side in (self.mean, *self.sides.values()) for each in side.offsets)
-        used = (name for each in (*self.variables, *offsets) for name in each.columns)
+        used = (name for each in (*self.variables, *self.offsets) for name in each.columns)
         return list(dict.fromkeys(used))
 
     @property
@@ -91,28 +151,32 @@ def parse(formula: str, **options: str) -> Formula:
                 f"The {role} has {len(text):,} characters, and the limit is "
                 f"{limits.MOST_CHARACTERS:,}."
             )
-    halves = _split(_with_python_powers(formula), "~")
+    halves = _split(_respelt(formula), "~")
     if len(halves) != 2 or not all(half.strip() for half in halves):
         raise FormulaError(f"{formula!r} is not of the form 'response ~ terms + (1 | group)'.")
     response, sides = expressions.parse(halves[0]), {}
-    if response.call in expressions.BASES or not response.columns:
+    if response.call in calls.BASES or not response.columns:
         raise FormulaError(f"{response.text!r} cannot be a response.")
     for role, text in options.items():
-        if role == "weights":
+        if role in ("weights", "weight_type"):
             continue
-        *before, right = _split(_with_python_powers(text), "~")
+        *before, right = _split(_respelt(text), "~")
         side = _side(right)
         if "".join(before).strip() or side.group_terms:
             raise FormulaError(f"{role} takes fixed terms alone, as in '~ x + f', not {text!r}.")
-        if side != Side(((),), (), ()):
+        if side != NO_TERMS:
             sides[role] = side
+    if "weight_type" in options:
+        weights.require_type(options["weight_type"], options.get("weights"))
+        if options["weight_type"] == "precision":
+            sides.setdefault("dispersion", NO_TERMS)
     return Formula({"formula": formula} | options, response, _side(halves[1]), sides)
 
 
 def _side(text: str) -> Side:
     fixed, offsets, groups = [], [], []
     for sign, piece in _signed_pieces(text):
-        if "|" in _masked(piece):
+        if "|" in _without_calls(piece):
             for term in _group_terms(sign, piece):
                 groups.append(term)
                 if len(groups) > limits.MOST_EFFECTS_IN_ALL:
@@ -126,7 +190,9 @@ def _side(text: str) -> Side:
             if sign == "-":
                 raise FormulaError(f"An offset cannot be subtracted. Write + offset(-{inside}).")
             offsets.append(dataclasses.replace(expressions.parse(inside[1:-1]), text=piece))
-            if offsets[-1].call in (*expressions.FACTOR_CALLS, *expressions.BASES, "cbind"):
+            if offsets[-1].call in (*calls.BASES, "cbind") or expressions.has_labels(
+                offsets[-1].node
+            ):
                 raise FormulaError(f"{piece!r} is not one number for each row.")
         else:
             fixed.append(sign + piece)
@@ -135,7 +201,8 @@ def _side(text: str) -> Side:
         alike = by_factor.setdefault(frozenset(term.grouping), [])
         alike.append(dataclasses.replace(term, grouping=alike[0].grouping) if alike else term)
     in_order = tuple(term for alike in by_factor.values() for term in alike)
-    return Side(_terms(" ".join(fixed) or "1", limits.MOST_TERMS), tuple(offsets), in_order)
+    written = " ".join(fixed) or "1"
+    return Side(_terms(written, limits.MOST_TERMS), tuple(offsets), in_order, written)
 
 
 def _group_terms(sign: str, piece: str) -> Iterator[GroupTerm]:
@@ -148,31 +215,48 @@ def _group_terms(sign: str, piece: str) -> Iterator[GroupTerm]:
             "added to the rest, as in 'y ~ x + (1 | g)' or, for a slope, 'y ~ x + (1 + x | g)'."
         )
     nests = [[name.strip() for name in _split(each, ":")] for each in _split(sides[-1], "/")]
-    if not all(re.fullmatch(r"`[^`]+`|(?!\d)[\w.]+", name) for each in nests for name in each):
+    found = {name: _GROUPING.fullmatch(name) for each in nests for name in each}
+    columns = {name: x["column"].strip("`") for name, x in found.items() if x}
+    if len(columns) < len(found):
         raise FormulaError(
             f"The right of the bar in {piece!r} must name a column, as in (1 | g), (1 | a:b) or "
             "(1 | a/b)."
         )
     if not sides[0].strip() or not (terms := _terms(sides[0], limits.MOST_EFFECTS_IN_ALL)):
         raise FormulaError(f"{piece!r} has no effects. Write (1 | g) for an intercept.")
+    verbatim = frozenset(columns[name] for name, x in found.items() if x and x["call"])
     for names in itertools.accumulate(nests):
-        yield GroupTerm(terms, correlated, tuple(dict.fromkeys(name.strip("`") for name in names)))
+        grouping = tuple(dict.fromkeys(map(columns.__getitem__, names)))
+        yield GroupTerm(terms, correlated, grouping, verbatim, sides[0])
 
 
 def _terms(text: str, most: int) -> Terms:
-    if found := re.search(r"%in%|(?<![\w.])\.(?![\w.])", _masked(text)):
-        raise FormulaError(f"{found[0]!r} is not supported. Write the terms out, as in a + a:b.")
+    if re.search(r"(?<![\w.])\.(?![\w.])", _masked(text)):
+        raise FormulaError("'.' is not supported. Write the terms out, as in a + b.")
     return expansion.expand(text, most)
 
 
 def _masked(text: str) -> str:
     """Blank out whatever is quoted, so that its punctuation is not taken for syntax."""
-    return expressions.QUOTED.sub(lambda found: "_" * len(found[0]), text)
+    return syntax.QUOTED.sub(lambda found: "_" * len(found[0]), text)
 
 
-def _with_python_powers(text: str) -> str:
-    """Write ^ as **. Python would read it as another operator, of lower precedence."""
-    return "".join("**" if seen == "^" else c for c, seen in zip(text, _masked(text), strict=True))
+def _without_calls(text: str) -> str:
+    """Keep what stands outside every call, where a bar means a group term and not `or`."""
+    kept, inside = [], [False]
+    for found in re.finditer(r"(?s)(?P<call>(?<![\w.])[\w.]+\s*\(|\{)|.", _masked(text)):
+        if found["call"] or found[0] in "([":
+            inside.append(inside[-1] or bool(found["call"]))
+        elif found[0] in ")]}":
+            inside.pop()
+        elif not inside[-1]:
+            kept.append(found[0])
+    return "".join(kept)
+
+
+def _respelt(text: str) -> str:
+    """Drop R's `splines::`, and write ^ as **, since Python gives ^ another precedence."""
+    return _RESPELT.sub(lambda x: "" if x["package"] else "**" if x[0] == "^" else x[0], text)
 
 
 def _outside_brackets(text: str) -> Iterator[tuple[int, str]]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from platewise.errors import DataError, FormulaError, listed
 from platewise.io.table import Table, quoted
-from platewise.mixed import expressions, variables
+from platewise.mixed import evaluation, expressions, variables, weights
 from platewise.mixed.expressions import Expression, State
 from platewise.mixed.families import Family, Response
 from platewise.mixed.formula import Formula
@@ -20,16 +20,20 @@ def read(
 ) -> tuple[Response, list[str]]:
     """Return the response, and a note on how it was coded. What `state` lacks is learned."""
     expression, notes = formula.response, []
-    weights = table.numbers(formula.weights[0]) if formula.weights else None
+    if formula.precisions and not family.rescales:
+        raise weights.no_precision(formula.precisions[0], family.name)
+    has_counts = formula.weights and not formula.precisions
+    repeats = table.numbers(formula.weights[0]) if has_counts else None
     if expression.call == "cbind":
         if family.support != "trials":
             raise FormulaError(
                 f"{expression.text} needs the family 'binomial', not {family.name!r}."
             )
-        successes, failures = (_counts(expression.argument(j), table, family) for j in (0, 1))
-        return Response(successes, successes + failures, weights), []
-    if family.support == "trials" and weights is not None:
-        return _proportions(expression, table, family, state, weights)
+        halves = map(expression.argument, (0, 1))
+        successes, failures = (_counts(each, table, family, state) for each in halves)
+        return Response(successes, successes + failures, repeats), []
+    if family.support == "trials" and repeats is not None:
+        return _proportions(expression, table, family, state, repeats)
 
     if family.support in ("binary", "trials"):
         values, success = _outcomes(expression, table, family, state)
@@ -43,9 +47,9 @@ def read(
             "labels, use the family 'bernoulli'."
         )
     elif family.support == "count":
-        values = _counts(expression, table, family)
+        values = _counts(expression, table, family, state)
     else:
-        values = expressions.numbers(expression, table, state)
+        values = evaluation.numbers(expression, table, state)
     if family.support in _RANGES:
         most, allowed = _RANGES[family.support]
         if (wrong := (values <= 0) | (values >= most)).any():
@@ -54,20 +58,20 @@ def read(
                 f"{values[wrong.argmax()]:g} in {table.place(wrong.argmax())}."
             )
     trials = np.ones(len(values)) if family.support == "trials" else None
-    return Response(values, trials, weights), notes
+    return Response(values, trials, repeats), notes
 
 
 def trial_columns(formula: Formula, family: Family) -> list[str]:
-    """Name the columns that `trials` reads."""
+    """Name the columns that a new response needs, though its mean does not."""
     if family.support != "trials":
-        return []
+        return formula.precisions
     return list(formula.response.columns) if formula.response.call == "cbind" else formula.weights
 
 
 def trials(formula: Formula, table: Table, family: Family) -> np.ndarray:
     if formula.response.call == "cbind":
-        return np.add(*(_counts(formula.response.argument(j), table, family) for j in (0, 1)))
-    counts = [_counts(expressions.column(name), table, family) for name in formula.weights]
+        return np.add(*(_counts(formula.response.argument(j), table, family, {}) for j in (0, 1)))
+    counts = [_counts(expressions.column(name), table, family, {}) for name in formula.weights]
     return counts[0] if counts else np.ones(len(table))
 
 
@@ -94,7 +98,7 @@ def _proportions(
     if variables.is_factor(expression, table):
         shares, success = _outcomes(expression, table, family, state)
     else:
-        shares, success = expressions.numbers(expression, table, state), expression.text
+        shares, success = evaluation.numbers(expression, table, state), expression.text
     counts = np.array([shares * trials, (1 - shares) * trials])
     if (wrong := _is_no_count(counts).any(axis=0)).any():
         row = wrong.argmax()
@@ -109,12 +113,15 @@ def _proportions(
 
 def _ordered(expression: Expression, table: Table, state: State) -> np.ndarray:
     if expression.text not in state:
-        levels, name = variables.learn_levels(expression, table, state), expression.columns[0]
-        is_declared = table.declares_order(name) or "levels=" in ast.unparse(expression.node)
-        if len(levels) > 2 and table.is_factor(name) and not is_declared:
+        levels = variables.learn_levels(expression, table, state)
+        *outer, inner = variables.layers(expression)
+        name = inner.columns[0] if isinstance(inner.node, ast.Name) else None
+        is_declared = any("levels" in variables.options(each) for each in outer)
+        is_declared |= name is not None and table.declares_order(name)
+        if len(levels) > 2 and variables.is_factor(inner, table) and not is_declared:
             raise DataError(
                 f"The labels of {expression.text} have no order. Give it, as in "
-                f"C({quoted(name)}, levels={levels[:3]})."
+                f"C({quoted(name) if name else inner.text}, levels={levels[:3]})."
             )
         if len(levels) > _MOST_LEVELS:
             raise DataError(
@@ -137,7 +144,7 @@ def _outcomes(
             )
         codes = variables.codes(expression, table, state)
         return codes.astype(float), f"{expression.text} = {levels[-1]!r}"
-    values = expressions.numbers(expression, table, state)
+    values = evaluation.numbers(expression, table, state)
     wrong = (values != 0) & (values != 1)
     if wrong.any():
         raise DataError(
@@ -150,8 +157,8 @@ def _outcomes(
     return values, f"{expression.text} = 1 (true)" if simple else expression.text
 
 
-def _counts(expression: Expression, table: Table, family: Family) -> np.ndarray:
-    values = expressions.numbers(expression, table, {})
+def _counts(expression: Expression, table: Table, family: Family, state: State) -> np.ndarray:
+    values = evaluation.numbers(expression, table, state)
     if (wrong := _is_no_count(values)).any():
         value = values[wrong.argmax()]
         hint = " Are there more successes than trials?" * int(

@@ -4,9 +4,9 @@ import itertools
 import math
 
 from platewise.errors import DataError, FormulaError, excerpt
-from platewise.mixed import limits, variables
+from platewise.mixed import calls, limits, variables
 from platewise.mixed.expansion import Terms
-from platewise.mixed.expressions import BASES, Expression, State
+from platewise.mixed.expressions import Expression, State
 from platewise.mixed.formula import Formula
 
 # Coding the terms holds this many copies of the design at once, and so does standardising it.
@@ -64,7 +64,7 @@ def count_columns(terms: Terms, state: State) -> int:
     for term in terms:
         if (own := _span(term, state)) > limits.MOST_COLUMNS:
             return own
-        contrasts = {x.text: _width(x, state) - 1 for x in term if _is_coded(x, state)}
+        contrasts = {x.text: _width(x, state) - 1 for x in term if variables.is_coded(x, state)}
         numeric = tuple(each for each in term if each.text not in contrasts)
         names, width = frozenset(each.text for each in numeric), _span(numeric, state)
         before = len(spanned)
@@ -97,14 +97,10 @@ def _span(term: tuple[Expression, ...], state: State) -> int:
     return math.prod(_width(each, state) for each in term)
 
 
-def _is_coded(variable: Expression, state: State) -> bool:
-    return not {"levels", "boolean"}.isdisjoint(state.get(variable.text, {}))
-
-
 def _width(variable: Expression, state: State) -> int:
-    if _is_coded(variable, state):
+    if variables.is_coded(variable, state):
         return len(state[variable.text].get("levels", (False, True)))
-    if variable.call in BASES:
+    if variable.call in calls.BASES:
         options = variables.options(variable)
         return options.get("df", options["degree"])
     return 1

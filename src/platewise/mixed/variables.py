@@ -11,8 +11,8 @@ from platewise.errors import DataError, FormulaError, listed, nearest
 from platewise.io import labels, partition
 from platewise.io.moments import Moments
 from platewise.io.table import Labels, Table
-from platewise.mixed import expressions, splines
-from platewise.mixed.expressions import BASES, FACTOR_CALLS, Expression, State
+from platewise.mixed import calls, evaluation, expressions, spellings, splines
+from platewise.mixed.expressions import Expression, State
 
 _MOST_DEGREE, _MOST_COLUMNS = 20, 100
 _THINNING = 64
@@ -26,19 +26,26 @@ def plain_name(column: str) -> str:
 
 
 def options(expression: Expression) -> dict[str, Any]:
-    """Read the options of a basis or of `C`, which are constants and are never evaluated."""
+    """Read the options of a basis or a factor, which are constants and are never evaluated."""
     if expression.call == "poly":
-        return {"degree": _whole(expression, "degree", range(1, _MOST_DEGREE + 1))}
+        if not isinstance(raw := calls.constant(expression.option("raw"), False), bool):
+            raise FormulaError(f"raw must be TRUE or FALSE in {expression.text}.")
+        return {"degree": _whole(expression, "degree", range(1, _MOST_DEGREE + 1)), "raw": raw}
     if expression.call == "ns":
         return {"df": _whole(expression, "df", range(1, _MOST_COLUMNS + 1)), "degree": 3}
     if expression.call == "bs":
         degree = _whole(expression, "degree", range(1, 6), 3)
         df = _whole(expression, "df", range(degree, _MOST_COLUMNS + 1), degree)
         return {"df": df, "degree": degree}
-    if expression.call not in FACTOR_CALLS:
-        return {}
+    return _factor_options(expression) if expression.call in calls.FACTORS else {}
+
+
+def _factor_options(expression: Expression) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    match expression.option(1, "contrasts"):
+    inner = expression.argument(0)
+    if inner.call in calls.FACTORS and options(inner).keys() & {"sum", "baseline"}:
+        raise FormulaError(f"Give the contrasts in the outermost call of {expression.text}.")
+    match expression.option("contrasts"):
         case None | ast.Attribute(ast.Name("contr"), "treatment"):
             pass
         case ast.Attribute(ast.Name("contr"), "sum"):
@@ -50,63 +57,91 @@ def options(expression: Expression) -> dict[str, Any]:
                 f"The contrasts in {expression.text} must be contr.treatment, "
                 "contr.treatment('baseline') or contr.sum."
             )
-    match expression.option(2, "levels"):
-        case None:
-            pass
-        case ast.List(items) if all(isinstance(item, ast.Constant) for item in items):
-            found["levels"] = [str(ast.literal_eval(item)) for item in items]
-        case _:
+    if (node := expression.option("levels")) is not None:
+        if (levels := calls.constants(node)) is None:
             raise FormulaError(f"The levels in {expression.text} must be a list like ['a', 'b'].")
+        found["levels"] = list(map(str, levels))
+    if expression.call == "relevel":
+        found["first"] = calls.constant(expression.option("ref"))
+        if type(found["first"]) not in (str, int):
+            raise FormulaError(f"{expression.text} needs a level, as in relevel(f, ref='b').")
     return found
 
 
 def _whole(expression: Expression, name: str, allowed: range, default: int | None = None) -> int:
-    match expression.option(BASES[str(expression.call)].index(name) + 1, name):
-        case ast.Constant(int(value)) if value in allowed:
-            return value
-        case None if default is not None:
-            return default
+    if isinstance(value := calls.constant(expression.option(name), default), int) and (
+        value in allowed
+    ):
+        return value
     raise FormulaError(f"{expression.text} needs a {name} from {allowed[0]} to {allowed[-1]}.")
+
+
+def layers(expression: Expression) -> list[Expression]:
+    """Return an expression, and each in turn that a call such as `factor` wraps."""
+    found = [expression]
+    while found[-1].call in calls.FACTORS:
+        found.append(found[-1].argument(0))
+    return found
 
 
 def is_factor(expression: Expression, table: Table) -> bool:
     """Decide, from the training rows, whether an expression is a factor."""
-    if isinstance(expression.node, ast.Name):
+    if isinstance(expression.node, ast.Name) and expression.columns:
         return table.is_factor(expression.node.id)
-    return expression.call in FACTOR_CALLS
+    return expressions.has_labels(expression.node)
 
 
 def is_boolean(expression: Expression, table: Table) -> bool:
     """Tell whether an expression is true or false, and so is coded as a factor is."""
-    node = expression.argument(0).node if expression.call == "I" else expression.node
-    return (
-        table.is_boolean(node.id) if isinstance(node, ast.Name) else isinstance(node, ast.Compare)
-    )
+    inner = expression.argument(0) if expression.call == "I" else expression
+    if isinstance(inner.node, ast.Name) and inner.columns:
+        return table.is_boolean(inner.node.id)
+    return expressions.is_logical(inner.node)
 
 
-def factor(expression: Expression, table: Table, state: State) -> Labels:
-    """Return a factor's labels, in the order that its `levels` option gives, if any."""
-    inner = expression.argument(0) if expression.call in FACTOR_CALLS else expression
-    if isinstance(inner.node, ast.Name):
-        return table.labels(inner.node.id)
-    values, codes = np.unique(expressions.numbers(inner, table, state), return_inverse=True)
-    if isinstance(inner.node, ast.Compare):
-        return Labels(codes, [str(bool(value)) for value in values], False)
-    return Labels(codes, [str(value).removesuffix(".0") for value in values], True)
+def is_coded(variable: Expression, state: State) -> bool:
+    """Tell whether a variable was learned to be a factor or a boolean."""
+    return not {"levels", "boolean"}.isdisjoint(state.get(variable.text, {}))
 
 
 def learn_levels(expression: Expression, table: Table, state: State) -> list[str]:
     """Record a factor's levels in `state`, and return them."""
-    found = factor(expression, _witnesses(expression, table, state), state)
-    levels = found.levels
-    if (declared := options(expression).get("levels")) is not None:
-        each_once = found._replace(codes=np.arange(len(levels)))
-        rank = labels.Known(declared, False).match(each_once)
-        if rank.min() < 0:
-            raise DataError(f"{expression.text} leaves out the level {levels[rank.argmin()]!r}.")
-        levels = [levels[index] for index in np.argsort(rank)]
+    found = evaluation.labels(expression, _witnesses(expression, table, state), state)
+    levels, (*outer, inner) = found.levels, layers(expression)
+    if isinstance(inner.node, ast.Name) and not any(x.call in calls.VERBATIM for x in outer):
+        spellings.require_distinct(inner.node.id, levels)
+    for layer in reversed(outer):
+        levels = _reordered(layer, levels, found.numeric)
     state[expression.text] = {"levels": levels, "numeric": found.numeric}
     return levels
+
+
+def _reordered(expression: Expression, levels: list[str], numeric: bool) -> list[str]:
+    chosen = options(expression)
+    if "levels" in chosen:
+        each_once = Labels(np.arange(len(levels)), levels, numeric)
+        rank = labels.Known(chosen["levels"], False).match(each_once)
+        if rank.min() < 0:
+            raise DataError(f"{expression.text} leaves out the level {levels[rank.argmin()]!r}.")
+        return [levels[index] for index in np.argsort(rank)]
+    if (first := chosen.get("first")) is None:
+        return levels
+    # As in R, a number is a place among the levels.
+    if isinstance(first, int) and not 1 <= first <= len(levels):
+        raise DataError(
+            f"{expression.text} asks for level number {first} of {len(levels)}. For the level "
+            f"of that name, write '{first}'."
+        )
+    index = first - 1 if isinstance(first, int) else _place(first, expression, levels, numeric)
+    return [levels[index], *levels[:index], *levels[index + 1 :]]
+
+
+def _place(baseline: str, expression: Expression, levels: list[str], numeric: bool) -> int:
+    [index] = labels.Known(levels, numeric).match(Labels(np.zeros(1, int), [baseline], False))
+    if index < 0:
+        hint = nearest(baseline, levels)
+        raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
+    return index
 
 
 def _witnesses(expression: Expression, table: Table, state: State) -> Table:
@@ -115,16 +150,16 @@ def _witnesses(expression: Expression, table: Table, state: State) -> Table:
         return table
 
     def of(batch: Table) -> Any:
-        firsts = np.unique(factor(expression, batch, state).codes, return_index=True)[1]
+        firsts = np.unique(evaluation.labels(expression, batch, state).codes, return_index=True)[1]
         return partition.to_arrow(batch, firsts)
 
-    factor(expression, table, state)
+    evaluation.labels(expression, table, state)
     return partition.from_arrow(table.over(of), table.source)
 
 
 def codes(expression: Expression, table: Table, state: State) -> np.ndarray:
     """Return each row's index among the levels that were learned."""
-    learned, found = state[expression.text], factor(expression, table, state)
+    learned, found = state[expression.text], evaluation.labels(expression, table, state)
     matched = labels.Known(learned["levels"], learned["numeric"]).match(found)
     if matched.min() < 0:
         position = matched.argmin()
@@ -141,9 +176,9 @@ def values(expression: Expression, table: Table, state: State) -> Any:
         return _encodable(expression, codes(expression, table, state), state)
     if expression.call == "poly":
         return _polynomial(expression, table, state)
-    if expression.call in BASES:
+    if expression.call in calls.BASES:
         return _spline(expression, table, state)
-    numbers = expressions.numbers(expression, table, state)
+    numbers = evaluation.numbers(expression, table, state)
     if "boolean" not in state.get(expression.text, {}):
         return numbers
     if (wrong := (numbers != 0) & (numbers != 1)).any():
@@ -159,18 +194,14 @@ def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
     marked = [_LEVEL_MARK + level for level in levels]
     coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
     if (baseline := chosen.get("baseline")) is not None:
-        wanted = Labels(np.zeros(1, int), [baseline], False)
-        [index] = labels.Known(levels, learned["numeric"]).match(wanted)
-        if index < 0:
-            hint = nearest(baseline, levels)
-            raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
+        index = _place(baseline, expression, levels, learned["numeric"])
         coding = contrasts.TreatmentContrasts(base=marked[index])
     series = pd.Series(pd.Categorical.from_codes(codes, marked))
     return contrasts.C(series, coding, levels=marked)
 
 
 def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
-    x = expressions.numbers(expression.argument(0), table, state)
+    x = evaluation.numbers(expression.argument(0), table, state)
     chosen = options(expression) | {"natural": expression.call == "ns"}
     if expression.text not in state:
         state[expression.text] = splines.learn(
@@ -183,10 +214,10 @@ def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.
 def _quantiles(expression: Expression, table: Table, state: State) -> np.ndarray:
     """Return the argument's values or, for a table in batches, evenly spaced ones and the ends."""
     if table.whole is None:
-        return expressions.numbers(expression.argument(0), table, state)
+        return evaluation.numbers(expression.argument(0), table, state)
 
     def of(batch: Table) -> tuple[np.ndarray, np.ndarray]:
-        x = np.sort(expressions.numbers(expression.argument(0), batch, state))
+        x = np.sort(evaluation.numbers(expression.argument(0), batch, state))
         return x[_THINNING // 2 :: _THINNING].copy(), x[[0, -1]]
 
     inner, ends = map(np.concatenate, zip(*table.over(of), strict=True))
@@ -195,7 +226,7 @@ def _quantiles(expression: Expression, table: Table, state: State) -> np.ndarray
 
 def _learn_polynomial(expression: Expression, table: Table, state: State) -> dict[str, Any]:
     def x(batch: Table) -> np.ndarray:
-        return expressions.numbers(expression.argument(0), batch, state)
+        return evaluation.numbers(expression.argument(0), batch, state)
 
     def survey(batch: Table) -> tuple[Moments, np.ndarray]:
         distinct = np.unique(values := x(batch))
@@ -215,11 +246,11 @@ def _learn_polynomial(expression: Expression, table: Table, state: State) -> dic
 
 
 def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
-    """Return polynomials that are orthonormal over the training rows, as R's `poly` does."""
-    x, degree = (
-        expressions.numbers(expression.argument(0), table, state),
-        options(expression)["degree"],
-    )
+    """Return polynomials that are orthonormal over the training rows, or else plain powers."""
+    x, chosen = evaluation.numbers(expression.argument(0), table, state), options(expression)
+    degree = chosen["degree"]
+    if chosen["raw"]:
+        return {power: x**power for power in range(1, degree + 1)}
     if expression.text not in state:
         state[expression.text] = _learn_polynomial(expression, table, state)
     learned = state[expression.text]
