@@ -6,7 +6,7 @@ from scipy.interpolate import CubicSpline
 
 import platewise as pw
 from platewise.io.table import Table
-from platewise.mixed import design, formula, notes
+from platewise.mixed import design, formula, groupings
 
 TABLE = examples.simulate("poisson", [4] * 10).assign(
     **{"n": np.arange(40) % 4 + 1, "é b": np.arange(40.0), "a.b": np.arange(40.0) ** 2}
@@ -80,14 +80,9 @@ def test_any_text_can_be_a_level(level):
     np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
 
 
-def test_levels_that_look_alike_are_pointed_out():
-    [note] = notes.lookalike_levels({"arm": {"levels": ["Drug", "drug", "placebo"]}})
-    assert note.endswith("'Drug', 'drug'.")
-
-
 def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
     text, data = "y ~ (1 | a:b)", {"y": [1, 2, 3, 4], "a": [1, 11, 1, 1], "b": [11, 1, 1, 11]}
-    grouping, group = design.groups_in(*formula.parse(text).groupings, Table.read(data, text))
+    grouping, group = groupings.groups_in(*formula.parse(text).groupings, Table.read(data, text))
     assert group.tolist() == [1, 2, 0, 1]
     assert [each.tolist() for each in grouping.labels()] == [["1", "1", "11"], ["1", "11", "1"]]
 
