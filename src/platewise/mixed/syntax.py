@@ -83,11 +83,14 @@ def tree(text: str) -> Tree:
             break
     else:
         raise too_deep
+    written = {alias: name for name, alias in aliases.items()}
     for node in reversed(list(ast.walk(root))):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            node.func.id = written.get(node.func.id, node.func.id)
         if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value > 1e308:
             raise FormulaError(f"A number in {shown} is too large.")
         _bind_as_in_r(node)
-    return Tree(root, {alias: name for name, alias in aliases.items()})
+    return Tree(root, written)
 
 
 def _is_python_name(word: str) -> bool:
