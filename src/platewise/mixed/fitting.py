@@ -23,6 +23,7 @@ from platewise.mixed import (
     design,
     estimates,
     families,
+    identification,
     model,
     notes,
     priors,
@@ -109,12 +110,14 @@ def fit(
         found = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
         found |= {"inference": "prior", "diagnostics": {}, "problems": []}
     else:
+        unidentified = identification.problems(mixed)
         result = _run(mixed, options.reml, seed, how)
         if ml:
             spread = sampling.of(mixed, result, list(counts.values()), training.num_rows)
             drawn = sampling.draws(stream(seed, "sampling"), mixed, spread)
             drawn = drawn if recovery.takes_any_draws(result) else result.draws
             result = estimates.examine_maximum(mixed, result, spread, drawn)
+        result = result._replace(problems=unidentified + result.problems)
         vectors, found = result.draws, result.outcome()
     with np.errstate(over="ignore", invalid="ignore"):
         natural = mixed.parameters.natural(vectors)
