@@ -13,7 +13,7 @@ from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE
 from platewise.io.table import Table
-from platewise.mixed import expressions, prediction
+from platewise.mixed import prediction, variables
 from platewise.mixed.prediction import Known
 from platewise.mixed.predictor import GroupChoice, Predictor
 from platewise.montecarlo.streams import stream
@@ -120,7 +120,7 @@ class Averages:
         self._require_predictor(name)
         state = self._predictor.state
         for variable in self._predictor.formula.variables:
-            inner = variable.argument(0) if variable.call in expressions.FACTOR_CALLS else variable
+            inner = variables.layers(variable)[-1]
             learned = state.get(variable.text, {})
             if isinstance(inner.node, ast.Name) and inner.node.id == name and "levels" in learned:
                 numeric = learned["numeric"]
@@ -137,7 +137,7 @@ class Averages:
             first = self.at({name: levels[0]})
             yield from ((f"{x} - {levels[0]}", self.at({name: x}) - first) for x in levels[1:])
             return
-        values, has_steps = self.table.numbers(name), self._has_steps(name)
+        values, has_steps = self.table.numbers(name), self._predictor.formula.has_steps(name)
         step = 1 if has_steps else _STEP * (values.std() + 1e-3 * np.abs(values).max() or 1)
         base = self.at({})
         change = self.at({name: values + step}) - base
@@ -146,12 +146,6 @@ class Averages:
             if np.abs(halved - change).mean() > 0.01 * np.abs(change).mean():
                 raise DataError(f"The slope in {name!r} is infinite in some row. Use a contrast.")
         yield "+1" if has_steps else "slope", change / step
-
-    def _has_steps(self, name: str) -> bool:
-        """Tell whether a number enters through a comparison, and so has no slope."""
-        nodes = (node for each in self._predictor.formula.variables for node in ast.walk(each.node))
-        inside = (x for node in nodes if isinstance(node, ast.Compare) for x in ast.walk(node))
-        return any(isinstance(each, ast.Name) and each.id == name for each in inside)
 
     def _require_predictor(self, name: str) -> None:
         if name not in (names := self._predictor.formula.predictors):

@@ -26,7 +26,6 @@ OPERATORS: dict[type, Any] = {
 PI = "pi"
 """As in R, this is the constant unless the table has a column of that name."""
 
-FACTOR_CALLS = calls.FACTORS
 State = dict[str, Any]
 """What each stateful call learned from the training rows, by its text. It is plain JSON."""
 

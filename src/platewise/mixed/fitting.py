@@ -84,6 +84,7 @@ def fit(
 ) -> MixedFit:
     """Check everything, fit, and put the answer in the user's terms."""
     require_whole_number("seed", seed, least=0)
+    formula = formula.for_columns(batches.first.source.names)
     family, ml = _family(formula, options, ml or options.reml, how), ml or options.reml
     given = None if ml else {} if options.priors is None else options.priors
     cluster, file = resources.cluster, resources.checkpoint
@@ -183,7 +184,6 @@ def _prepare(
     mixed = model.build(grouped.blocks, family, list(counts), given_priors)
     remarks += notes.omissions(formula, len(training.left_out), training.gaps, mixed.names.left_out)
     remarks += table.source.notes
-    remarks += notes.lookalike_levels(state)
     remarks += notes.one_sided_levels(formula, table, state, family)
     if given_priors is not None:
         remarks += notes.influential_priors(counts, num_rows, mixed.far_from_zero, family)

@@ -1,7 +1,6 @@
 """What a summary should say about the data, whatever the verdict."""
 
 import itertools
-import unicodedata
 
 import numpy as np
 
@@ -31,21 +30,6 @@ def omissions(
     if columns:
         names = listed(columns, most=50)
         notes.append(f"Left out as constant, empty or a combination of earlier columns: {names}.")
-    return notes
-
-
-def lookalike_levels(state: State) -> list[str]:
-    """Name the levels of a factor that differ only in case, width or a final full stop."""
-    notes = []
-    for name, learned in state.items():
-        spellings: dict[str, list[str]] = {}
-        for level in learned.get("levels", []):
-            plain = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
-            spellings.setdefault(plain, []).append(level)
-        if alike := [level for each in spellings.values() if len(each) > 1 for level in each]:
-            notes.append(
-                f"These are separate levels of {name}, though they look alike: {listed(alike)}."
-            )
     return notes
 
 

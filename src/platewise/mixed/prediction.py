@@ -174,7 +174,8 @@ def _draw(predictor: Predictor, rng: np.random.Generator, *given: np.ndarray) ->
 def _trial_columns(predictor: Predictor, table: Table) -> list[str]:
     needed = response.trial_columns(predictor.formula, predictor.family)
     if absent := [name for name in needed if name not in table.source.names]:
-        raise DataError(f"A new count needs its number of trials, and so the column {absent[0]!r}.")
+        what = "precision" if predictor.formula.precisions else "number of trials"
+        raise DataError(f"A new response needs its {what}, and so the column {absent[0]!r}.")
     return needed
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from platewise.errors import DataError, ModelError, nearest
 from platewise.io.table import Table
-from platewise.mixed import design, response
+from platewise.mixed import design, response, weights
 from platewise.mixed.design import Grouping, Regression
 from platewise.mixed.effects import Sampler
 from platewise.mixed.expressions import State
@@ -134,6 +134,8 @@ class Predictor:
                 "To predict for unseen groups without it, set groups to 'new'."
             )
         table, _ = design.complete_rows(table, [*self.formula.predictors, *labels, *also])
+        for name in set(self.formula.precisions) & set(also):
+            table = weights.positive_rows(name, table)
         if not len(table):
             return None
         matrices = design.matrices(self.formula, table, self.state)

@@ -168,8 +168,7 @@ class MixedFit(Fit):
         over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
         held, parts = (None, [(None, over)]) if by is None else over.split(by)
         if predictors is None:
-            columns = (x for each in formula.variables for x in each.columns if x != held)
-            predictors = list(dict.fromkeys(columns))
+            predictors = [name for name in formula.covariates if name != held]
         names: Any = [predictors] if np.ndim(predictors) == 0 else predictors
         found = {
             (value, name, label): draws

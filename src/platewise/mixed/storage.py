@@ -75,7 +75,7 @@ def read(contents: Contents, own: Family | None) -> Fitted:
     require(draws.size and 0 < count <= len(draws), "its number of draws is out of range")
     texts = {key: text for key, text in summary.model.items() if key not in ("family", "link")}
     parsed, family = formula.parse(**texts), _family(document["family"], own, arrays)
-    groupings, effects = [], []
+    parsed, groupings, effects = parsed.for_state(document["state"]), [], []
     for j, (columns, factor) in enumerate(zip(parsed.groupings, document["factors"], strict=True)):
         array.sizes[f"d{j}"] = len(factor["effect_names"])
         groupings.append(_grouping(array, j, columns, factor["numeric"]))
