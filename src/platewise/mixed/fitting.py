@@ -186,7 +186,7 @@ def _prepare(
     remarks += table.source.notes
     remarks += notes.one_sided_levels(formula, table, state, family)
     if given_priors is not None:
-        remarks += notes.influential_priors(counts, num_rows, mixed.far_from_zero, family)
+        remarks += notes.influential_priors(counts, mixed.far_from_zero)
     return _Prepared(mixed, state, grouped.groupings, grouped.signature(mixed.fixed.kept), remarks)
 
 

@@ -54,17 +54,11 @@ def one_sided_levels(formula: Formula, table: Table, state: State, family: Famil
     return notes
 
 
-def influential_priors(
-    groups: dict[str, int], num_rows: int, far_from_zero: list[str], family: Family
-) -> list[str]:
+def influential_priors(groups: dict[str, int], far_from_zero: list[str]) -> list[str]:
     """Say where the priors, and not the data, are likely to decide."""
     notes = []
     for name, count in groups.items():
         which = f" of {name}" * (len(groups) > 1)
-        if (family.rescales or family.is_gaussian) and count == num_rows:
-            notes.append(
-                f"With one row a group{which}, only the priors tell sigma from the groups' spread."
-            )
         if count < _FEW_GROUPS:
             notes.append(
                 f"With only {count} groups{which}, their spread rests largely on its prior."
