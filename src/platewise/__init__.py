@@ -12,6 +12,7 @@ from platewise.errors import (
 )
 from platewise.io.demo import demo_digits, demo_table
 from platewise.io.mnist import mnist
+from platewise.io.table_file import TableFile
 lazy from platewise.deep.result import DeepFit
 lazy from platewise.fitting.cluster import Cluster
 lazy from platewise.fitting.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
@@ -48,6 +49,7 @@ __all__ = [
     "NumPyroModel",
     "PlatewiseError",
     "Summary",
+    "TableFile",
     "compare",
     "demo_digits",
     "demo_table",

@@ -2,15 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 
+lazy import numpy as np
+
 from platewise.deep.spec import DeepLatent
-from platewise.errors import FileError, ModelError
+from platewise.errors import FileError, ModelError, PlatewiseError
 from platewise.fitting.budget import Budget
 from platewise.fitting.settings import patient_collector, usual_arithmetic
 from platewise.io import files
+from platewise.io.table_file import TableFile
 lazy from platewise.deep import storage as deep_storage
 lazy from platewise.deep import training
 lazy from platewise.deep.result import DeepFit
@@ -31,6 +36,7 @@ lazy from platewise.mixed.result import MixedFit
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
 lazy from platewise.report import saved
+lazy from platewise.report.progress import progress_bar
 lazy from platewise.report.summary import Summary
 
 # The argument of `load` that takes the user's code, for each kind of fit.
@@ -74,8 +80,10 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     checkpoint: PathLike | None = None,
     memory: float | None = None,
     cluster: Cluster | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     seed: int = 0,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Callable[[str, int, int], None] | bool | None = None,
 ) -> MixedFit | HierarchyFit | DeepFit:
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
@@ -117,15 +125,23 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             the run. If it exists, the run carries on.
         memory: For the same: the gigabytes beyond which the data wait on disk. By default, 2.
         cluster: For the same: what `Cluster.join` returned, to share the fit between processes.
+        encoding: For a file of text: its encoding, such as `cp1251`. By default it is detected.
+        sheet: For a workbook: the name of the sheet to read.
         seed: Seeds every draw. The same seed gives the same fit.
-        progress: Called with a stage's name, the work done in its current pass, and the total.
+        progress: True for a bar on standard error. Or a function, which is called with a stage's
+            name, the work done in its current pass, and the total.
 
     Raises:
         PlatewiseError: If the model, the data or an option cannot be used.
     """
-    budget = Budget(epochs, minutes, learning_rate)
+    _require_types(locals())
+    if encoding is not None or sheet is not None:
+        if not isinstance(data, str | os.PathLike) or isinstance(data, TableFile):
+            raise ModelError("encoding and sheet are for data that are given as a plain path.")
+        data = TableFile(data, encoding=encoding, sheet=sheet)
+    boundary = _Boundary()
+    budget = Budget(epochs, minutes, boundary.admitted(learning_rate))
     options: dict[str, Any] = {"method": method, "batch_size": batch_size, "budget": budget}
-    options |= {"progress": progress, "seed": seed}
     deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
     deep |= {"regularisation": regularisation, "start": start}
     deep = {name: value for name, value in deep.items() if value is not None}
@@ -137,20 +153,19 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     mixed = {name: value for name, value in mixed.items() if value is not None}
     if not isinstance(model, str) and (name := next(iter(mixed | texts), None)):
         raise ModelError(f"Only a formula takes {'a ' * (name in ('family', 'link'))}{name}.")
-    for name, value in texts.items():
-        if not isinstance(value, str):
-            names = {"weights": "a column's name", "weight_type": "a name such as 'frequency'"}
-            wanted = names.get(name, "a formula such as '~ x'")
-            raise ModelError(f"{name} must be {wanted}, not {type(value).__name__}.")
     if ml and isinstance(model, DeepLatent):
         raise ModelError("A DeepLatent model takes no ml: its weights are always a point estimate.")
     if deep and not isinstance(model, DeepLatent):
         raise ModelError(f"Only a DeepLatent model takes {next(iter(deep))}.")
 
-    if not isinstance(cluster := ALONE if cluster is None else cluster, Cluster):
-        raise ModelError(f"cluster must come from Cluster.join, and not be {cluster!r:.80}.")
-    inputs = files.paths_among(data, covariates)
-    with cluster.together():
+    cluster, inputs = ALONE if cluster is None else cluster, files.paths_among(data, covariates)
+    with contextlib.ExitStack() as stack:
+        if isinstance(model, str):
+            stack.enter_context(boundary)
+        stack.enter_context(cluster.together())
+        if not callable(progress):
+            progress = stack.enter_context(progress_bar()) if progress else None
+        options |= {"progress": boundary.admitted(progress), "seed": seed}
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
             result = training.fit(model, data, training.Options(**deep), resources, **options)
@@ -161,6 +176,64 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             return _fit_functions(model, data, options | {"ml": bool(ml)})
     result.input_files = inputs
     return result
+
+
+def _require_types(options: dict[str, Any]) -> None:
+    """Refuse an option of the wrong type. Whatever uses an option checks its value."""
+    flag, none = bool | np.bool, type(None)
+    kinds: list[tuple[str, Any, str]] = [
+        ("prior_only ml reml", flag, "True or False"),
+        ("progress", flag | Callable | none, "True, False or a function"),
+        ("link weight_type", str | none, "a name"),
+        ("weights", str | none, "a column's name"),
+        ("dispersion zero_inflation", str | none, "a formula such as '~ x'"),
+        ("priors", Mapping | none, "a dictionary such as {'x': 'Normal(0, 1)'}"),
+        ("seed", numbers.Integral, "a whole number"),
+        ("batch_size epochs", numbers.Integral | none, "a whole number"),
+        ("minutes held_out regularisation memory", numbers.Real | none, "a number"),
+        ("drop", Iterable | none, "a list of columns"),
+        ("checkpoint", str | os.PathLike | none, "a file's path"),
+    ]
+    # These classes import JAX, which otherwise loads while the table is read.
+    if not isinstance(options["family"], str | none):
+        kinds.append(("family", Family, "a name such as 'bernoulli', or a Family"))
+    if not isinstance(options["method"], str | none):
+        kinds.append(("method", AnyMethod, "a name, or a method such as LocalIW(16)"))
+    if options["cluster"] is not None:
+        kinds.append(("cluster", Cluster, "what Cluster.join returned"))
+    for names, kind, wanted in kinds:
+        for name in names.split():
+            if not isinstance(options[name], kind):
+                raise ModelError(f"{name} must be {wanted}, not {options[name]!r:.80}.")
+
+
+class _Boundary:
+    """Turns another library's exception into ours, and lets those of the user's callbacks pass."""
+
+    def __init__(self) -> None:
+        self._users_error: Exception | None = None
+
+    def admitted(self, callback: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            try:
+                return callback(*arguments)
+            except Exception as error:
+                self._users_error = error
+                raise
+
+        return call if callable(callback) else callback
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # A warning is raised only where the user has asked for that.
+        is_meant = error is self._users_error or isinstance(error, PlatewiseError | Warning)
+        if isinstance(error, Exception) and not is_meant:
+            raise ModelError(
+                f"The fit failed with {type(error).__name__}: {str(error).strip():.300}. Look for "
+                "extreme values, and for terms that the data cannot tell apart."
+            ) from error
 
 
 def _fit_formula(

@@ -1,4 +1,3 @@
-import gzip
 import logging
 
 import numpy as np
@@ -52,9 +51,10 @@ def column(values):
         "Results, 2020, final, checked\n" + CLEAN.replace(",", ";"),
         'Exported,2020,\n"By,\nme",us,them\n\n' + CLEAN,
         "```csv\n" + CLEAN + "```\n",
-        CLEAN + "\nSource: me, myself\n",
-        CLEAN + ",,\n* estimated,,\n",
-        CLEAN + "29.25,,Total\n9.75,,Mean\n",
+        CLEAN.replace(",", " "),
+        "Results of 2020\n  x      f  g\n  1.5    b  007 \n-2.25    a  7\n 30      b  #8",
+        '"x" "f" "g"\n"1" 1.5 "b" "007"\n"2" -2.25 "a" "7"\n"3" 30 "b" "#8"\n',
+        CLEAN.replace("x,f,g", "x,F,G"),
         CLEAN + "\x1a",
         '"","x","f","g"\n"1","1.5","b","007"\n"2",-2.25,"a","7"\n"3",3e1,"b","#8"\n',
     ],
@@ -94,7 +94,10 @@ def test_a_spreadsheets_mark_for_a_gap_is_missing(read):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([*range(30), "n/a"], "'n/a' in row 31"),
+        ([*range(30), "absent"], "'absent' in row 31"),
+        ([*range(10)] * 18 + ["oops"] * 2, "'oops' in row 181"),
+        ([1, 2, 3, "?"] * 9, r"'\?' in row 4"),
+        ([1, 2, 3, '"NA"'] * 9, "'NA' in row 4"),
         ([0, 1, 1, 0, "yes"], "'yes' in row 5"),
         (["1,250", "2,500", "3"], "decimals or thousands"),
         (["1.250", "2,5"], "decimals or thousands"),
@@ -102,8 +105,11 @@ def test_a_spreadsheets_mark_for_a_gap_is_missing(read):
         (["1,5", "2.5"], "decimals or thousands"),
         (["5%", "7%"], "'5%' in row 1"),
         (["$1,200.50", "$3.00"], "row 1"),
-        (["2020-01-01", "2020-01-02"], "row 1"),
-        ([f"{i} kg" for i in range(300)], "300 different values"),
+        ([f"{i / 10} kg" for i in range(61, 128)] * 3, "'6.1 kg' in row 1"),
+        ([f"{i}kg" for i in range(30)], "'0kg' in row 1"),
+        (["6.1 kg", "950 g", "7.2 kg", "3 kg", "810 g"], "'6.1 kg' in row 1"),
+        ([f"EUR {i}.50" for i in range(30)], "'EUR 0.50' in row 1"),
+        ([f"item {i}" for i in range(300)], "300 different values"),
     ],
 )
 def test_spoilt_numbers_never_become_a_factor(read, values, message):
@@ -117,21 +123,96 @@ def test_points_that_may_group_thousands_are_refused_beside_decimal_commas(read)
         read("x;f\n1.250;0,5\n2.500;1,75\n980;2\n").numbers("x")
 
 
-def test_counts_with_an_open_top_band_are_a_factor(read):
-    assert read(column([0, 1, 2, "3+", 1, 0])).is_factor("x")
+@pytest.mark.parametrize("separator", "\t| ")
+def test_a_point_is_refused_where_it_may_group_thousands_beside_smaller_numbers(read, separator):
+    def numbers(*values):
+        return read(column(values).replace(";", separator)).numbers("x").tolist()
+
+    with pytest.raises(pw.DataError, match=r"'1\.250' in row 2, where '\.' could mark"):
+        numbers("950", "1.250", "12.400")
+    assert numbers("950", "1.250", "12.4") == [950, 1.25, 12.4]
+    assert numbers("9.500", "1.250") == [9.5, 1.25]
+    assert read("x,g\n950,a\n1.250,a\n").numbers("x").tolist() == [950, 1.25]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0, 1, 2, "3+", 1, 0],
+        ["K", 1, 2, 3] * 5,
+        ["K", *range(1, 13)] * 5,
+        ["control", 0.5, 1, 2] * 5,
+        ["None", 1, 2] * 5,
+        ["10 mg", "20 mg", "40 mg", "80 mg"] * 5,
+        ["none", "1-2", "3-4"] * 5,
+        [f"{year}{form}" for year in range(1, 10) for form in "abc"],
+    ],
+)
+def test_a_column_of_few_recurring_labels_is_a_factor(read, values):
+    for table in read(column(values)), Table.read({"x": values}, "x"):
+        assert table.is_factor("x")
+        assert set(table.labels("x").levels) == set(map(str, values))
+
+
+def test_levels_sort_without_regard_to_case(read):
+    assert read(column(["Yes", "no"])).labels("x").levels == ["no", "Yes"]
+    found = Table.read({"x": ["b", "B", "Z", "a"]}, "x").labels("x")
+    assert (found.levels, found.codes.tolist()) == (["a", "B", "b", "Z"], [2, 1, 3, 0])
+
+
+def test_labels_that_look_alike_are_handed_over_as_written(read):
+    assert read(column(["3.0", "3", "10"])).labels("x").levels == ["3", "3.0", "10"]
+    assert read(column(["site1", "SITE1"])).labels("x").levels == ["SITE1", "site1"]
+
+
+@pytest.mark.parametrize("mark", ["NULL", "null", "Null", "N/A", "n/a", "NaN", "NAN", "nan", "."])
+def test_a_bare_mark_for_a_gap_is_missing_among_labels_and_numbers(read, mark):
+    table = read(f'x,g\n1,a\n{mark},{mark}\n2,  {mark} \n3,"{mark}"\n4,None\n')
+    assert table.missing("x").tolist() == [False, True, False, False, False]
+    assert table.missing("g").tolist() == [False, True, True, False, False]
+
+
+@pytest.mark.parametrize("cells", [('"', '"'), ('"big', 'pipe 5"')])
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("last", [11, 70])
+def test_lone_quotes_never_hide_the_rows_between_them(read, cells, place, last):
+    rows = [["x", "g"], *([str(i), "a"] for i in range(80))]
+    for index, row in enumerate(rows):
+        row.insert(place, {0: "remark", 10: cells[0], last: cells[1]}.get(index, "fine"))
+    with pytest.raises(pw.FileError, match=f"on line 11 and closes it on line {last + 1}"):
+        read("".join(",".join(row) + "\n" for row in rows))
+
+
+def test_inch_marks_and_cells_of_several_lines_are_text(read):
+    assert len(read('x,size\n1,5" pipe\n2,none\n3,7" pipe\n')) == 3
+    assert len(read('x,address\n1,"5 High St\nParis, France"\n2,none\n')) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("rows_above", [0, 60_000])
-def test_a_label_reads_the_same_in_every_encoding_however_few_its_accents(
-    read, encoding, rows_above
-):
-    # Left to choose among all code pages, a detector takes such words for other alphabets.
-    for label in ["café", "Århus", "Nuñez", "Ærø", "5 €", "µg", "Þór"][: 1 if rows_above else None]:
-        table = read(("x,g\r\n" + "1,a\r\n" * rows_above + f"2,{label}").encode(encoding))
-        found = table.labels("g")
-        assert found.levels[found.codes[-1]] == label
-        assert any("Windows-1252" in x for x in table.source.notes) == (encoding == "cp1252")
+def test_a_label_reads_the_same_in_any_unicode_however_late_its_accent(read, encoding, rows_above):
+    table = read(("x,g\r\n" + "1,a\r\n" * rows_above + "2,café").encode(encoding))
+    assert table.labels("g").levels[-1] == "café"
+    assert not table.source.notes
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1252", ["Köln", "München", "Zürich"]),
+        ("cp1251", ["Казань", "Москва", "Омск"]),
+        ("cp1250", ["Gdańsk", "Kraków", "Łódź"]),
+    ],
+)
+def test_a_code_page_is_detected_and_noted_or_can_be_given(read, tmp_path, encoding, names):
+    table = read(column(names * 5).encode(encoding))
+    assert table.labels("x").levels == names
+    assert encoding[2:] in table.source.notes[0]
+    path = tmp_path / "table.csv"
+    given = Table.read(pw.TableFile(path, encoding="koi8-r"), "x")
+    assert set(given.labels("x").levels) == {x.encode(encoding).decode("koi8-r") for x in names}
+    with pytest.raises(pw.FileError, match="not text in utf-8"):
+        Table.read(pw.TableFile(path, encoding="utf-8"), "x")
 
 
 @pytest.mark.parametrize(
@@ -139,15 +220,14 @@ def test_a_label_reads_the_same_in_every_encoding_however_few_its_accents(
     [
         (b"", "empty"),
         (b" \r\n,,\r\n", "empty"),
-        (b"x,g\n1,\x81\x8d\n", "not text in UTF-8"),
-        (b"PK\x03\x04" + bytes(range(256)), "not text in UTF-8"),
+        (b"PK\x03\x04" + bytes(range(256)), "not text"),
         (b'x,g\n1,"a\n2,b\n', "quote"),
         (b"x,f,g\n1,a,b\n2,a", "Line: 3"),
         (b"x,g\n1,5,a\n2,5,b\n", "Line: 2"),
         (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Line: 3"),
         (b"x,y,z\n1,2,3\n4,5,6,7\n", "Line: 3"),
         (b"x,g\n1,a\n#DIV/0!,b\n", "'#DIV/0!' in row 2, which is a spreadsheet's error"),
-        (b"x,g\n1,a\n2,a\n3,a sum\n4,b\n4,b sum\n7,Total\n", "subtotals"),
+        (b"x,f,g\n1,a,b\n\nSource: me\n", "no notes among them.*Source: me"),
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, message):
@@ -157,10 +237,6 @@ def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, 
 
 def test_a_very_long_cell_is_read(read):
     assert read('x,shape\n1,"' + "1 2, " * 40_000 + '"\n2,\n').numbers("x").tolist() == [1, 2]
-
-
-def test_a_compressed_file_is_read(read):
-    assert read(gzip.compress(CLEAN.encode()), "t.csv.gz").numbers("x").tolist() == [1.5, -2.25, 30]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +265,7 @@ def test_booleans_are_read_as_spreadsheets_translate_them(read, words):
 
 
 def test_a_row_that_only_looks_like_a_total_or_a_footnote_stays(read):
-    assert read("g,x\nShell,1\nEsso,2\nTotal,7\n").numbers("x").tolist() == [1, 2, 7]
+    assert len(read("x,X\n" + "".join(f"{i},{(-1) ** i}\n" for i in range(12)))) == 12
     assert len(read("x,X\n1,1\n" + "0,0\n" * 10 + "1,1\n")) == 12
     assert read('x\n1\n""\n').missing("x").tolist() == [False, True]
     assert read("g,x\na,1\nb,\n").missing("x").tolist() == [False, True]
@@ -197,49 +273,30 @@ def test_a_row_that_only_looks_like_a_total_or_a_footnote_stays(read):
     assert read('x,g\n1,a\n2,"b\n\nc d"\n').labels("g").levels == ["a", "b\n\nc d"]
 
 
-def test_rows_that_are_left_out_are_noted_and_a_nameless_total_is_refused(read):
-    [note] = read("g;x\na;1,5\nb;2\nSumme;3,5\n").source.notes
-    assert "'Summe'" in note
-    with pytest.raises(pw.DataError, match="Row 11, the last, is the sum"):
-        read("x,X\n" + "1,2\n" * 10 + "10,20\n")
-
-
 # The 200 values of x have the sum 605, the mean 3.025 and the median 3.
 BODY = "".join(f"{'abcd'[i % 4]},{(1, 3, 3, 5.1)[i % 4]}\n" for i in range(200))
 
 
 @pytest.mark.parametrize(
-    "ending",
-    [
-        "Total,605\n\nN,200\n",
-        ",\nTotal,605\n,\nSD,1.45\n",
-        "Total,605\n" + ",\n" * 150,
-        "Total,605\n" + ",\n" * 150 + "Source: me,\n",
-        "All,605\n",
-        "Mean,3.0\n",
-        "Avg,3.03\n",
-        "Median,3\n",
-        "N,200\n",
-    ],
-)
-def test_a_summary_that_agrees_with_the_rows_is_left_out(read, ending):
-    table = read("g,x\n" + BODY + ending)
-    assert len(table) == 200
-    assert table.labels("g").levels == list("abcd")
-
-
-@pytest.mark.parametrize(
     ("rows", "number"),
     [
-        ("Total,605\n" + BODY, 1),
-        ("Avg,9\n" + BODY, 1),
-        (BODY + "Median,9\n", 201),
+        (BODY + "Total,605\n\nN,200\n", 201),
+        (BODY + ",\nTotal,605\n,\nSD,1.45\n", 202),
+        (BODY + "Grand total,7\n" + ",\n" * 150, 201),
+        (BODY + "Σύνολο,605\n", 201),
+        (BODY + ",605\n", 201),
+        (BODY + "Mean,3.0\n", 201),
+        (BODY + "N,200\n", 201),
         (BODY + "Total,605\ne,1\n", 201),
+        (BODY + "Source: me,\n", 201),
+        (BODY + "\n* estimated,\n", 201),
+        ("All,605\n" + BODY, 1),
+        ("Avg,9\n" + BODY, 1),
     ],
-    ids=["first", "first and wrong", "wrong", "above data"],
+    ids=range(12),
 )
-def test_a_summary_that_cannot_be_left_out_safely_is_refused(read, rows, number):
-    with pytest.raises(pw.DataError, match=f"Row {number} is called"):
+def test_a_total_or_a_footnote_is_refused_by_its_row(read, rows, number):
+    with pytest.raises(pw.DataError, match=f"Row {number} .* looks like a total"):
         read("g,x\n" + rows)
 
 
@@ -257,16 +314,16 @@ def test_rows_to_predict_are_never_lost(read):
         table = read("x,f,g\n1,u,a\n,,\n3,v,b\n".replace(",", separator))
         assert table.missing("x").tolist() == [False, True, False]
     assert read("x,g\n1,a\n,\n3,b\n").missing("g").tolist() == [False, True, False]
-    assert read("g,x\na,\nb,\n\nc,\nNew York,\n").labels("g").levels == ["New York", *"abc"]
+    assert read("g,x\na,\nb,\n\nc,\nNew York,\n").labels("g").levels == [*"abc", "New York"]
     ids = [*"12345678", "newA", "new B"]
     assert len(read("g,x\n" + ",\n".join(ids) + ",\n").labels("g").levels) == 10
 
 
-def test_a_command_can_say_what_was_left_out(read, capsys, monkeypatch):
+def test_a_command_can_say_what_was_assumed(read, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("platewise.io.sources"), "handlers", [])
     options.show_reading_notes()
-    read("g,x\n" + BODY + "Total,605\n")
-    assert capsys.readouterr().err.startswith("Note: The rows from 'Total' on")
+    read(column(["Zürich"]).encode("cp1252"))
+    assert capsys.readouterr().err.startswith("Note: The file was read as Windows-1252")
 
 
 def test_negatives_with_an_en_dash_are_numbers(read):
@@ -282,7 +339,7 @@ def test_booleans_are_data_to_a_deep_model(tmp_path):
         assert found.matrix(found.names).tolist() == [[1, 0], [0, 1]]
 
 
-@pytest.mark.parametrize("cell", ["1.23E+11", "4.01E+15", "1.234E+12", "4E+15"])
+@pytest.mark.parametrize("cell", ["1.23E+11", "4.01E+15", "4E+15", "1.2345678901234568e+17"])
 def test_a_rounded_id_is_refused_however_few_its_digits(read, cell):
     with pytest.raises(pw.DataError, match="a long id"):
         read(f"x,g\n1,{cell}\n").labels("g")
@@ -292,7 +349,7 @@ def test_ids_that_a_spreadsheet_rounded_are_refused_but_such_numbers_are_not(rea
     table = read("x;g\n1,23457E+11;1,23457E+11\n2;7\n")
     assert not table.is_factor("x")
     assert table.numbers("x").tolist() == [1.23457e11, 2]
-    with pytest.raises(pw.DataError, match="row 1, a long id that a spreadsheet has rounded"):
+    with pytest.raises(pw.DataError, match="row 1, a long id"):
         table.labels("g")
 
 

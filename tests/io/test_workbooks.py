@@ -45,9 +45,9 @@ def book(tmp_path):
         ([HEADER, *ROWS], {"at": (3, 2)}),
         ([["Results"], ["Exported", 2020, "by me"], [], HEADER, *ROWS], {}),
         ([HEADER, *ROWS, [" "]], {}),
-        ([HEADER, *ROWS, [None, 60, "Total"], *[[" "]] * 150], {}),
+        ([HEADER, *ROWS, *[[" "]] * 150], {}),
         ([[], [], *ROWS], {"edit": merged_header}),
-        ([HEADER, *ROWS, [], [None, 60, "Total"], ["* estimated"]], {}),
+        ([["Y", "X", "G"], *ROWS], {}),
         ([HEADER, *([str(cell) for cell in row] for row in ROWS)], {}),
         ([HEADER, *ROWS], {"edit": lambda s, _: s.write_formula("B3", "=2*B2", None, 20)}),
         ([HEADER, *ROWS], {"edit": lambda s, _: s.write("H2", "a remark")}),
@@ -67,9 +67,9 @@ def test_a_workbook_as_people_lay_it_out_reads_like_the_clean_table(book, rows, 
 
 def test_a_sheet_is_only_chosen_where_no_other_could_be_meant(book):
     others = {"new": [HEADER[1:], [5, "a"]]}
-    with pytest.raises(pw.DataError, match=r"sheets 'new', 'data'\. Hide or delete"):
+    with pytest.raises(pw.DataError, match=r"sheets 'new', 'data'\. Name one"):
         Table.read(book([HEADER, *ROWS], others=others), FORMULA)
-    with pytest.raises(pw.DataError, match="Hide or delete"):
+    with pytest.raises(pw.DataError, match="Name one"):
         Table.read(book([HEADER, *ROWS], others={"new": [["x"], [5]]}), "y ~ x")
 
     def hide(sheet, workbook):
@@ -77,6 +77,29 @@ def test_a_sheet_is_only_chosen_where_no_other_could_be_meant(book):
         workbook.get_worksheet_by_name("new").hide()
 
     assert len(Table.read(book([HEADER, *ROWS], others=others, edit=hide), FORMULA)) == 3
+
+
+def test_a_sheet_is_read_by_its_name(book):
+    path = book([HEADER, *ROWS], others={"New rows": [HEADER, [7, 5, "a"]]})
+    assert Table.read(pw.TableFile(path, sheet="new rows"), FORMULA).numbers("y").tolist() == [7]
+    assert len(Table.read(pw.TableFile(path, sheet="data"), FORMULA)) == 3
+    with pytest.raises(pw.FileError, match=r"no sheet 'date'\. Did you mean 'data'"):
+        pw.fit(FORMULA, path, sheet="date")
+
+
+@pytest.mark.parametrize("row", [[None, 60, "Total"], ["* estimated"]])
+def test_a_total_or_a_footnote_is_refused_by_its_row(book, row):
+    with pytest.raises(pw.DataError, match=r"Row 5 .* looks like a total"):
+        Table.read(book([HEADER, *ROWS, [], row]), FORMULA)
+
+
+def test_marks_for_gaps_and_durations_keep_their_meaning(book):
+    def durations(sheet, workbook):
+        sheet.write_column("B2", [1.5, 0.25], workbook.add_format({"num_format": "[h]:mm:ss"}))
+
+    table = Table.read(book([["g", "x"], ["NULL"], ["None"]], edit=durations), FORMULA)
+    assert table.missing("g").tolist() == [True, False]
+    assert table.numbers("x").tolist() == [1.5, 0.25]
 
 
 def test_booleans_gaps_dates_and_errors_keep_their_meaning(book):
@@ -92,8 +115,7 @@ def test_booleans_gaps_dates_and_errors_keep_their_meaning(book):
     assert table.missing("x").tolist() == [False, True]
     assert table.labels("day").levels == ["2020-03-01"]
     assert not table.is_factor("day")
-    with pytest.raises(pw.DataError, match="'2020-03-01' in row 1"):
-        table.numbers("day")
+    assert table.numbers("day").tolist() == [(day - datetime.date(1970, 1, 1)).days] * 2
     with pytest.raises(pw.DataError, match="'#DIV/0!' in row 2"):
         table.missing("g")
     with pytest.raises(pw.DataError, match="a long id"):
@@ -136,9 +158,9 @@ def test_a_broken_or_empty_workbook_is_refused_by_name(book):
     "rows",
     [
         [["a", "b"], [3, 1.5], [2, 4], [9, 0]],
-        [["Results"], [], ["a", "b"], [3, 1.5], [], [2, 4], [9, 0], [], ["Source: me"]],
+        [["Results"], [], ["a", "b"], [3, 1.5], [], [2, 4], [9, 0]],
         [[3, 1.5], [2, 4], [9, 0]],
-        [[None, "a", "b"], [1, 3, 1.5], [2, 2, 4], [3, 9, 0], ["Total", 14, 5.5]],
+        [[None, "a", "b"], [1, 3, 1.5], [2, 2, 4], [3, 9, 0]],
     ],
 )
 def test_a_deep_model_finds_its_examples_on_a_sheet(book, rows):

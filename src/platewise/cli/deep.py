@@ -11,12 +11,12 @@ from platewise import api
 from platewise.cli import cache, clusters, deep_answers, endings, options
 from platewise.cli.deep_answers import Covariates, Data, Key, integers, load, source_of
 from platewise.cli.options import Json, Seed, given
-from platewise.cli.progress import progress_bar
 from platewise.deep.spec import DeepLatent, method_of
 from platewise.errors import ModelError
 from platewise.fitting import methods
 from platewise.io import files
 from platewise.io.demo import DIGITS
+from platewise.report.progress import progress_bar
 
 app = options.new_app()
 
@@ -26,7 +26,6 @@ def _about() -> None:
     """Fit and use deep latent Gaussian models."""
 
 
-@app.command()
 def fit(
     data: Data,
     latent: Annotated[int, typer.Option(help="The size of each example's z.")],
@@ -89,7 +88,7 @@ def fit(
     checkpoint = None if out is None else Path(os.path.expanduser(f"{out}.checkpoint"))
     cache.enable()
     with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
-        inputs = [files.existing(x, or_folder=True) for x in (data, start, covariates) if x]
+        inputs = files.paths_among(data, start, covariates)
         if out is not None and checkpoint is not None and cluster.leads:
             files.check_output(out, *inputs)
             files.check_output(checkpoint, out, *inputs)
@@ -112,6 +111,9 @@ def fit(
             endings.keep(result, out, as_json, checkpoint)
 
 
+app.command()(options.with_file_options(fit))
+
+
 @app.command()
 def demo(out: options.Out = None, as_json: Json = False) -> None:
     """Fit 1,797 small handwritten digits that come with the package."""
@@ -125,4 +127,4 @@ def demo(out: options.Out = None, as_json: Json = False) -> None:
 
 
 for command in deep_answers.COMMANDS:
-    app.command()(command)
+    app.command()(options.with_file_options(command))

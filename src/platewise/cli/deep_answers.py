@@ -9,14 +9,14 @@ import typer
 from platewise import api
 from platewise.cli import cache, options, outputs
 from platewise.cli.options import Json, Saved, Seed, given
-from platewise.cli.progress import progress_bar
 from platewise.errors import FileError, ModelError
+from platewise.report.progress import progress_bar
 lazy from platewise.deep.result import DeepFit
 lazy from platewise.io import arrays
 lazy from platewise.report.summary import json_ready
 
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A .npy, .npz, IDX, CSV, Excel or Parquet file.")
+    Path, typer.Argument(metavar="DATA", help="A .npy, .npz or IDX file, or a table's file.")
 ]
 Key = Annotated[str | None, typer.Option(help="Which array of a .npz file to read.")]
 Covariates = Annotated[

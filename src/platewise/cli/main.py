@@ -14,12 +14,12 @@ import typer
 from platewise import api
 from platewise.cli import answers, cache, clusters, deep, endings, options
 from platewise.cli.options import Data, Json, Out, Saved, Seed, given
-from platewise.cli.progress import progress_bar
 from platewise.errors import ModelError, PlatewiseError
 from platewise.fitting import methods
 from platewise.fitting.settings import patient_collector
 from platewise.io import files
 from platewise.io.demo import PATH as DEMO_DATA
+from platewise.report.progress import progress_bar
 lazy from platewise.report.summary import printable
 
 app = options.new_app()
@@ -55,7 +55,6 @@ def demo(out: Out = None, as_json: Json = False) -> None:
     fit(DEMO_DATA, DEMO_FORMULA, "bernoulli", out=out, as_json=as_json)
 
 
-@app.command()
 def fit(
     data: Data,
     formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
@@ -134,7 +133,6 @@ def fit(
     chosen |= given(family=family, ml=ml, seed=seed, checkpoint=checkpoint, memory=memory)
     cache.enable()
     with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
-        files.existing(data, or_folder=True)
         if out is not None and cluster.leads:
             files.check_output(out, data, *filter(None, [checkpoint]))
         if cluster.processes > 1:
@@ -146,6 +144,9 @@ def fit(
             endings.keep(result, out, as_json, checkpoint)
 
 
+app.command()(options.with_file_options(fit))
+
+
 @app.command()
 def summary(saved: Saved, as_json: Json = False) -> None:
     """Print the summary of a saved fit."""
@@ -153,7 +154,7 @@ def summary(saved: Saved, as_json: Json = False) -> None:
 
 
 for command in answers.COMMANDS:
-    app.command()(command)
+    app.command()(options.with_file_options(command))
 
 
 def _priors(texts: list[str] | None) -> dict[str, str] | None:

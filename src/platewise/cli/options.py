@@ -1,19 +1,28 @@
 """What the commands share."""
 
+import functools
+import inspect
 import json
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from platewise.errors import PlatewiseError
+from platewise.errors import ModelError, PlatewiseError
+from platewise.io.table_file import TableFile
 
 Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A CSV, Excel or Parquet file, or a Parquet folder.")
+    Path,
+    typer.Argument(metavar="DATA", help="A table's file or folder, or - for standard input."),
 ]
+Encoding = Annotated[
+    str | None, typer.Option(help="That of a text file, such as cp1251 (default: detected).")
+]
+Sheet = Annotated[str | None, typer.Option(help="The name of a workbook's sheet to read.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
@@ -41,6 +50,27 @@ def new_app() -> typer.Typer:
     )
 
 
+def with_file_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command that reads a table --encoding, and --sheet for the first such table."""
+    signature = inspect.signature(command)
+    if not (tables := [name for name in ("data", "covariates") if name in signature.parameters]):
+        return command
+
+    def run(*, encoding: Encoding = None, sheet: Sheet = None, **chosen: Any) -> None:
+        if encoding is not None or sheet is not None:
+            if not (names := [name for name in tables if chosen[name] is not None]):
+                raise ModelError("--encoding and --sheet need a table to read.")
+            for name in names:
+                own = sheet if name == names[0] else None
+                chosen[name] = TableFile(chosen[name], encoding=encoding, sheet=own)
+        command(**chosen)
+
+    *added, _ = inspect.signature(run).parameters.values()
+    wrapper: Any = functools.wraps(command)(run)
+    wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])
+    return wrapper
+
+
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
@@ -61,7 +91,7 @@ def save_and_show(fit: Any, out: Path | None, as_json: bool) -> None:
 
 
 def show_reading_notes() -> None:
-    """Say what the reading of a file assumes or leaves out, where no summary will."""
+    """Say what the reading of a file assumes, where no summary will."""
     logger = logging.getLogger("platewise.io.sources")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Note: %(message)s"))

@@ -1,40 +1,5 @@
-"""A progress bar on standard error, for work that takes long enough to want one."""
+"""The commands' progress bar."""
 
-import contextlib
-import sys
-import time
-from collections.abc import Callable, Iterator
+from platewise.report.progress import progress_bar
 
-lazy from rich.console import Console
-lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-_QUIET_SECONDS = 5.0
-
-
-@contextlib.contextmanager
-def progress_bar(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], None] | None]:
-    """Yield the fit's callback. Without a terminal, a long fit prints a line for each stage."""
-    if quiet or not sys.stderr.isatty():
-        yield None if quiet else _stage_printer()
-        return
-
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Reading", total=None)
-        # A bar that reaches its total stops its clock, and a fit has many passes.
-        yield lambda stage, done, total: bar.update(
-            task, description=stage, completed=done, total=total * 1.001
-        )
-
-
-def _stage_printer() -> Callable[[str, int, int], None]:
-    start, shown = time.monotonic(), ""
-
-    def report(stage: str, _done: int, _total: int) -> None:
-        nonlocal shown
-        if stage not in (shown, "") and (elapsed := time.monotonic() - start) > _QUIET_SECONDS:
-            print(f"{stage} ({elapsed:.0f} s)", file=sys.stderr)
-            shown = stage
-
-    return report
+__all__ = ["progress_bar"]

@@ -26,7 +26,7 @@ def read(data: Any, formula: str, *, whole: bool = False) -> Pieces[Table]:
 def _each(dataset: Parquet, formula: str) -> Iterator[Table]:
     before = 0
     for rows in dataset.batches(formula, ROWS):
-        source = sources.from_arrow(rows, dataset.names, formula)
+        source = sources.from_arrow(rows, formula, dataset)
         yield Table(
             source._replace(row_numbers=before + np.arange(len(rows))), np.arange(len(rows))
         )

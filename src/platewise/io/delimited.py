@@ -1,12 +1,14 @@
-"""CSV and its kin. chardet finds the encoding, and DuckDB finds the separator and reads."""
+"""CSV and its kin. chardet finds the encoding, and DuckDB reads the rows below the header."""
 
+import codecs
 import csv
 import glob
 import io
 import itertools
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,16 @@ import pyarrow as pa
 
 from platewise.errors import DataError, FileError
 from platewise.io import numerals, sheets
-from platewise.io.sheets import MARGIN, Row, Source
+from platewise.io.sheets import MARGIN, Header, Row, Source
+from platewise.io.table_file import TableFile
 
-# A few accents cannot tell one code page from another, and a guess that varied from file to file
-# would read a group's id in two ways. So there is one: that of Western Windows.
-_ENCODINGS = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
-_COMPRESSED = ".gz", ".zst", ".bz2"
+# What spreadsheets write. Among all code pages, a few accents would pass for a rare alphabet.
+_ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *(f"cp{page}" for page in (*range(1250, 1258), 932, 949)),
+    *("gb18030", "big5"),
+]
 _LONGEST_LINE = 2_000_000
-_RESAVE = "Save it as CSV UTF-8 or as .xlsx."
 _OPTIONS: dict[str, Any] = {
     "auto_detect": False,
     # The header is skipped, because DuckDB would rename names that differ only in case.
@@ -31,113 +35,81 @@ _OPTIONS: dict[str, Any] = {
     "quotechar": '"',
     "escapechar": '"',
     "comment": "",
-    "na_values": ["", "NA", " NA"],
+    "na_values": numerals.MISSING,
     "allow_quoted_nulls": False,
     "hive_partitioning": False,
-    "compression": "none",
 }
-_SNIFF = """select Delimiter from sniff_csv(?, header = false, all_varchar = true, quote = '"',
-    escape = '"', comment = '', {} = true)"""
-# The one comma of a cell such as 1,5 in a line that has another separator.
-_DECIMAL_COMMA = re.compile(
-    r"(?m)(?:(?<=[;\t|])|^(?=.*[;\t|]))([^,;\t|\n]*\d),(?=\d[^,;\t|\n]*(?:[;\t|]|$))"
-)
 
 
-def read(path: Path, formula: str | None) -> Source:
+def read(content: bytes, file: TableFile, formula: str | None) -> Source:
     """Read the wanted columns of a text file, as text."""
+    encoding = file.encoding or _encoding(content)
+    if encoding is None:
+        raise FileError(f"Cannot read {str(file)!r}: it is not text, and its name gives no format.")
     # Python's reader looks at the first and last rows, and must take any cell that DuckDB does.
     usual_limit = csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            duckdb.connect(config={"autoinstall_known_extensions": False}) as connection,
-        ):
-            connection.execute("set enable_progress_bar = false")
-            return _read(connection, path, formula, Path(folder, "table.csv"))
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+        source = _read(text.removeprefix("\ufeff").removesuffix("\x1a"), str(file), formula)
     except UnicodeError as error:
         raise FileError(
-            f"Cannot read {str(path)!r}: it is not text in UTF-8, UTF-16 or Windows-1252. {_RESAVE}"
+            f"Cannot read {str(file)!r}: it is not text in {encoding}. Give its `encoding`."
         ) from error
     except (duckdb.Error, csv.Error, pa.ArrowException, OSError) as error:
         reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
         raise FileError(
-            f"Cannot read {str(path)!r} as CSV. Every row needs as many cells as the header, and "
-            f"every quote needs closing. The reader said: {reason[:400]}"
+            f"Cannot read {str(file)!r} as CSV. Every row needs as many cells as the header, with "
+            f"no notes among them, and every quote needs closing. The reader said: {reason[:400]}"
         ) from error
     finally:
         csv.field_size_limit(usual_limit)
+    if file.encoding or content.isascii() or codecs.lookup(encoding).name.startswith("utf"):
+        return source
+    note = f"The file was read as {encoding}. If its labels look wrong, give its `encoding`."
+    return source._replace(notes=(note,))
 
 
-def _read(
-    connection: duckdb.DuckDBPyConnection, path: Path, formula: str | None, scratch: Path
-) -> Source:
-    is_compressed = path.suffix in _COMPRESSED
-    with pa.input_stream(path) if is_compressed else path.open("rb") as stream:
-        content = stream.read()
-    encoding = _encoding(content)
-    is_utf8 = encoding in ("ascii", "utf-8", "utf-8-sig")
-    if not is_utf8:
-        content = content.decode(encoding).encode()
+def _encoding(content: bytes) -> str | None:
+    # The first accent may be anywhere, so all of the file is evidence.
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"]
 
-    lines = list(itertools.islice(_lines(content), 2 * MARGIN))
-    separator = _separator(connection, lines, formula, scratch)
+
+def _read(text: str, name: str, formula: str | None) -> Source:
+    if not re.search(r"[^\s,;|]", text):
+        raise DataError(f"{name!r} is empty.")
+    separator = _separator(_first_lines(text), formula)
+    if separator == " ":
+        text = re.sub(r'("[^"]*")|(?<![^\n]) +| +(?=[ \n]|\Z)', r"\1", text)
+    lines = _first_lines(text)
     opening = _rows(lines, separator)[:MARGIN]
-    if not any(map(any, opening)):
-        raise DataError(f"{str(path)!r} is empty.")
-    head = _trimmed(sheets.header(opening, formula), opening)
-    above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    list(itertools.islice(above, head.start))
-    last = _last_lines(content, above.line_num, separator)
-    closing = [_rows([line], separator)[0] for line in last]
-    end = len(closing) - sheets.footnotes(closing, head, formula)
+    head = _aligned(sheets.header(opening, formula), opening, lines[-1], separator, formula)
+    width, opening = len(head.names), opening[head.start :]
 
-    spacing = _spacing(separator, len(head.names))
-    has_notes = any(line.strip("\n") for line in last[end:])
-    if is_compressed or not is_utf8 or has_notes or _is_untidy(content, spacing):
-        _write_tidy(content, spacing, len(last) - end, scratch)
-        path = scratch
-    del content
+    # With all its separators, an empty line is a row of gaps. With fewer, it is only spacing.
+    if width > 1:
+        space = "[{}]*+".format(" \t".replace(separator, ""))
+        spacing = rf"{space}(?:[{separator}]{space}){{0,{width - 2}}}"
+        text = re.sub(rf"\n(?=[ \t{separator}]){spacing}(?=\n|\Z)", "\n", text)
+        opening = [row for row in opening if any(row) or len(row) >= width]
+    # Where a deep model's gaps are empty cells, a last row of them is an example too.
+    has_gaps = formula is None and any(any(x) and not all(x[1:width]) for x in opening)
+    end = text.find("\n", len(text.rstrip(" \t\n`" + separator * (not has_gaps))))
+    text = text[: end + 1] if end >= 0 else text
 
-    columns, num_rows = _columns(connection, path, separator, head)
-    first = lines[above.line_num :]
-    # The two ends must match the columns row for row. In one column, an empty line is a row.
-    skipped = re.compile(rf"({spacing})?\n?" if len(head.names) > 1 else "(?!)").fullmatch
-    ends = (
-        _rows(itertools.filterfalse(skipped, first), separator),
-        [row for row, line in zip(closing[:end], last, strict=False) if not skipped(line)],
-    )
-    result = sheets.source(head, columns, num_rows, ends, closing[end:])
-    notes = [f"The file was read as Windows-1252. Do its labels look wrong? {_RESAVE}"]
-    return result._replace(
-        continental=separator == ";"
-        or any(numerals.has_decimal_comma(x) for row in opening for x in row),
-        notes=(*notes * (encoding == "windows-1252"), *result.notes),
-    )
+    columns, num_rows = _columns(text, separator, head)
+    if '"' in text and text.count("\n", 0, -1) >= head.start + num_rows:
+        _refuse_lone_quotes(text, separator, width, name)
+    last = text[-_LONGEST_LINE:].split("\n")[-MARGIN:]
+    whole = itertools.takewhile(lambda x: x.count('"') % 2 == 0, filter(None, reversed(last)))
+    closing = [_rows([line], separator)[0] for line in whole][::-1]
+    has_commas = any(numerals.has_decimal_comma(cell) for row in opening for cell in row)
+    decimal = "," if separator == ";" or has_commas else "." if separator == "," else None
+    return sheets.source(head, columns, num_rows, opening, closing)._replace(decimal=decimal)
 
 
-def _encoding(content: bytes) -> str:
-    # The first accent may be anywhere, and as the last byte it would pass for UTF-8 cut short.
-    evidence = content[: chardet.DEFAULT_MAX_BYTES] if content.isascii() else content * 2
-    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
-    return (found["encoding"] or "utf-8").lower()
-
-
-def _columns(
-    connection: duckdb.DuckDBPyConnection, path: Path, separator: str, head: sheets.Header
-) -> tuple[list[pa.Array], int]:
-    names = [f"column{place}" for place in range(len(head.names))]
-    layout = {"sep": separator, "skiprows": head.start, "columns": dict.fromkeys(names, "varchar")}
-    relation = connection.read_csv(glob.escape(str(path.absolute())), **_OPTIONS | layout)
-    # With no column wanted, the first still counts the rows.
-    chosen = relation.select(", ".join(names[place] for place in head.wanted or [0]))
-    table = chosen.to_arrow_reader().read_all()
-    return [each.combine_chunks() for each in table.columns[: len(head.wanted)]], table.num_rows
-
-
-def _lines(content: bytes) -> io.TextIOWrapper:
-    """Open UTF-8 text so that every kind of line ending reads as one."""
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
+def _first_lines(text: str) -> list[str]:
+    return [x[0] for x in itertools.islice(re.finditer(r".*\n|.+", text), 2 * MARGIN)]
 
 
 def _rows(lines: Iterable[str], separator: str) -> list[Row]:
@@ -145,71 +117,72 @@ def _rows(lines: Iterable[str], separator: str) -> list[Row]:
     return [[cell.strip() for cell in row] for row in rows]
 
 
-def _separator(
-    connection: duckdb.DuckDBPyConnection, lines: list[str], formula: str | None, scratch: Path
-) -> str:
-    """Ask DuckDB, which would be misled by decimal commas or by a sample that ends in a quote."""
-    quotes = itertools.accumulate(line.count('"') for line in lines)
-    end = max((j for j, count in enumerate(quotes, 1) if count % 2 == 0), default=len(lines))
-    sample = "".join(lines[:end])
-    if not sample.strip():
-        return ","
-    scratch.write_bytes(_DECIMAL_COMMA.sub(r"\1.", sample).encode())
-    # It either trusts the first line, which may be a title, or looks for the most columns.
-    answers = [
-        connection.execute(_SNIFF.format(way), [glob.escape(str(scratch))]).fetchall()[0][0]
-        for way in ("ignore_errors", "null_padding")
-    ]
-    if answers[0] == answers[1]:
-        return answers[0]
-    return max(answers, key=lambda each: sheets.relevance(_rows(lines, each), formula))
+def _separator(lines: list[str], formula: str | None) -> str:
+    """Choose the one that shows the model's columns, and then the one that gives even rows."""
+
+    def merit(separator: str) -> tuple[int, int]:
+        rows = _rows(lines, separator)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return sheets.relevance(rows, formula), max(widths.values(), default=0)
+
+    merits = {separator: merit(separator) for separator in "\t;|,"}
+    best = max(merits, key=merits.__getitem__)
+    # Titles and labels have spaces too, so spaces must win on both counts.
+    relevance, even = merit(" ")
+    if relevance > merits[best][0] and even >= max(merits[best][1], 1):
+        return " "
+    # With one column, a comma can only be a decimal one.
+    return best if merits[best][1] or any("," in line for line in lines) else ","
 
 
-def _trimmed(head: sheets.Header, opening: list[Row]) -> sheets.Header:
-    """Drop the header's spare separators, if some rows lack them."""
-    names = list(head.names)
-    shortest = min((len(row) for row in opening[head.start :] if len(row) > 1), default=len(names))
-    while len(names) > shortest and not names[-1]:
-        names.pop()
-    return head._replace(names=names, wanted=[j for j in head.wanted if j < len(names)])
+def _aligned(
+    head: Header, opening: list[Row], line: str, separator: str, formula: str | None
+) -> Header:
+    """Give the header a cell for R's row names, or drop spare ones that some rows lack."""
+    names, rows = head.names, [row for row in opening[head.start :] if len(row) > 1]
+    is_one_short = all(len(row) == len(names) + 1 and row[-1] for row in rows)
+    if rows and is_one_short and separator in " \t" and line.startswith('"'):
+        return Header.of(["", *names], formula, head.start)
+    while len(names) > min(map(len, rows), default=len(names)) and not names[-1]:
+        names = names[:-1]
+    return Header.of(names, formula, head.start)
 
 
-def _spacing(separator: str, width: int) -> str:
-    """Match the lines that are not rows. With all its separators, a line is a row of gaps."""
-    space = "[{}]".format(" \t".replace(separator, ""))
-    if width <= 2:
-        return f"{space}+" if width == 2 else "[\t]+"
-    return f"(?:{space}+|{space}*(?:[{separator}]{space}*){{1,{min(width - 2, MARGIN)}}})"
+def _columns(text: str, separator: str, head: Header) -> tuple[list[pa.Array], int]:
+    names = [f"column{place}" for place in range(len(head.names))]
+    layout = {"sep": separator, "skiprows": head.start, "columns": dict.fromkeys(names, "varchar")}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        duckdb.connect(config={"autoinstall_known_extensions": False}) as connection,
+    ):
+        connection.execute("set enable_progress_bar = false")
+        (path := Path(folder, "table.csv")).write_bytes(text.encode())
+        relation = connection.read_csv(glob.escape(str(path)), **_OPTIONS | layout)
+        # With no column wanted, the first still counts the rows.
+        chosen = relation.select(", ".join(names[place] for place in head.wanted or [0]))
+        table = chosen.to_arrow_reader().read_all()
+    return [each.combine_chunks() for each in table.columns[: len(head.wanted)]], table.num_rows
 
 
-def _last_lines(content: bytes, num_above: int, separator: str) -> list[str]:
-    """Return the last lines that are below the header, and not part of a cell of several lines."""
-    start, count, filler = len(content), 0, " \t\r\n" + separator
-    while start > 0 and count < MARGIN + num_above + 2:
-        start, end = content.rfind(b"\n", 0, start), start
-        count += bool(content[start + 1 : end].strip(filler.encode()))
-    lines = list(_lines(content[start + 1 :] if start > 0 else content))[num_above:]
-    lines = lines[len(lines) - sheets.margin(bool(x.strip(filler)) for x in reversed(lines)) :]
-    return [*itertools.takewhile(lambda line: line.count('"') % 2 == 0, reversed(lines))][::-1]
-
-
-def _is_untidy(content: bytes, spacing: str) -> bool:
-    """Look for mixed line endings and lines of spacing, so that a clean file needs no copy."""
-    offsets = pa.array([0, len(content)], pa.int64()).buffers()[1]
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(content)])
-    mixed = r"\r[^\n]|\r$|[^\r]\n|^\n|" if b"\r" in content else ""
-    return numerals.pc.match_substring_regex(whole, rf"{mixed}\n{spacing}\r?(\n|$)")[0].as_py()
-
-
-def _write_tidy(content: bytes, spacing: str, num_notes: int, scratch: Path) -> None:
-    """Write the text without its last lines. Spacing stays as empty lines, for their numbers."""
-
-    def blocks() -> Iterator[str]:
-        text, held = _lines(content), []
-        while lines := text.readlines(1 << 20):
-            held += lines
-            yield "".join(held[: max(len(held) - num_notes, 0)])
-            held = held[max(len(held) - num_notes, 0) :]
-
-    with scratch.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(re.sub(rf"(?m)^{spacing}$", "", block) for block in blocks())
+def _refuse_lone_quotes(text: str, separator: str, width: int, name: str) -> None:
+    """Refuse a quoted cell whose lines are rows, as between two ditto or inch marks."""
+    lines = [line + "\n" for line in text.split("\n")]
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    for _ in reader:
+        if reader.line_num > start + 1:
+            # Quoted cells are blanked, and the one quote that is left over is read as a letter.
+            spanned = (x for x in lines[start : reader.line_num] if x.strip())
+            bare = (re.sub(r'"[^"]*"', "", x).replace('"', "q") for x in spanned)
+            first, *others = _rows(bare, separator)
+            numeric = list(map(numerals.is_number, first))
+            if len(first) >= width and any(
+                len(row) == len(first)
+                and not any(map(numerals.is_word, itertools.compress(row, numeric)))
+                for row in others
+            ):
+                raise FileError(
+                    f"In {name!r}, a quote opens a cell on line {start + 1} and closes it on line "
+                    f"{reader.line_num}, which would hide rows. Remove the two quotes, or write "
+                    'each as """".'
+                )
+        start = reader.line_num

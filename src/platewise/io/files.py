@@ -16,7 +16,7 @@ _unfinished: set[Path] = set()
 
 def existing(path: PathLike, *, or_folder: bool = False) -> Path:
     """Return the path of a file that can be read."""
-    path = _expanded(path)
+    path = expanded(path)
     try:
         if or_folder and path.is_dir():
             return path
@@ -30,7 +30,7 @@ def existing(path: PathLike, *, or_folder: bool = False) -> Path:
 
 def real(path: PathLike) -> Path:
     """Return the absolute path of the file itself, through any links, whether or not it exists."""
-    return Path(os.path.realpath(_expanded(path)))
+    return Path(os.path.realpath(expanded(path)))
 
 
 def paths_among(*sources: object) -> tuple[Path, ...]:
@@ -68,7 +68,8 @@ def discard_unfinished() -> None:
             scratch.unlink()
 
 
-def _expanded(path: PathLike) -> Path:
+def expanded(path: PathLike) -> Path:
+    """Return a path with any `~` replaced, and refuse what is not a path."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise FileError(f"A file's path is needed, not {path!r:.80}.")
     return Path(os.path.expanduser(path))
@@ -80,7 +81,7 @@ def _scratch(path: PathLike) -> Iterator[Path]:
     scratch = target.parent / f".platewise-{secrets.token_hex(8)}"
     try:
         _unfinished.add(scratch)
-        scratch.touch(_mode_for(_expanded(path), target), exist_ok=False)
+        scratch.touch(_mode_for(expanded(path), target), exist_ok=False)
         yield scratch
     except OSError as error:
         raise FileError(f"Cannot write {str(path)!r}: {error.strerror or error}.") from error

@@ -1,5 +1,6 @@
 """Numbers as people write them: decimal commas, grouped thousands and typographic signs."""
 
+import itertools
 import re
 from typing import Any
 
@@ -14,16 +15,24 @@ NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 TRUE = "(?i:true)|WAHR|VRAI|VERDADERO|VERDADEIRO|VERO|WAAR|SANT|SAND|SANN|TOSI|PRAWDA|ИСТИНА"
 _FALSE = "(?i:false)|FALSCH|FAUX|FALSO|ONWAAR|FALSKT|FALSK|USANN|EPÄTOSI|FAŁSZ|ЛОЖЬ"
 BOOLEAN = f"^({TRUE}|{_FALSE})$"
+MISSING = [
+    *("", "NA", "."),
+    *(
+        "".join(letters)
+        for word in ("null", "n/a", "nan")
+        for letters in sorted(set(itertools.product(*zip(word, word.upper(), strict=True))))
+    ),
+]
+"""What a file writes for a gap. In quotes, all but the first are labels."""
+
 _MINUS = "^[\u2212\u2013]"
 _SPACES = " \u00a0\u2009\u202f'\u2019"
-_ANY_STYLE = re.compile(
-    rf"[-+\u2212\u2013]?(\d[\d.,{_SPACES}]*|[.,]\d+)([eE][-+]?\d+)?|NA|NaN|nan|#N/A"
-)
+_ANY_STYLE = re.compile(rf"[-+\u2212\u2013]?(\d[\d.,{_SPACES}]*|[.,]\d+)([eE][-+]?\d+)?|#N/A")
 
 
 def is_number(cell: str) -> bool:
     """Tell whether a cell could stand in a column of numbers, in some country's style."""
-    return _ANY_STYLE.fullmatch(cell) is not None
+    return _ANY_STYLE.fullmatch(cell) is not None or cell in MISSING[1:]
 
 
 def is_value(cell: str) -> bool:

@@ -11,8 +11,8 @@ import pyarrow as pa
 lazy from pyarrow import dataset, parquet
 
 from platewise.errors import FileError
-from platewise.io.files import existing
-from platewise.io.sheets import is_wanted
+from platewise.io.files import existing, expanded
+from platewise.io.sheets import Header
 
 ENDINGS = ".parquet", ".pq"
 
@@ -22,6 +22,7 @@ class Parquet:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.keys: frozenset[str] = frozenset()
         with self._explaining():
             if path.is_dir():
                 self.names, self.num_rows = self._dataset.schema.names, self._dataset.count_rows()
@@ -33,8 +34,9 @@ class Parquet:
     def named_by(data: Any) -> Parquet | None:
         if not isinstance(data, str | os.PathLike):
             return None
-        path = existing(data, or_folder=True)
-        return Parquet(path) if path.is_dir() or path.suffix.lower() in ENDINGS else None
+        path = expanded(data)
+        is_parquet = os.path.isdir(path) or path.suffix.lower() in ENDINGS
+        return Parquet(existing(path, or_folder=True)) if is_parquet else None
 
     def read(self, formula: str | None) -> pa.Table:
         with self._explaining():
@@ -59,7 +61,7 @@ class Parquet:
             yield pa.Table.from_batches(waiting)
 
     def _wanted(self, formula: str | None) -> list[str]:
-        return [name for name in self.names if is_wanted(name, formula)]
+        return [self.names[j] for j in Header.of(self.names, formula).wanted]
 
     @functools.cached_property
     def _dataset(self) -> Any:
@@ -69,8 +71,13 @@ class Parquet:
             raise FileError(
                 f"Cannot read {str(self.path)!r}: it is a folder with no Parquet files."
             )
-        schema = pa.unify_schemas([found.schema, *schemas], promote_options="permissive")
-        return dataset.dataset(self.path, schema, format="parquet", partitioning="hive")
+        stored = pa.unify_schemas(schemas, promote_options="permissive")
+        # Arrow would take the keys 01 and 1 for one integer.
+        keys = pa.schema([(x, pa.string()) for x in found.schema.names if x not in stored.names])
+        self.keys = frozenset(keys.names)
+        hive = dataset.partitioning(keys, flavor="hive")
+        schema = pa.unify_schemas([stored, keys])
+        return dataset.dataset(self.path, schema, format="parquet", partitioning=hive)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

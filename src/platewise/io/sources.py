@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Set, Sized
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,12 +12,12 @@ lazy import pandas as pd
 lazy from pyarrow import csv, parquet
 
 from platewise.errors import DataError, FileError
-from platewise.io.files import existing, replacing
+from platewise.io import binary
+from platewise.io.files import replacing
 from platewise.io.parquet import ENDINGS, Parquet
-from platewise.io.sheets import Source, is_wanted
+from platewise.io.sheets import Header, Source
+from platewise.io.table_file import COMPRESSED, WORKBOOKS, TableFile
 lazy from platewise.io import delimited, workbooks
-
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 def load(table: Any, formula: str | None) -> Source:
@@ -27,46 +27,59 @@ def load(table: Any, formula: str | None) -> Source:
     is wanted, and a file of numbers needs no header.
     """
     if (dataset := Parquet.named_by(table)) is not None:
-        source = from_arrow(dataset.read(formula), dataset.names, formula)
+        source = from_arrow(dataset.read(formula), formula, dataset)
         return source._replace(num_rows=dataset.num_rows)
     if isinstance(table, str) or hasattr(table, "__fspath__"):
-        return _from_file(existing(table), formula)
+        source = _from_file(table if isinstance(table, TableFile) else TableFile(table), formula)
+        for note in source.notes:
+            logging.getLogger(__name__).info(note)
+        return source
     if isinstance(table, Mapping) or (hasattr(table, "iloc") and hasattr(table, "columns")):
         source = _from_columns([(str(name), column) for name, column in table.items()], formula)
         # A data frame has rows even with no columns.
         return source if source.names else source._replace(num_rows=len(table))
     if hasattr(table, "__arrow_c_stream__") and hasattr(table, "schema"):
         arrow = table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table)
-        return from_arrow(arrow, arrow.column_names, formula)
+        return from_arrow(arrow, formula)
     raise DataError(
         "The data must be a pandas, Polars or Arrow table, a dictionary of columns, or the "
-        f"path of a CSV, Excel or Parquet file, not {type(table).__name__}."
+        f"path of a file, not {type(table).__name__}."
     )
 
 
-def _from_file(path: Path, formula: str | None) -> Source:
-    reader = workbooks if path.suffix.lower() in _WORKBOOKS else delimited
-    source = reader.read(path, formula)
-    for note in source.notes:
-        logging.getLogger(__name__).info(note)
-    return source
+def _from_file(file: TableFile, formula: str | None) -> Source:
+    content, ending = file.read()
+    if ending in WORKBOOKS:
+        return workbooks.read(content, file, formula, merges=ending != ".ods")
+    if ending in binary.FORMATS:
+        return load(binary.read(content, file, ending), formula)
+    return delimited.read(content, file, formula)
 
 
-def from_arrow(table: pa.Table, names: list[str], formula: str | None) -> Source:
+def from_arrow(table: pa.Table, formula: str | None, dataset: Parquet | None = None) -> Source:
+    """Take the wanted columns of a table, which may be some of those of a `dataset`."""
+    stored, keys = (dataset.names, dataset.keys) if dataset else (table.column_names, frozenset())
+    head = Header.of(stored, formula)
     described = (table.schema.pandas_metadata or {}).get("columns", [])
     declared = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
-    columns = {
-        name: _whole(column, declared=name in declared)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if is_wanted(name, formula)
-    }
-    return Source(names, columns, table.num_rows, False)
+    found = dict(zip(table.column_names, table.columns, strict=True))
+    columns, unordered = {}, set()
+    for place in head.wanted:
+        name, is_declared = head.names[place], stored[place] in declared
+        columns[name] = _whole(found[stored[place]], declared=is_declared)
+        # Parquet keeps the categories of text only. For others, it records that there were some.
+        if is_declared and not pa.types.is_dictionary(columns[name].type):
+            columns[name] = columns[name].dictionary_encode()
+            unordered.add(name)
+    written = frozenset(head.names[j] for j in head.wanted if stored[j] in keys)
+    return Source(head.names, columns, table.num_rows, written, unordered=frozenset(unordered))
 
 
 def _from_columns(items: list[tuple[str, Any]], formula: str | None) -> Source:
     """A single value stands for a column that has it in every row."""
+    items = [(name, pd.Series(x) if isinstance(x, Mapping) else x) for name, x in items]
     several = [(name, column) for name, column in items if not _is_single(column)]
-    for name in (name for name, column in several if not isinstance(column, Sized)):
+    for name in (name for name, x in several if isinstance(x, Set) or not isinstance(x, Sized)):
         raise DataError(f"Column {name!r} must be a sequence, such as a list or an array.")
     lengths = {name: len(column) for name, column in several}
     count = next(iter(lengths.values()), 1 if items else 0)
@@ -75,15 +88,23 @@ def _from_columns(items: list[tuple[str, Any]], formula: str | None) -> Source:
             f"The columns must have one length, but {next(iter(lengths))!r} has {count} values "
             f"and {name!r} has {lengths[name]}."
         )
+    head = Header.of([name for name, _ in items], formula)
+    wanted = {head.names[j]: items[j][1] for j in head.wanted}
+    indexes = [(name, x.index) for name, x in wanted.items() if hasattr(x, "iloc")]
+    for name in (name for name, index in indexes if not index.equals(indexes[0][1])):
+        raise DataError(
+            f"The Series {indexes[0][0]!r} and {name!r} have different indexes. Align them with "
+            "pd.DataFrame(data), or pair them by position with .to_numpy()."
+        )
 
     def filled(column: Any) -> Any:
         if not _is_single(column):
             return column
         return [column.item() if getattr(column, "ndim", None) == 0 else column] * count
 
-    columns = {name: _convert(filled(x)) for name, x in items if is_wanted(name, formula)}
-    index = next((x.index.copy() for _, x in several if isinstance(x, pd.Series)), None)
-    return Source([name for name, _ in items], columns, count, False, index=index)
+    columns = {name: _convert(filled(x)) for name, x in wanted.items()}
+    series = (x for x in [*wanted.values(), *dict(several).values()] if isinstance(x, pd.Series))
+    return Source(head.names, columns, count, index=next((x.index.copy() for x in series), None))
 
 
 def _is_single(column: Any) -> bool:
@@ -107,10 +128,14 @@ def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.
     """Return one array, which is a dictionary only if the column declares its levels' order."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     values = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if values == pa.uuid():
+        return pa.array([x and str(x) for x in array.to_pylist()], pa.string())
     if isinstance(values, pa.ExtensionType):
         # Intervals and periods are stored as numbers, and mean what pandas prints.
         labels = array.to_pandas().astype("category").cat.rename_categories(str)
         array, declared = pa.array(labels), True
+    elif isinstance(array, pa.ExtensionArray):
+        array = array.storage
     if pa.types.is_dictionary(array.type) and not (declared or array.type.ordered):
         array = array.dictionary_decode()
     return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
@@ -118,7 +143,8 @@ def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.
 
 def check_table_name(path: Path) -> None:
     """Refuse a name that promises a format which `write_table` does not write."""
-    if path.suffix.lower() in (*_WORKBOOKS, ".tsv", ".json", ".gz", ".zip", ".zst", ".bz2"):
+    others = {*WORKBOOKS, *COMPRESSED, *binary.FORMATS, ".tsv", ".json"} - {*ENDINGS}
+    if path.suffix.lower() in others:
         raise FileError(f"Cannot write {str(path)!r}. Choose a name that ends in .csv or .parquet.")
 
 

@@ -5,14 +5,14 @@ import dataclasses
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from platewise.errors import DataError, nearest
-from platewise.io import numerals, sources
+from platewise.io import dates, numerals, sources
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE, pc
 from platewise.io.pieces import Pieces
 from platewise.io.sheets import Source
@@ -20,12 +20,17 @@ from platewise.io.sheets import Source
 # Numbers dressed as currency, percentages, thousands or dates.
 _DRESSED = re.compile(r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
+_WITH_UNIT = re.compile(r"[-+]?(\d[\d.,]* ?)([^\d\s.,_-]\S{0,9})|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d")
+_GAP = re.compile(r"\W+|n\W?[ad]\W?|nan|null|missing", re.IGNORECASE)
 # Spreadsheets translate their errors, and write them in capitals.
 _NOT_AVAILABLE = ["#N/A", "#NV", "#N/D", "#N/B", "#I/T", "#SAKNAS!", "#PUUTTUU!", "#Н/Д"]  # noqa: RUF001
 _ERROR = r"^(#[¡¿]?[\p{Lu}/0]{3,}[!?]|#{4,})$"
-_ROUNDED_ID = r"^\d([.,]\d+)?E\+(1[1-9]|[2-9]\d)$"
-_FEW_LEVELS = 12
+# A spreadsheet shortens an id to 6 digits, and a program's float to 16.
+_ROUNDED_ID = r"^(\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))|(9\d{15}|\d{17,})\.0+)$"
+_FEW_NUMBERS, _FEW_LEVELS = 12, 15
 _MOST_LEVELS = 200
+_INVISIBLE = "\0\u200b\ufeff"
+_RARE = 0.03
 
 
 class Labels(NamedTuple):
@@ -118,11 +123,11 @@ class Table:
 
     def suggestion(self, name: str) -> str:
         """Say why a column may be absent."""
-        if self.source.untyped and len(self.source.names) == 1:
+        if len(self.source.names) == 1 and re.search(r"[\s,;|]", self.source.names[0]):
             return (
-                f"The file reads as the one column {self.source.names[0]!r}. Every line needs "
-                "the same number of cells, separated by commas, semicolons, tabs or bars, and "
-                "every quote needs closing."
+                f"The data read as the one column {self.source.names[0]!r}. In a file, every line "
+                "needs the same number of cells, separated by commas, semicolons, tabs, bars or "
+                "spaces, and every quote needs closing."
             )
         return nearest(name, self.source.names)
 
@@ -134,7 +139,7 @@ class Table:
 
     def is_boolean(self, name: str) -> bool:
         column = self._column(name)
-        if _is_text(column) and self.source.untyped:
+        if self._is_written(name):
             return all(_all_match(cells, BOOLEAN) for cells in (column.drop_null()[:64], column))
         return pa.types.is_boolean(column.type)
 
@@ -151,34 +156,20 @@ class Table:
         counts = self._counts(name)
         if len(counts) <= _MOST_LEVELS:
             counts = sum(self.over(lambda batch: batch._counts(name)), Counter())
-        levels, weights = list(counts), list(counts.values())
-        is_number = np.array([re.match(NUMBER, level) is not None for level in levels])
-        words = [level for level, number in zip(levels, is_number, strict=True) if not number]
-        whole = not any(mark in level for level in levels for mark in ".,")
-        if not words:
-            return not self.source.untyped and whole and len(levels) <= _FEW_LEVELS
-        if len(levels) <= _FEW_LEVELS and whole and all(map(_BAND.fullmatch, words)):
-            return True
-        dressed = np.array([_DRESSED.fullmatch(level) is not None for level in levels])
-        if np.average(is_number, weights=weights) >= 0.5:
+        if _are_numbers(counts, is_written=self._is_written(name)):
             return False
-        if np.average(dressed, weights=weights) >= 0.5 and not all(map(_BAND.fullmatch, words)):
-            return False
-        if is_number.sum() > max(len(words), 2):
-            return False
-        if len(levels) > _MOST_LEVELS:
+        if len(counts) > _MOST_LEVELS:
             raise DataError(
-                f"Column {name!r} is text with {len(levels)} different values, such as "
-                f"{words[0]!r}. If it really is a fixed factor, write C({quoted(name)})."
+                f"Column {name!r} is text with {len(counts)} different values, such as "
+                f"{next(iter(counts))!r}. If it really is a fixed factor, write C({quoted(name)})."
             )
         return True
 
     def numbers(self, name: str) -> np.ndarray:
-        """Return a column as finite numbers."""
+        """Return a column as finite numbers. Dates and durations are in days."""
         numbers = self._plain_numbers(name)
-        is_written = _is_text(self._column(name)) and name not in self.source.stored_as_numbers
-        if numbers is not None and self.source.continental and is_written:
-            self._refuse_grouped(name, self._column(name), ".")
+        if numbers is not None and self._is_written(name):
+            self._refuse_points(name, self._column(name))
         numbers = self._chosen(self._local_numbers(name) if numbers is None else numbers)
         if not np.isfinite(numbers).all():
             position = np.argmin(np.isfinite(numbers))
@@ -188,14 +179,24 @@ class Table:
     def labels(self, name: str) -> Labels:
         """Return a column as labels, exactly as they are written."""
         found, column = self._levels(name), self._column(name)
-        is_written = self.source.untyped and _is_text(column)
-        if is_written and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
-            cell = self._first(name, column, pc.match_substring_regex(column, _ROUNDED_ID))
+        values = column.dictionary_decode() if self.declares_order(name) else column
+        if pa.types.is_floating(values.type):
+            numbers = values.to_numpy(zero_copy_only=False)
+            # Beyond this, neighbouring whole numbers are one float.
+            rounded = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+        elif _is_text(values) and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
+            rounded = pc.match_substring_regex(values, _ROUNDED_ID)
+        else:
+            return found
+        if pc.any(rounded := pa.array(rounded)).as_py():
             raise DataError(
-                f"{cell}, a long id that a spreadsheet has rounded. Import the original ids into "
-                "it as text."
+                f"{self._first(name, values, rounded)}, a long id that a spreadsheet or a "
+                "floating-point type has rounded. Import the original ids as text."
             )
         return found
+
+    def _is_written(self, name: str) -> bool:
+        return _is_text(self._column(name)) and name in self.source.written
 
     def _counts(self, name: str) -> Counter[str]:
         codes, levels, _ = self._levels(name)
@@ -203,16 +204,21 @@ class Table:
 
     def _levels(self, name: str) -> Labels:
         column = self._taken(name)
-        declared = pa.types.is_dictionary(column.type)
-        encoded = column if declared else column.dictionary_encode()
+        if pa.types.is_float16(column.type):
+            # Arrow cannot sort these. By way of text, 0.1 stays 0.1.
+            column = pa.array(column.to_numpy(zero_copy_only=False).astype(str).astype(float))
+        encoded = column if self.declares_order(name) else column.dictionary_encode()
         codes, values = encoded.indices.to_numpy(zero_copy_only=False), encoded.dictionary
-        if declared:
-            order = np.flatnonzero(np.bincount(codes, minlength=len(values)))
-        else:
-            keys = {"text": values}
-            if self.source.untyped and (numbers := numerals.plain(values)) is not None:
+        order = np.arange(len(values))
+        if name in self.source.unordered or not self.declares_order(name):
+            keys = {"exact": values}
+            if _is_text(values):
+                keys = {"caseless": pc.utf8_lower(values), **keys}
+            if name in self.source.written and (numbers := numerals.plain(values)) is not None:
                 keys = {"number": numbers, **keys}
             order = pc.sort_indices(pa.table(keys), [(key, "ascending") for key in keys]).to_numpy()
+        if self.declares_order(name):
+            order = order[np.bincount(codes, minlength=len(values))[order] > 0]
         rank = np.zeros(len(values), np.intp)
         rank[order] = np.arange(len(order))
         values = values.take(order)
@@ -241,16 +247,18 @@ class Table:
                 getattr(column.type, "value_type", column.type)
             ) or pa.types.is_nested(column.type):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
-            if (
-                _is_text(column)
-                and self.source.untyped
-                and (numbers := numerals.plain(column)) is not None
-            ):
+            is_written = _is_text(column) and name in self.source.written
+            if is_written and (numbers := numerals.plain(column)) is not None:
                 self._parsed[name] = numbers
             elif _is_text(column):
-                column = pc.utf8_trim_whitespace(_composed(column))
+                padded = _composed(column)
+                column = pc.utf8_trim_whitespace(pc.utf8_trim(padded, _INVISIBLE))
                 blank = pc.equal(pc.binary_length(column), 0)
-                if self.source.untyped and pc.any(pc.starts_with(column, "#")).as_py():
+                if is_written:
+                    # The reader knows a bare mark from a quoted one, but not one beside spaces.
+                    marks = pc.is_in(column, pa.array(numerals.MISSING, column.type))
+                    blank = pc.or_(blank, pc.and_(marks, pc.not_equal(column, padded)))
+                if is_written and pc.any(pc.starts_with(column, "#")).as_py():
                     blank = pc.or_(blank, self._not_available(name, column))
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
             self._cells[name] = column
@@ -260,46 +268,67 @@ class Table:
         """Return the whole column as numbers, if it is written in the usual way."""
         column, numbers = self._column(name), None
         if name not in self._parsed:
-            if _is_text(column) and self.source.untyped:
+            if self._is_written(name):
                 numbers = numerals.plain(column)
                 if numbers is None and self.is_boolean(name):
                     numbers = numerals.plain(pc.match_substring_regex(column, f"^({TRUE})$"))
+            elif pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
+                numbers = dates.typed(column)
             elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
                 numbers = numerals.plain(column)
             self._parsed[name] = numbers
         return self._parsed[name]
 
     def _local_numbers(self, name: str) -> np.ndarray:
-        """Read text with decimal commas, or say which cell is not a number."""
+        """Read text with decimal commas or dates, or say which cell is not a number."""
         column = self._column(name)
         advice = self.advice.format(name=quoted(name))
-        if pa.types.is_temporal(column.type):
-            raise DataError(f"Column {name!r} holds dates or times. Turn them into numbers first.")
+        if not (_is_text(column) or self.declares_order(name)):
+            raise DataError(f"Column {name!r} holds {column.type}, not numbers. {advice}")
         text = column = column.cast(pa.large_string())
         if not _all_match(text, NUMBER):
-            text = numerals.ungrouped(text, continental=self.source.continental)
-            stray = pc.invert(pc.match_substring_regex(text, NUMBER))
-            if pc.any(stray).as_py():
-                cell = self._first(name, column, stray)
-                raise DataError(f"{cell}, which is not a plain number. {advice}")
+            if _any_match(text.drop_null()[:8], dates.WRITTEN):
+                return self._days(name, column, advice)
+            text = numerals.ungrouped(text, continental=self.source.decimal == ",")
+            self._require(name, column, text, NUMBER, f"a plain number. {advice}")
         has_points, has_commas = (pc.any(pc.match_substring(text, x)).as_py() for x in ".,")
         # A cell with both marks has shown which of them is the decimal one.
         is_shown = text is not column and _any_match(column, r"[.,]\d{3}[.,]")
         if not is_shown or (has_points and has_commas):
             self._refuse_grouped(name, text, ",", always=has_points)
-            if self.source.continental and has_points:
-                self._refuse_grouped(name, text, ".")
+            self._refuse_points(name, text)
         numbers = numerals.plain(pc.replace_substring(text, ",", "."))
         assert numbers is not None
         return numbers
+
+    def _days(self, name: str, text: pa.Array, advice: str) -> np.ndarray:
+        self._require(name, text, text, dates.WRITTEN, f"a date or a duration. {advice}")
+        if (days := dates.written(text)) is None:
+            raise DataError(
+                f"{self._first(name, text, text.is_valid())}, and its dates could be read in "
+                "several ways, or in none. Write them all as year-month-day, like 2024-02-01."
+            )
+        return days
+
+    def _require(self, name: str, shown: pa.Array, text: pa.Array, pattern: str, kind: str) -> None:
+        stray = pc.invert(pc.match_substring_regex(text, pattern))
+        if pc.any(stray).as_py():
+            raise DataError(f"{self._first(name, shown, stray)}, which is not {kind}")
+
+    def _refuse_points(self, name: str, text: pa.Array) -> None:
+        """Refuse points that may separate thousands, as in 1.250 beside 950 or a decimal comma."""
+        if self.source.decimal == "." or name in self.source.stored_as_numbers:
+            return
+        if self.source.decimal == "," or _any_match(text, r"^[-+]?[1-9]\d{0,2}$"):
+            self._refuse_grouped(name, text, ".")
 
     def _refuse_grouped(
         self, name: str, column: pa.Array, mark: str, *, always: bool = False
     ) -> None:
         """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
         marked = pc.match_substring(column, mark)
-        grouped = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
-        if pc.any(marked).as_py() and (always or _all_match(column.filter(marked), grouped)):
+        grouped, cells = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$", column.filter(marked)
+        if len(cells) and (always or all(_all_match(x, grouped) for x in (cells[:64], cells))):
             raise DataError(
                 f"{self._first(name, column, marked)}, where {mark!r} could mark decimals or "
                 "thousands. Save the table as CSV with commas, decimal points and no thousands "
@@ -325,6 +354,34 @@ class Table:
 def quoted(name: str) -> str:
     """Write a column's name as a formula needs it."""
     return name if name.isidentifier() else f"`{name}`"
+
+
+def _are_numbers(counts: Counter[str], *, is_written: bool) -> bool:
+    """Tell numbers or dates, however dressed or spoilt, from labels, given each text's count."""
+
+    def share(texts: Iterable[str]) -> float:
+        return sum(counts[text] for text in texts) / counts.total()
+
+    words = [text for text in counts if not re.match(NUMBER, text)]
+    is_whole = not any(mark in text for text in counts for mark in ".,")
+    if not words:
+        return is_written or not is_whole or len(counts) > _FEW_NUMBERS
+    is_few, unbanded = len(counts) <= _FEW_LEVELS, [x for x in words if not _BAND.fullmatch(x)]
+    if is_few and is_whole and not unbanded:
+        return False
+    dressed = [x for x in unbanded if _DRESSED.fullmatch(x) or re.match(dates.WRITTEN, x)]
+    if dressed and share(dressed) >= share(words) / 2:
+        return True
+    # Grades K, 1, 2 and 3 are few labels that all recur. A stray word is rare, or marks a gap.
+    recurs = any(counts[x] > 1 and not _GAP.fullmatch(x) for x in words) and share(words) >= _RARE
+    if is_few and len(counts) <= counts.total() / 2 and recurs:
+        return False
+    # Labels such as 1a and 2b end in several ways, with no space or decimals.
+    measures = [found for text in words if (found := _WITH_UNIT.fullmatch(text))]
+    if len({found[2] for found in measures}) > 1:
+        measures = [found for found in measures if not (found[1] or "").isdigit()]
+    numbers = counts.keys() - words | {found[0] for found in measures if len(counts) > 3}
+    return share(numbers) >= 0.5 or len(numbers) > max(len(counts) - len(numbers), 2)
 
 
 def _composed(text: pa.Array) -> pa.Array:
