@@ -24,7 +24,7 @@ lazy from platewise.report.summary import json_ready
 Table = Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")]
 Groups = Annotated[
     str,
-    typer.Option(help="known: use the fitted groups. new: treat all as unseen. zero: no effects."),
+    typer.Option(help="known: use the fitted groups. new: their population. zero: no effects."),
 ]
 Scale = Annotated[str, typer.Option(help="response, or link.")]
 By = Annotated[
@@ -80,7 +80,7 @@ def effects(
     data: Data,
     predictor: Annotated[list[str] | None, typer.Option(help="By default, all of them.")] = None,
     by: By = None,
-    groups: Groups = "known",
+    groups: Groups = "new",
     scale: Scale = "response",
     seed: Seed = 0,
     as_json: Json = False,
@@ -98,7 +98,7 @@ def contrast(
         list[str] | None, typer.Option(help="By default, the rows as they are.")
     ] = None,
     by: By = None,
-    groups: Groups = "known",
+    groups: Groups = "new",
     scale: Scale = "response",
     seed: Seed = 0,
     as_json: Json = False,
@@ -227,6 +227,8 @@ def _write(frames: Iterable[pd.DataFrame], out: Path | None) -> None:
 
 def _show(frame: pd.DataFrame, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(json_ready({"rows": frame.to_dict("records")}), indent=2))
+        print(json.dumps(json_ready({"rows": frame.to_dict("records"), **frame.attrs}), indent=2))
     else:
         print(escaped(frame).to_string(index=False, na_rep="", float_format="{:.6g}".format))
+        if "note" in frame.attrs:
+            print(frame.attrs["note"], file=sys.stderr)

@@ -2,8 +2,10 @@
 
 import ast
 import copy
+import dataclasses
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -13,48 +15,90 @@ from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE
 from platewise.io.table import Table
-from platewise.mixed import prediction, variables
-from platewise.mixed.prediction import Known
-from platewise.mixed.predictor import GroupChoice, Predictor
+from platewise.mixed import population, prediction, slopes, variables
+from platewise.mixed.fitted import Fitted
+from platewise.mixed.predictor import GroupChoice, Predictor, Rows
 from platewise.montecarlo.streams import stream
+from platewise.report.summary import Parameter, describe
 
 _WORK, _FEWEST_DRAWS = 2e7, 256
-_STEP = 1e-6
+_ONE_SD = NormalDist().cdf(-1), NormalDist().cdf(1)
 _MOST_VALUES = 24
 
 By = str | Mapping[str, Sequence[Any]]
 """A predictor to hold at each of its values in turn, or at the listed ones."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Average:
+    """A mean over some rows, or a difference of such means.
+
+    Attributes:
+        columns: The same mean of eta's kept columns, and then of its offset.
+    """
+
+    draws: np.ndarray
+    estimate: float
+    columns: np.ndarray
+
+    def __sub__(self, other: Average) -> Average:
+        return Average(
+            draws=self.draws - other.draws,
+            estimate=self.estimate - other.estimate,
+            columns=self.columns - other.columns,
+        )
+
+
 class Averages:
-    """Draws of the mean over a table's rows. All of them share their draws of the effects."""
+    """Means over a table's rows. All of them share their draws of the effects."""
 
     def __init__(
-        self,
-        predictor: Predictor,
-        table: Table,
-        known: Known,
-        *,
-        groups: GroupChoice,
-        scale: str,
-        seed: int,
+        self, fitted: Fitted, table: Table, *, groups: GroupChoice, scale: str, seed: int
     ) -> None:
         require_choice("scale", scale, ("response", "link"))
+        predictor = fitted.predictor
         if (new := predictor.rows(table, groups)) is None:
             raise DataError("No row of the table has every column that a prediction needs.")
-        self._predictor, self.table, self._scale = predictor, new.table, scale
+        self._predictor, self.table, self._maximum = predictor, new.table, fitted.coefficients
         self._groups: GroupChoice = groups
+        self._is_linear = scale == "link" or predictor.is_linear
         self._held: dict[str, Any] = {}
         count = max(int(_WORK / len(new.table)), _FEWEST_DRAWS)
         self._count = min(count - count % 2, predictor.num_draws)
         self._known = prediction.joint_samplers(
-            stream(seed, "joint effects"), new, known, self._count
+            stream(seed, "joint effects"), new, fitted.effects, self._count
         )
 
-    @one_blas_thread()
-    def at(self, values: Mapping[str, Any]) -> np.ndarray:
-        """Average with some predictors set to the same value in every row, or to an array."""
-        predictor, table = self._predictor, self.table
+    def at(self, values: Mapping[str, Any]) -> Average:
+        """Average with some predictors set to the same value in every row."""
+        return self._mean(self._rows(values))
+
+    def pair(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Average]:
+        """Do that for two settings, if the training data could tell them apart."""
+        self._predictor.require_estimable(*(rows := (self._rows(first), self._rows(second))))
+        return list(map(self._mean, rows))
+
+    def describe(self, average: Average) -> Parameter:
+        """Summarise an average. One that is linear in a maximum's coefficients needs no draws."""
+        draws, columns, maximum = average.draws, average.columns, self._maximum
+        if maximum is not None and self._is_linear:
+            fixed = self._fixed(columns)[: len(draws)]
+            # The known groups' own intercepts cancel in a difference.
+            if np.abs(draws - fixed).max() <= 1e-6 * fixed.std():
+                return maximum.describe(columns[None, :-1], columns[-1])[0]
+        with np.errstate(over="ignore"):
+            _, sd, lower, upper = describe(draws)
+        # Where the tails are heavy, a few draws decide the variance but not the central interval.
+        central = float(np.ptp(np.quantile(draws, _ONE_SD)) / 2)
+        if maximum is not None:
+            sd = central
+        elif not self._is_linear and self._predictor.family.link == "log":
+            sd = min(sd, population.MAX_EXCESS * central)
+        return Parameter(min(max(average.estimate, lower), upper), sd, lower, upper)
+
+    def _rows(self, values: Mapping[str, Any]) -> Rows:
+        """Set some predictors to one value each, or to an array."""
+        table = self.table
         for name in values.keys() & self._held:
             raise ModelError(f"{name!r} cannot be both the predictor that changes and `by`.")
         for name, value in (self._held | dict(values)).items():
@@ -64,18 +108,38 @@ class Averages:
             if np.shape(value) not in ((), (len(table),)):
                 raise ModelError(f"{name!r} must be set to one value, not {value!r}.")
             table = table.assigned(name, value)
-        new = predictor.rows(table, self._groups)
+        new = self._predictor.rows(table, self._groups)
         if new is None or len(new.table) < len(table):
             raise DataError("A predictor cannot be set to a missing value.")
+        return new
+
+    @one_blas_thread()
+    def _mean(self, new: Rows, weights: np.ndarray | None = None) -> Average:
+        """Average the rows' expected responses, each times its weight."""
+        predictor, count = self._predictor, len(new.table)
+        shares = (np.ones(count) if weights is None else weights) / count
+        columns = shares @ np.asarray(new.columns[0])
+        if self._is_linear and not self._known:
+            draws = self._fixed(columns)
+            return Average(draws=draws, estimate=float(draws.mean()), columns=columns)
 
         @np.errstate(over="ignore")
         def total(rows: np.ndarray) -> np.ndarray:
             drawing = predictor.draw(new, rows, self._known, self._count)
-            if self._scale == "link":
-                return drawing.eta.sum(axis=0)
-            return prediction.population_mean(predictor, drawing).sum(axis=0)
+            if self._is_linear:
+                draws, estimates = drawing.eta, drawing.eta.mean(axis=1)
+            else:
+                draws = population.means(predictor, drawing)
+                estimates = population.estimate(predictor, drawing, draws)
+            if self._maximum is not None:
+                estimates = np.where(new.has_no_group(rows), draws[:, 0], estimates)
+            return np.r_[shares[rows] @ estimates, shares[rows] @ draws]
 
-        return np.sum([*in_parallel(total, list(new.batches(self._count)))], axis=0) / len(table)
+        found = np.sum([*in_parallel(total, list(new.batches(self._count)))], axis=0)
+        return Average(draws=found[1:], estimate=float(found[0]), columns=columns)
+
+    def _fixed(self, columns: np.ndarray) -> np.ndarray:
+        return self._predictor.linears[0].coefficients @ columns[:-1] + columns[-1]
 
     def _from_text(self, name: str, text: str) -> Any:
         """Read a setting as the command line gives it, whatever the types of the table."""
@@ -131,21 +195,24 @@ class Averages:
             return self.table.labels(name).levels
         return [0, 1] if np.unique(self.table.numbers(name)).tolist() == [0, 1] else None
 
-    def effects(self, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    def effects(self, name: str) -> Iterator[tuple[str, Average]]:
         """Yield each level's difference from the first, or else the slope."""
         if (levels := self.levels(name)) is not None:
             first = self.at({name: levels[0]})
             yield from ((f"{x} - {levels[0]}", self.at({name: x}) - first) for x in levels[1:])
             return
-        values, has_steps = self.table.numbers(name), self._predictor.formula.has_steps(name)
-        step = 1 if has_steps else _STEP * (values.std() + 1e-3 * np.abs(values).max() or 1)
-        base = self.at({})
-        change = self.at({name: values + step}) - base
-        if not has_steps:
-            halved = 2 * (self.at({name: values + step / 2}) - base)
-            if np.abs(halved - change).mean() > 0.01 * np.abs(change).mean():
-                raise DataError(f"The slope in {name!r} is infinite in some row. Use a contrast.")
-        yield "+1" if has_steps else "slope", change / step
+        values = self.table.numbers(name)
+        if self._predictor.formula.has_steps(name):
+            raised, given = self.pair({name: values + 1}, {})
+            yield "+1", raised - given
+            return
+        base = self._rows({name: values})
+        steps = slopes.steps(name, base, lambda x: self._rows({name: x}))
+        self._predictor.require_estimable(moved := self._rows({name: values + steps}), base)
+        if self._is_linear:
+            yield "slope", self._mean(base.slopes_to(moved, steps))
+        else:
+            yield "slope", self._mean(moved, 1 / steps) - self._mean(base, 1 / steps)
 
     def _require_predictor(self, name: str) -> None:
         if name not in (names := self._predictor.formula.predictors):

@@ -9,6 +9,7 @@ lazy import xarray
 from platewise.mixed import prediction
 from platewise.mixed.design import Grouping
 from platewise.mixed.fitted import Fitted
+from platewise.mixed.predictor import index_of
 from platewise.montecarlo.streams import stream
 from platewise.report import arviz
 from platewise.report.arviz import Variable
@@ -33,7 +34,7 @@ def tree(
         name = f"group_effects{which}" + "_" * (f"group_effects{which}" in variables)
         draws = np.einsum("ef,gfs->sge", predictor.to_orthonormal[span, span], joint[j].draws)
         variables[name] = Variable(draws, {0: _dimension(grouping), 1: f"effect{which}"})
-        labels[_dimension(grouping)] = list(map(":".join, zip(*grouping.labels(), strict=True)))
+        labels[_dimension(grouping)] = group_labels(grouping)
         labels[f"effect{which}"] = predictor.effect_names[j]
     groups = {"posterior": variables}
     is_at_hand = fitted.table is not None and fitted.summary.rows <= arviz.MOST_ROWS_UNASKED
@@ -41,7 +42,10 @@ def tree(
         new, name, along = fitted.training_rows(data), predictor.formula.response.text, "row"
         while along in labels:
             along += "_"
-        labels[along], by_row = new.table.rows, {0: along}
+        index, by_row = index_of(new.table)[new.table.rows], {0: along}
+        # A coordinate needs single labels, each once.
+        is_plain = index.is_unique and index.nlevels == 1
+        labels[along] = index.to_numpy() if is_plain else new.table.rows
         values = np.vstack(
             [*pointwise.batches(predictor, new, lambda: [*joint], unit, count, seed)]
         )
@@ -51,12 +55,16 @@ def tree(
             )
         drawn = prediction.simulate(predictor, new.table, lambda: [*joint], "known", count, seed)
         drawn, observed = drawn[new.table.rows].T, predictor.observed(new.table)
-        if predictor.family.is_discrete:
+        if predictor.family.is_discrete and not (observed % 1).any():
             drawn, observed = drawn.astype(int), observed.astype(int)
         groups["log_likelihood"] = {name: Variable(values.T, {0: along})}
         groups["posterior_predictive"] = {name: Variable(drawn, by_row)}
         groups[arviz.OBSERVED] = {name: Variable(observed[None], by_row)}
     return arviz.tree(fitted.summary, groups, labels, coords, dims)
+
+
+def group_labels(grouping: Grouping) -> list[str]:
+    return list(map(":".join, zip(*grouping.labels(), strict=True)))
 
 
 def _dimension(grouping: Grouping) -> str:

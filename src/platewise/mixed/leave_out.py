@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from platewise.montecarlo import weights
+from platewise.report.frames import Frame
 from platewise.report.summary import json_ready, printable
 
-_DOUBTFUL = 0.7
+_MAX_THRESHOLD = 0.7
 # Weights whose logarithms span less than this have no tail to smooth.
 _EVEN = 2.0
 
@@ -20,16 +22,26 @@ class LeaveOut(NamedTuple):
     Attributes:
         unit: `rows`, or the grouping factor.
         values: Each one's log predictive density.
-        pareto_k: Above 0.7, that value is likely to be too high. It is 0 for even weights.
+        pareto_k: Above `threshold`, that value is likely to be too high. It is 0 for even weights.
+        threshold: For S draws, 1 - 1 / log10(S), and at most 0.7.
+        labels: The table's index at those rows, or the groups' labels.
     """
 
     unit: str
     values: np.ndarray
     pareto_k: np.ndarray
+    threshold: float
+    labels: pd.Index
 
     @staticmethod
-    def of(unit: str, log_likelihoods: Iterable[np.ndarray]) -> LeaveOut:
-        return LeaveOut(unit, *np.hstack([_smoothed(batch) for batch in log_likelihoods]))
+    def of(
+        unit: str, labels: pd.Index, num_draws: int, log_likelihoods: Iterable[np.ndarray]
+    ) -> LeaveOut:
+        values, shapes = np.hstack([_smoothed(batch) for batch in log_likelihoods])
+        threshold = min(1 - 1 / math.log10(num_draws), _MAX_THRESHOLD)
+        return LeaveOut(
+            unit=unit, values=values, pareto_k=shapes, threshold=threshold, labels=labels
+        )
 
     @property
     def elpd(self) -> float:
@@ -42,11 +54,16 @@ class LeaveOut(NamedTuple):
 
     @property
     def doubtful(self) -> int:
-        return int(np.sum(~(self.pareto_k <= _DOUBTFUL)))
+        return int(np.sum(~(self.pareto_k <= self.threshold)))
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return `elpd` and `pareto_k` for each row that was fitted, or for each group."""
+        return Frame({"elpd": self.values, "pareto_k": self.pareto_k}, self.labels)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
-        totals = {name: getattr(self, name) for name in ("elpd", "standard_error", "doubtful")}
+        names = "elpd", "standard_error", "doubtful", "threshold"
+        totals = {name: getattr(self, name) for name in names}
         each = {"values": self.values.tolist(), "pareto_k": self.pareto_k.tolist()}
         return json_ready({"unit": self.unit} | totals | each)
 
@@ -54,7 +71,7 @@ class LeaveOut(NamedTuple):
         return printable(
             f"Leaving out {self.unit}: elpd {self.elpd:.1f} (standard error "
             f"{self.standard_error:.1f}). {self.doubtful:,} of {len(self.values):,} have a Pareto "
-            f"k above {_DOUBTFUL}."
+            f"k above {self.threshold:.2g}."
         )
 
 

@@ -10,8 +10,9 @@ lazy from scipy.special import ndtri
 
 from platewise.errors import ModelError, require_choice
 from platewise.io.pieces import Pieces
-from platewise.mixed import design, prediction
+from platewise.mixed import design, prediction, residuals
 from platewise.mixed.averages import Averages, By
+from platewise.mixed.families import outcomes
 from platewise.mixed.fitted import Fitted
 from platewise.report.summary import INTERVAL, plot_text
 lazy from platewise.mixed.result import MixedFit
@@ -48,7 +49,7 @@ def draw(fit: MixedFit, kind: str, data: Any, predictor: str | None, by: By | No
     elif kind == "check":
         figure = _check(fit.fitted, data)
     elif kind == "residuals":
-        figure = _residuals(fit.residuals(data).dropna())
+        figure = _residuals(fit.fitted, data)
     elif kind == "effect":
         figure = _effect(fit.fitted, data, predictor, by)
     else:
@@ -108,15 +109,20 @@ def _check(fitted: Fitted, data: Any) -> Figure:
     figure, panels = _panels(1 + bool(predictor.groupings), 5, 3.6)
     name = plot_text(predictor.formula.response.text)
 
-    ends = np.quantile(drawn, [0.005, 0.995], method="nearest")
-    low, high = np.quantile(observed, [0.002, 0.998], method="nearest")
+    binned = np.column_stack([observed, drawn])
+    if family.levels:
+        # Each level has a bar, however unevenly the values are spaced.
+        order = np.argsort(values := outcomes.scores(family.levels))
+        binned = order[np.searchsorted(values, binned, sorter=order)] + 1
+    ends = np.quantile(binned[:, 1:], [0.005, 0.995], method="nearest")
+    low, high = np.quantile(binned[:, 0], [0.002, 0.998], method="nearest")
     low, high = min(low, ends[0]), max(high, ends[1])
     edges = np.linspace(low, high, _BARS + 1)
     if family.is_discrete:
         width = max((high - low + 1) // _BARS, 1)
         edges = np.arange(low, high + width + 1, width) - 0.5
         panels[0].locator_params("x", integer=True)
-    counts = [np.histogram(np.clip(each, low, high), edges)[0] for each in (observed, *drawn.T)]
+    counts = [np.histogram(np.clip(each, low, high), edges)[0] for each in binned.T]
     middles, (lower, median, upper) = (edges[1:] + edges[:-1]) / 2, _spread(np.array(counts[1:]).T)
     panels[0].bar(middles, counts[0], 0.9 * np.diff(edges), color="0.8", label="observed")
     errors = median - lower, upper - median
@@ -143,13 +149,15 @@ def _spread(draws: np.ndarray) -> np.ndarray:
     return np.quantile(draws, [INTERVAL[0], 0.5, INTERVAL[1]], axis=1)
 
 
-def _residuals(frame: Any) -> Figure:
+def _residuals(fitted: Fitted, data: Any) -> Figure:
     """Put the quantiles on a normal scale, where a trend, a fan or a heavy tail stands out."""
     figure, (trend, tails) = _panels(2, 5, 3.6)
-    scores, stride = ndtri(frame["quantile"].to_numpy()), -(-len(frame) // _MOST_DRAWN) or 1
+    found = residuals.of(fitted, fitted.read(data), "known", 0)
+    kept = ~np.isnan(found.quantile)
+    scores, stride = ndtri(found.quantile[kept]), -(-kept.sum() // _MOST_DRAWN) or 1
     normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))
     trend.axhline(0, color="0.7", linewidth=0.8)
-    trend.plot(frame["mean"].to_numpy()[::stride], scores[::stride], ".", markersize=3, alpha=0.6)
+    trend.plot(found.simulated_mean[kept][::stride], scores[::stride], ".", markersize=3, alpha=0.6)
     trend.set(xlabel="expected response", ylabel="quantile residual")
     tails.axline((0, 0), slope=1, color="0.7", linewidth=0.8)
     tails.plot(normal, np.sort(scores))
@@ -162,16 +170,15 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
     predictor, table = fitted.predictor, fitted.read(data)
     if not (name := name or next(iter(predictor.formula.predictors), None)):
         raise ModelError("The formula has no predictor whose effect could be drawn.")
-    how: dict[str, Any] = {"groups": "known", "scale": "response", "seed": 0}
     table = design.complete_rows(table, predictor.formula.predictors)[0]
     some = table.where(np.random.default_rng(0).permutation(len(table)) < _MOST_AVERAGED)
-    over = Averages(predictor, some, fitted.effects, **how)
+    over = Averages(fitted, some, groups="new", scale="response", seed=0)
     held, parts = ("", [("", over)]) if by is None else over.split(by, table)
     levels, (figure, [axes]) = over.levels(name), _panels(1, 6, 3.8)
     grid = levels or np.linspace(table.numbers(name).min(), table.numbers(name).max(), _GRID)
-    draws = np.array([part.at({name: value}) for _, part in parts for value in grid])
-    mean, (lower, _, upper) = draws.mean(axis=1), _spread(draws)
-    label = plot_text(f"mean of {predictor.formula.response.text}, with a 95% interval")
+    found = [part.describe(part.at({name: value})) for _, part in parts for value in grid]
+    (mean, _, lower, upper), whose = np.transpose(found), "population " * bool(predictor.groupings)
+    label = plot_text(f"{whose}mean of {predictor.formula.response.text}, with a 95% interval")
     if levels:
         names = [f"{x}" + f", {held} {at}" * bool(held) for at, _ in parts for x in levels]
         _intervals(axes, names, np.column_stack([mean, lower, upper]), zero=False)

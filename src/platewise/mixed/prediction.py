@@ -9,9 +9,10 @@ from platewise.errors import DataError, require_choice
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
 from platewise.io.table import Table
-from platewise.mixed import design, response
+from platewise.mixed import design, population, response
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.effects import Effects
-from platewise.mixed.families.links import OF_PROBABILITY
+from platewise.mixed.families.links import LINKS, OF_PROBABILITY
 from platewise.mixed.families.outcomes import chances_up_to
 from platewise.mixed.predictor import Drawing, GroupChoice, Predictor, Rows
 from platewise.montecarlo.lattice import normal_points
@@ -21,14 +22,13 @@ from platewise.report.summary import INTERVAL
 Known = Callable[[], list[Effects]]
 Progress = Callable[[str, int, int], None]
 
-_NODES = 24
-
 
 @one_blas_thread()
 def predict(
     predictor: Predictor,
     table: Table,
     known: Known,
+    maximum: Coefficients | None,
     *,
     groups: GroupChoice,
     scale: str,
@@ -49,29 +49,56 @@ def predict(
     noise, samplers = _noise(predictor, seed), []
     if any(each.max() >= 0 for each in new.groups):
         samplers = [x.sampler(noise[:, at]) for x, at in zip(known(), predictor.spans, strict=True)]
-    population = np.einsum("sef,sf->es", predictor.loadings[:count], noise)
+    fresh = np.einsum("sef,sf->es", predictor.loadings[:count], noise)
     trials = _trials(predictor, new) if observation else []
+    is_linear = scale == "link" or predictor.is_linear
+
+    def chances(eta: np.ndarray, *extras: np.ndarray) -> np.ndarray:
+        return np.diff(chances_up_to(family.link, eta, *extras), axis=0, prepend=0, append=1)
+
+    def estimates(drawing: Drawing, eta: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`eta` and the `values` of the mean response have draws of the unseen effects."""
+        if is_linear:
+            return drawing.eta.mean(axis=1)[None]
+        if levels:
+            return np.vstack([values.mean(axis=1), chances(eta, *drawing.extras).mean(axis=2)])
+        # A bounded mean is averaged well enough by the draws themselves, and far sooner.
+        if drawing.unseen is None or family.link in OF_PROBABILITY:
+            return values.mean(axis=1)[None]
+        return population.estimate(predictor, drawing, population.means(predictor, drawing))[None]
+
+    def plug_in(drawing: Drawing) -> np.ndarray:
+        mean = drawing.eta[:, 0] if is_linear else population.at_maximum(predictor, drawing)
+        each = population.at_maximum(predictor, drawing, chances) if levels else []
+        return np.array([mean, *each])
 
     @np.errstate(all="ignore")
     def summarise(rows: np.ndarray) -> np.ndarray:
         drawing = predictor.draw(new, rows, samplers, count)
         eta, extras, unseen = drawing
-        eta = eta if unseen is None else eta + unseen @ population
+        eta = eta if unseen is None else eta + unseen @ fresh
         values = eta if scale == "link" else family.expected(eta, *extras)
-        # A bounded mean is averaged well enough by the draws themselves, and far sooner.
-        averaged = drawing.eta if scale == "link" else values
-        if unseen is not None and scale == "response" and family.link not in OF_PROBABILITY:
-            averaged = population_mean(predictor, drawing)
-        means = [averaged.mean(axis=1)]
-        if levels:
-            up_to = [each.mean(axis=1) for each in chances_up_to(family.link, eta, *extras)]
-            means += list(np.diff(up_to, axis=0, prepend=0, append=1))
+        means = estimates(drawing, eta, values)
+        # The values may be eta itself, whose order is still needed.
+        limits = interval(values.copy())
+        if maximum is not None and (has_no_group := new.has_no_group(rows)).any():
+            means = np.where(has_no_group, plug_in(drawing), means)
+            is_exact = has_no_group & ~new.z[rows].any(axis=1)
+            if is_linear or family.mean is None:
+                inverse = LINKS["identity" if is_linear else family.link].inverse
+                limits[is_exact] = inverse(_t_limits(maximum, new, rows[is_exact]))
+        if scale == "response" and family.link == "log":
+            # Beyond its own limit, a mean is a matter of groups far rarer than any that was seen.
+            means = np.minimum(means, limits[:, 1])
         if observation:
             given = zip(*np.broadcast_arrays(eta, *extras, *(x[rows] for x in trials)), strict=True)
             # A generator for each row makes its limits the same in any table.
-            values = np.array([_draw(predictor, stream(seed, "observations"), *x) for x in given])
-            means[0] = means[0] * (trials[0][rows, 0] if trials else 1)
-        return np.array([means[0], *interval(values).T, *means[1:]])
+            drawn = [_draw(predictor, stream(seed, "observations"), *x) for x in given]
+            means[0], limits = (
+                means[0] * (trials[0][rows, 0] if trials else 1),
+                interval(np.array(drawn)),
+            )
+        return np.array([means[0], *limits.T, *means[1:]])
 
     batches = list(new.batches(count))
     for index, values in enumerate(in_parallel(summarise, batches)):
@@ -82,22 +109,11 @@ def predict(
     return dict(zip(names, result, strict=True)), int(unseen)
 
 
-def population_mean(predictor: Predictor, drawing: Drawing) -> np.ndarray:
-    """Return each draw of the mean response, with the unseen groups' effects integrated out."""
-    (eta, extras, unseen), family = drawing, predictor.family
-    if unseen is None or (family.link == "identity" and family.mean is None):
-        return family.expected(eta, *extras)
-    spread = np.tensordot(unseen, predictor.loadings[: eta.shape[1]], (1, 1))
-    variances = np.einsum("rse,rse->rs", spread, spread)
-    if family.link == "log":
-        # A scale's posterior has a power-law tail, so without a cap the mean of exp(z'b) would be
-        # infinite, and its estimate a matter of the one largest draw.
-        variances = np.minimum(variances, interval(variances.copy())[:, 1:])
-    if family.is_exponential:
-        return family.expected(eta + variances / 2, *extras)
-    (nodes, weights), sd = np.polynomial.hermite_e.hermegauss(_NODES), np.sqrt(variances)
-    terms = zip(nodes, weights / weights.sum(), strict=True)
-    return np.asarray(sum(w * family.expected(eta + node * sd, *extras) for node, w in terms))
+def _t_limits(maximum: Coefficients, new: Rows, rows: np.ndarray) -> np.ndarray:
+    columns = new.columns[0]
+    assert columns is not None
+    described = maximum.describe(columns[rows, :-1], columns[rows, -1])
+    return np.reshape([(each.lower, each.upper) for each in described], (-1, 2))
 
 
 def simulate(
@@ -167,8 +183,7 @@ def _noise(predictor: Predictor, seed: int) -> np.ndarray:
 
 @np.errstate(over="ignore")
 def _draw(predictor: Predictor, rng: np.random.Generator, *given: np.ndarray) -> np.ndarray:
-    """An ordered response is given as its level's place, from 1."""
-    return np.asarray(predictor.family.draw(rng, *given), float) + bool(predictor.family.levels)
+    return predictor.scored(np.asarray(predictor.family.draw(rng, *given), float))
 
 
 def _trial_columns(predictor: Predictor, table: Table) -> list[str]:

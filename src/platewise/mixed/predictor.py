@@ -4,17 +4,18 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from platewise.errors import DataError, ModelError, nearest
 from platewise.io.table import Table
 from platewise.mixed import design, response, weights
-from platewise.mixed.design import Grouping, Regression
+from platewise.mixed.design import Grouping, Matrix, Regression
 from platewise.mixed.effects import Sampler
 from platewise.mixed.expressions import State
-from platewise.mixed.families import Family, Response
+from platewise.mixed.families import Family, Response, outcomes
 from platewise.mixed.formula import Formula
 
 GroupChoice = Literal["known", "new", "zero"]
@@ -22,6 +23,14 @@ GroupChoice = Literal["known", "new", "zero"]
 # The response learns its labels apart from the terms, which may use the same column.
 OF_RESPONSE = "~"
 _NUMBERS_AT_ONCE = 2**17
+
+
+def index_of(table: Table) -> pd.Index:
+    """Return the index of all its source's rows: a frame's own, or else their numbers from 0."""
+    source = table.source
+    if source.index is not None:
+        return source.index.copy()
+    return pd.RangeIndex(first := source.number(0), first + source.num_rows)
 
 
 class Linear(NamedTuple):
@@ -44,16 +53,37 @@ class Linear(NamedTuple):
     def columns(self, regression: Regression, table: Table) -> np.ndarray:
         """Return the kept columns and the offset, refusing a row that needs any other."""
         names, values = regression.columns
-        x, others = values[:, self.kept], values[:, ~self.kept]
-        allowed = 1e-5 * (np.abs(x) @ np.abs(self.aliases) + np.abs(others)) + 1e-9
-        if len(wrong := np.argwhere(np.abs(others - x @ self.aliases) > allowed)):
-            name = names[np.flatnonzero(~self.kept)[wrong[0, 1]]]
+        if len(wrong := np.argwhere(self._misfit(values) > self._allowance(values))):
             raise DataError(
-                f"Cannot predict {table.place(wrong[0, 0])}: it needs the effect of {name!r}, "
-                "which the training data could not tell from the others."
+                f"Cannot predict {table.place(wrong[0, 0])}: {self._needs(names, wrong[0, 1])}"
             )
-        offset = np.zeros(len(x)) if regression.offset is None else regression.offset
-        return np.column_stack([x, offset])
+        return np.column_stack([values[:, self.kept], regression.offsets])
+
+    def require_estimable(self, first: Matrix, second: Matrix) -> None:
+        """Refuse a difference of two designs that needs a column with no coefficient.
+
+        What `columns` allows for rounding would hide a small step, so it shrinks with the step.
+        """
+        change = first.values - second.values
+        size = np.maximum(np.abs(first.values), np.abs(second.values)).max(axis=0)
+        share = (np.abs(change) / np.where(size > 0, size, 1)).max(axis=1, keepdims=True)
+        if len(wrong := np.argwhere(self._misfit(change) > share * self._allowance(size[None]))):
+            needs = self._needs(first.names, wrong[0, 1])
+            raise DataError(f"Cannot estimate this effect: {needs}")
+
+    def _misfit(self, values: np.ndarray) -> np.ndarray:
+        return np.abs(values[:, ~self.kept] - values[:, self.kept] @ self.aliases)
+
+    def _allowance(self, values: np.ndarray) -> np.ndarray:
+        sizes = np.abs(values[:, self.kept]) @ np.abs(self.aliases) + np.abs(values[:, ~self.kept])
+        return 1e-5 * sizes + 1e-9
+
+    def _needs(self, names: list[str], alias: int) -> str:
+        name = names[np.flatnonzero(~self.kept)[alias]]
+        return (
+            f"it needs the effect of {name!r}, which the training data could not tell from the "
+            "others."
+        )
 
     def at(self, columns: np.ndarray | None, rows: np.ndarray, count: int) -> np.ndarray:
         """Return `count` draws for each row. Without columns, one row stands for all."""
@@ -68,12 +98,31 @@ class Rows(NamedTuple):
         columns: For eta and then each extra, what `Linear.at` takes.
         z: The columns of all the group effects.
         groups: For each factor, each row's group, or -1 if the fit did not see it.
+        aliased: For eta and then each extra, its whole design if some column has no coefficient.
     """
 
     table: Table
     columns: list[np.ndarray | None]
     z: np.ndarray
     groups: list[np.ndarray]
+    aliased: list[Matrix | None]
+
+    def has_no_group(self, rows: np.ndarray) -> np.ndarray:
+        """Flag the rows none of whose groups the fit saw."""
+        return np.all([np.ones(len(rows), bool), *(x[rows] < 0 for x in self.groups)], axis=0)
+
+    def stacked(self) -> np.ndarray:
+        """Return every column that has a coefficient or an effect, and the offsets."""
+        return np.hstack([*(x for x in self.columns if x is not None), self.z])
+
+    def slopes_to(self, moved: Rows, steps: np.ndarray) -> Rows:
+        """Return the difference quotients. As a design, they give the slopes of eta."""
+
+        def quotient(before: Any, after: Any) -> Any:
+            return None if before is None else (after - before) / steps[:, None]
+
+        columns = list(map(quotient, self.columns, moved.columns, strict=True))
+        return self._replace(columns=columns, z=quotient(self.z, moved.z))
 
     def batches(self, count: int) -> Iterator[np.ndarray]:
         """Yield as many rows at a time as keep `count` draws of them in the processor's cache."""
@@ -123,6 +172,24 @@ class Predictor:
         ends = np.cumsum([0, *map(len, self.effect_names)]).tolist()
         return list(map(slice, ends, ends[1:], strict=False))
 
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether the mean response is eta itself."""
+        eta = np.array([[-1.5, 0.5, 2.0]])
+        extras = [np.full_like(eta, 0.7)] * len(self.family.extras)
+        return self.family.link == "identity" and np.array_equal(
+            self.family.expected(eta, *extras), eta
+        )
+
+    def held_at(self, draw: int) -> Predictor:
+        """Return a predictor all of whose draws of the parameters are that one."""
+
+        def held(draws: np.ndarray) -> np.ndarray:
+            return np.repeat(draws[draw : draw + 1], self.num_draws, axis=0)
+
+        linears = [x._replace(coefficients=held(x.coefficients)) for x in self.linears]
+        return dataclasses.replace(self, linears=linears, loadings=held(self.loadings))
+
     def rows(self, table: Table, groups: GroupChoice, also: Sequence[str] = ()) -> Rows | None:
         """Prepare the rows that have every column needed, and those in `also`, if any has."""
         if groups not in (choices := ("known", "new", "zero")):
@@ -144,15 +211,27 @@ class Predictor:
         blocks = (block.values for factor in matrices.blocks for block in factor)
         z = np.hstack([np.empty((len(table), 0)), *blocks]) * (groups != "zero")
         found = [x.find(table) if labels else np.full(len(table), -1) for x in self.groupings]
-        return Rows(table, columns, z, found)
+        pairs = zip(self.linears, sides, strict=True)
+        aliased = [x.columns if x and not own.kept.all() else None for own, x in pairs]
+        return Rows(table, columns, z, found, aliased)
+
+    def require_estimable(self, first: Rows, second: Rows) -> None:
+        """Refuse to compare two settings of some rows, if the training data could not."""
+        for own, one, other in zip(self.linears, first.aliased, second.aliased, strict=True):
+            if one and other:
+                own.require_estimable(one, other)
 
     def response(self, table: Table) -> Response:
         learned = copy.deepcopy(self.state.get(OF_RESPONSE, {}))
         return response.read(self.formula, table, self.family, learned)[0]
 
     def observed(self, table: Table) -> np.ndarray:
-        """Return the response as it is simulated: an ordered one is its level's place, from 1."""
-        return self.response(table).values + bool(self.family.levels)
+        return self.scored(self.response(table).values)
+
+    def scored(self, values: np.ndarray) -> np.ndarray:
+        """Put a family's values on the response's own scale. An ordered one counts its levels."""
+        levels = self.family.levels
+        return outcomes.scores(levels)[values.astype(int)] if levels else values
 
     def draw(self, new: Rows, rows: np.ndarray, known: Sequence[Sampler], count: int) -> Drawing:
         """`known` has a sampler for each factor, if any row's group is known."""

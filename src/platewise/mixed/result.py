@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,12 @@ from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
 from platewise.io import archive
 from platewise.io.table import Table
 from platewise.mixed import averages, export, families, prediction, residuals, storage
-from platewise.mixed.averages import Averages, By
+from platewise.mixed.averages import Average, Averages, By
 from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.leave_out import LeaveOut
 from platewise.mixed.prediction import Progress
-from platewise.mixed.predictor import GroupChoice
+from platewise.mixed.predictor import GroupChoice, index_of
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
@@ -30,6 +30,12 @@ UNSEEN = "rows_in_unseen_groups"
 # A draw of the groups' likelihoods costs a fit of all their effects.
 _ROW_DRAWS_FOR_GROUPS = 2e6
 _DRAWS_FOR_GROUPS = 128, 500
+_WHOSE = {
+    "new": "These are for the population of groups, and not only for those in the data.",
+    "known": "These are for the groups in the data, with their own effects, and not for the "
+    "population of groups.",
+    "zero": "These are for a group whose effects are zero.",
+}
 
 
 @with_usual_arithmetic
@@ -123,12 +129,11 @@ class MixedFit(Fit):
         fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
         for table in fitted.batches(data).each():
             with usual_arithmetic():
+                parts = fitted.predictor, table, fitted.effects, fitted.coefficients
                 columns, unseen = prediction.predict(
-                    fitted.predictor, table, fitted.effects, groups=groups, progress=progress, **how
+                    *parts, groups=groups, progress=progress, **how
                 )
-            index, first = _index(data), table.source.number(0)
-            index = pd.RangeIndex(first, first + len(table)) if index is None else index
-            frame = Frame(columns, index)
+            frame = Frame(columns, index_of(table))
             frame.attrs[UNSEEN] = unseen
             yield frame
 
@@ -148,7 +153,7 @@ class MixedFit(Fit):
         drawn = prediction.simulate(
             fitted.predictor, table, fitted.effects, groups, num_draws, seed
         )
-        return Frame(drawn, _index(data))
+        return Frame(drawn, index_of(table))
 
     def marginal_effects(
         self,
@@ -156,7 +161,7 @@ class MixedFit(Fit):
         data: Any = None,
         *,
         by: By | None = None,
-        groups: GroupChoice = "known",
+        groups: GroupChoice = "new",
         scale: str = "response",
         seed: int = 0,
     ) -> pd.DataFrame:
@@ -164,6 +169,7 @@ class MixedFit(Fit):
 
         That is a number's slope, or each level's difference from the first. With `by`, a predictor
         or a dictionary such as `{"month": [2, 8]}`, every row is set to each such value in turn.
+        The effect is the population's unless `groups` says otherwise, and the result says which.
         """
         over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
         held, parts = (None, [(None, over)]) if by is None else over.split(by)
@@ -171,13 +177,13 @@ class MixedFit(Fit):
             predictors = [name for name in formula.covariates if name != held]
         names: Any = [predictors] if np.ndim(predictors) == 0 else predictors
         found = {
-            (value, name, label): draws
+            (value, name, label): average
             for value, part in parts
             for name in names
-            for label, draws in part.effects(name)
+            for label, average in part.effects(name)
         }
         index = pd.MultiIndex.from_tuples(list(found), names=[held, "predictor", "change"])
-        return _described(found.values(), index.droplevel(0) if by is None else index)
+        return self._described(over, found, index.droplevel(0) if by is None else index, groups)
 
     def contrast(
         self,
@@ -186,7 +192,7 @@ class MixedFit(Fit):
         data: Any = None,
         *,
         by: By | None = None,
-        groups: GroupChoice = "known",
+        groups: GroupChoice = "new",
         scale: str = "response",
         seed: int = 0,
     ) -> pd.DataFrame:
@@ -194,6 +200,7 @@ class MixedFit(Fit):
 
         Without `second`, the comparison is with the rows as they are. With `by`, as for
         `marginal_effects`, `change` is each later value's difference less the first one's.
+        The means are the population's unless `groups` says otherwise, and the result says which.
         """
         if not all(isinstance(each, Mapping) for each in (first, second or {})):
             raise ModelError("A contrast takes dictionaries of values, such as {'dose': 2}.")
@@ -201,22 +208,26 @@ class MixedFit(Fit):
         held, parts = (None, [(None, over)]) if by is None else over.split(by)
         found = {}
         for value, part in parts:
-            a, b = part.at(first), part.at(second or {})
+            a, b = part.pair(first, second or {})
             own = {"first": a, "second": b, "difference": a - b}
             own |= {"change": a - b - found[parts[0][0], "difference"]} if found else {}
-            found |= {(value, label): draws for label, draws in own.items()}
+            found |= {(value, label): average for label, average in own.items()}
         index = pd.MultiIndex.from_tuples(list(found), names=[held, None])
-        return _described(found.values(), index.droplevel(0) if by is None else index)
+        return self._described(over, found, index.droplevel(0) if by is None else index, groups)
 
     def residuals(
         self, data: Any = None, *, groups: GroupChoice = "known", seed: int = 0
     ) -> pd.DataFrame:
         """Return each row's `observed` response, its `mean`, their `residual`, and its `quantile`.
 
-        That is the response's rank among simulated ones, and is uniform under any family.
+        That is the response's rank among simulated ones, and is uniform under any family. Rows that
+        were fitted are simulated given one draw of the effects, which `seed` chooses.
         """
         require_whole_number("seed", seed, least=0)
-        return Frame(residuals.of(self.fitted, self.fitted.read(data), groups, seed), _index(data))
+        table = self.fitted.read(data)
+        observed, mean, quantile, _ = residuals.of(self.fitted, table, groups, seed)
+        columns = {"observed": observed, "mean": mean, "residual": observed - mean}
+        return Frame(columns | {"quantile": quantile}, index_of(table))
 
     def icc(self) -> pd.DataFrame:
         """Return each factor's intraclass correlation: its share of the variance of a row."""
@@ -226,7 +237,11 @@ class MixedFit(Fit):
         found = averages.intraclass(
             self.fitted.predictor, signature.response[0] if signature else 0
         )
-        return _described(found.values(), list(found))
+        rows = list(map(describe, found.values()))
+        if self.fitted.coefficients is not None:
+            pairs = zip(rows, found.values(), strict=True)
+            rows = [row._replace(estimate=float(draws[0])) for row, draws in pairs]
+        return Frame(rows, list(found), pd.Index(Parameter._fields))
 
     def with_profile(self) -> MixedFit:
         """Return an `ml` or `reml` fit whose scales have limits from the profile likelihood."""
@@ -254,13 +269,17 @@ class MixedFit(Fit):
             raise ModelError("Leaving out needs a posterior, and not ml, reml or prior_only.")
         require_whole_number("seed", seed, least=0)
         new = fitted.training_rows(data)
+        labels = index_of(new.table)[new.table.rows]
         if unit != "rows":
             count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))
-            unit = list(self._summary.groups)[
-                pointwise.independent_factor(fitted.predictor, new, unit)
-            ]
+            factor = pointwise.independent_factor(fitted.predictor, new, unit)
+            grouping = fitted.predictor.groupings[factor]
+            unit, labels = (
+                grouping.name,
+                pd.Index(export.group_labels(grouping), name=grouping.name),
+            )
         batches = pointwise.batches(fitted.predictor, new, fitted.effects, unit, count, seed)
-        return LeaveOut.of(unit, batches)
+        return LeaveOut.of(unit, labels, count, batches)
 
     def independent_factor(self, data: Any = None) -> str:
         """Name the factor with the most levels or, if that is nested, the outermost around it."""
@@ -322,20 +341,16 @@ class MixedFit(Fit):
 
     def _averages(self, data: Any, groups: GroupChoice, scale: str, seed: int) -> Averages:
         require_whole_number("seed", seed, least=0)
-        fitted = self.fitted
-        table = fitted.read(data)
-        return Averages(
-            fitted.predictor, table, fitted.effects, groups=groups, scale=scale, seed=seed
-        )
+        return Averages(self.fitted, self.fitted.read(data), groups=groups, scale=scale, seed=seed)
+
+    def _described(
+        self, over: Averages, found: dict[Any, Average], index: pd.Index, groups: GroupChoice
+    ) -> pd.DataFrame:
+        frame = Frame(list(map(over.describe, found.values())), index, pd.Index(Parameter._fields))
+        if self._summary.groups:
+            frame.attrs |= {"groups": groups, "note": _WHOSE[groups]}
+        return frame
 
 
 def _rebuilt(contents: archive.Contents, family: Family | None, table: Table | None) -> MixedFit:
     return MixedFit(storage.read(contents, family)._replace(table=table))
-
-
-def _index(data: Any) -> pd.Index | None:
-    return data.index if isinstance(data, pd.DataFrame) else None
-
-
-def _described(draws: Iterable[np.ndarray], index: Any) -> pd.DataFrame:
-    return Frame(list(map(describe, draws)), index, pd.Index(Parameter._fields))
