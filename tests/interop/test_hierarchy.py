@@ -174,7 +174,7 @@ def test_rows_of_the_users_own_class_are_checked_when_they_come(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_loaded_fit_anneals_the_new_groups_that_weighting_could_not_reach(tmp_path):
+def test_a_loaded_fit_runs_chains_for_the_new_groups_that_weighting_could_not_reach(tmp_path):
     fit = pw.fit(examples.LINEAR, examples.linear_data([3] * 6))
     fit.save(path := tmp_path / "fit.pw")
     document, arrays, _ = archive.read(path)

@@ -1,7 +1,7 @@
 """The last resort: NUTS on theta and every z together, for a z that weighting cannot reach.
 
 A locally annealed bound is trained first. The chains run in coordinates that standardise its
-proposals, and it gives a lower bound on the evidence, and the z of new groups.
+proposals, and it gives a lower bound on the evidence.
 """
 
 import functools
@@ -13,20 +13,17 @@ from jaxtyping import Array
 from platewise.fitting import by_bound, nuts
 from platewise.fitting.bounds import Bound, Parameters
 from platewise.fitting.job import Job
-from platewise.fitting.learner import Learner, at_batch
-from platewise.fitting.marginal import Positions
+from platewise.fitting.learner import at_batch
 from platewise.fitting.methods import LocalAIS, ProposalName
-from platewise.fitting.peak import Effort
 from platewise.fitting.programs import jit
 from platewise.fitting.result import Result
-from platewise.fitting.variational import Variational
 from platewise.model.batches import Batch
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.montecarlo.logistic import log_standard_normal
 
 # The numbers, over all groups, that dense proposals may have. Chains use them at every step.
-_MOST_DENSE, _MOST_DENSE_IF_NEW = 200_000, 2**20
+_MOST_DENSE = 200_000
 
 Target = tuple[Bound, Parameters, Batch]
 
@@ -34,7 +31,7 @@ Target = tuple[Bound, Parameters, Batch]
 def fit(rng: np.random.Generator, job: Job) -> Result:
     """Run chains until the draws of theta are worth a thousand independent ones."""
     size, groups = len(job.model.local_start), len(job.data.sizes)
-    method = LocalAIS(4, proposal=_proposal(job, _MOST_DENSE), steps=1600)
+    method = LocalAIS(4, proposal=proposal_for(job.model, job.data, _MOST_DENSE), steps=1600)
     learner, _ = by_bound.trained(rng, job._replace(batch_size=groups), method)
     bound, error = by_bound.measure(rng, job, learner)
     target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
@@ -51,21 +48,10 @@ def fit(rng: np.random.Generator, job: Job) -> Result:
     return Result(job.model, draws.mean(axis=0), run.shape, draws, draw_locals, *outcome)
 
 
-def of_new_groups(
-    model: Densities, positions: Positions, seed: int, num_draws: int, new: Groups
-) -> np.ndarray:
-    """Draw new groups' z from nothing but the draws of theta, by learning proposals for them."""
-    job = Job(model, new, None, None, Effort(), log_concave=False)
-    method = LocalAIS(8, proposal=_proposal(job, _MOST_DENSE_IF_NEW))
-    learner = Learner.of(np.random.default_rng(seed), model, new, method, len(new.sizes))
-    q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
-    learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
-    return by_bound.local_draws(job, learner, positions, None, seed, num_draws, new)
-
-
-def _proposal(job: Job, most_numbers: int) -> ProposalName:
-    size, cut = len(job.model.local_start), len(job.model.global_start)
-    return "affine" if len(job.data.sizes) * size * (size + cut) <= most_numbers else "diagonal"
+def proposal_for(model: Densities, data: Groups, most_numbers: int) -> ProposalName:
+    """Choose dense proposals if those of all the groups together have few enough numbers."""
+    size, cut = len(model.local_start), len(model.global_start)
+    return "affine" if len(data.sizes) * size * (size + cut) <= most_numbers else "diagonal"
 
 
 def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:

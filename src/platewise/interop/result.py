@@ -11,7 +11,7 @@ import numpy as np
 lazy import xarray
 
 from platewise.errors import require_whole_number
-from platewise.fitting import engine
+from platewise.fitting import engine, new_groups
 from platewise.fitting.settings import with_usual_arithmetic
 from platewise.interop import readers, storage
 from platewise.interop.readers import Reader, named_leaves
@@ -36,9 +36,14 @@ class _Live:
         return len(self.result.draws)
 
     def local_draws(self, num_draws: int, data: Any, seed: int) -> PyTree:
-        reader, new = (self.reader, None) if data is None else self.reader.for_new(data)
-        z = self.result.local_draws(seed, num_draws, new)
-        return reader.local_values(self.result.draws[:num_draws], z)
+        result, reader = self.result, self.reader
+        if data is None:
+            z = result.local_draws(seed, num_draws)
+        else:
+            assert result.model is not None
+            (reader, new), count = reader.for_new(data), storage.num_particles(result)
+            z = new_groups.draw(result.model, result.draws, count, seed, num_draws, new)
+        return reader.local_values(result.draws[:num_draws], z)
 
     def log_likelihoods(self, num_draws: int, seed: int) -> dict[str, np.ndarray]:
         z = functools.partial(self.result.local_draws, seed, num_draws)

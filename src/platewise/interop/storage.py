@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import DataError
-from platewise.fitting import by_chains, latents
+from platewise.fitting import latents, new_groups
 from platewise.fitting.result import Result
 from platewise.interop import readers
 from platewise.interop.readers import Reader
@@ -39,20 +39,25 @@ class _Variable(NamedTuple):
 _DOCUMENT = {"theta": list[_Variable], "z": list[_Variable], "ml": bool, "particles": int | None}
 
 
+def num_particles(result: Result) -> int | None:
+    """Return how many each fitted z is resampled from, or None if weighting could not reach it."""
+    resamples = getattr(result.draw_locals, "func", None) is latents.resampled
+    return result.sweeps.particles.number if result.sweeps and resamples else None
+
+
 def contents_of(summary: Summary, draws: PyTree, result: Result, reader: Reader) -> Contents:
     """Draw the fitted groups as `local_draws` would by default, and probe the model."""
-    model, sweeps, [groups] = result.model, result.sweeps, summary.groups.values()
+    model, [groups] = result.model, summary.groups.values()
     assert model is not None
     count = int(
         np.clip(_MOST_NUMBERS // groups // len(model.local_start), _FEWEST_DRAWS, USUAL_DRAWS)
     )
     z, points = result.local_draws(0, count), np.arange(probes.COUNT)
     document, arrays = reader.record(result.draws[points], z[points, :, points % groups])
-    resamples = getattr(result.draw_locals, "func", None) is latents.resampled
     document |= {
         "summary": summary.to_dict(),
         "ml": model.global_density.prior is None,
-        "particles": sweeps.particles.number if sweeps and resamples else None,
+        "particles": num_particles(result),
     }
     arrays |= {"positions": result.draws, "local_start": model.local_start}
     for level, values in (("theta", draws), ("z", reader.local_values(result.draws[:count], z))):
@@ -71,7 +76,7 @@ class Saved(NamedTuple):
         leaves: For `theta` and for `z`, each variable's name and its draws.
         dims: For the same, each variable's named axes.
         positions: The draws of theta, unconstrained.
-        particles: How many a new group's z is resampled from, or None if it needs annealing.
+        particles: What `num_particles` gave for the fit.
     """
 
     contents: Contents
@@ -126,10 +131,7 @@ class Loaded:
             return readers.first(self.z, num_draws)
         reader, new, model = self.for_new(data)
         model, positions = model._replace(local_start=saved.local_start), saved.positions
-        if saved.particles is None:
-            z = by_chains.of_new_groups(model, positions, seed, num_draws, new)
-        else:
-            z = latents.of_new_groups(model, positions, saved.particles, seed, num_draws, new)
+        z = new_groups.draw(model, positions, saved.particles, seed, num_draws, new)
         return reader.local_values(positions[:num_draws], z)
 
     def log_likelihoods(self, num_draws: int, seed: int) -> dict[str, np.ndarray]:
