@@ -143,6 +143,8 @@ def test_a_point_is_refused_where_it_may_group_thousands_beside_smaller_numbers(
         ["K", *range(1, 13)] * 5,
         ["control", 0.5, 1, 2] * 5,
         ["None", 1, 2] * 5,
+        [f"{year} Q1" for year in range(1981, 2020)],
+        ["baseline", "3 days", "7 days"] * 5,
         ["10 mg", "20 mg", "40 mg", "80 mg"] * 5,
         ["none", "1-2", "3-4"] * 5,
         [f"{year}{form}" for year in range(1, 10) for form in "abc"],
@@ -211,7 +213,7 @@ def test_a_code_page_is_detected_and_noted_or_can_be_given(read, tmp_path, encod
     path = tmp_path / "table.csv"
     given = Table.read(pw.TableFile(path, encoding="koi8-r"), "x")
     assert set(given.labels("x").levels) == {x.encode(encoding).decode("koi8-r") for x in names}
-    with pytest.raises(pw.FileError, match="not text in utf-8"):
+    with pytest.raises(pw.FileError, match="as text in utf-8"):
         Table.read(pw.TableFile(path, encoding="utf-8"), "x")
 
 
@@ -227,7 +229,7 @@ def test_a_code_page_is_detected_and_noted_or_can_be_given(read, tmp_path, encod
         (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Line: 3"),
         (b"x,y,z\n1,2,3\n4,5,6,7\n", "Line: 3"),
         (b"x,g\n1,a\n#DIV/0!,b\n", "'#DIV/0!' in row 2, which is a spreadsheet's error"),
-        (b"x,f,g\n1,a,b\n\nSource: me\n", "no notes among them.*Source: me"),
+        (b"x,f,g\n1,a,b\n\nSource: me\n", "no notes.*Source: me"),
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, message):

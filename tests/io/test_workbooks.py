@@ -131,7 +131,7 @@ def test_a_duration_that_overflows_is_refused(book):
     def edit(sheet, workbook):
         sheet.write("E2", 1.7e9, workbook.add_format({"num_format": "[h]:mm:ss"}))
 
-    with pytest.raises(pw.FileError, match="Format it as a number"):
+    with pytest.raises(pw.FileError, match="as a workbook"):
         Table.read(book([HEADER, *ROWS], edit=edit), FORMULA)
 
 

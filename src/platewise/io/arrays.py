@@ -114,7 +114,6 @@ def _columns(data: Any) -> Columns:
     table = Table(source, np.arange(source.num_rows), "Correct it, or leave it out with --drop.")
     if not len(table):
         raise DataError("The data have no rows.")
-    if source.unnamed is not None or ("" in source.columns and "" in source.names[1:]):
-        place = source.unnamed or source.names.index("", 1)
-        raise DataError(f"Column {place + 1} of the data has no name.")
+    if "" in source.columns and "" in source.names[1:]:
+        raise DataError(f"Column {source.names.index('', 1) + 1} of the data has no name.")
     return Columns(table, [name for name in source.names if not _ROW_LABELS.fullmatch(name)])

@@ -6,7 +6,8 @@ lazy import pandas as pd
 
 from platewise.io.numerals import pc
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NAMES = "january february march april may june july august september october november december"
+_MONTH = "(?:{}|sept)".format("|".join(f"{x}|{x[:3]}" for x in _NAMES.split()))
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+]\d\d(?::?\d\d)?))?"
 _DATE = (
@@ -18,7 +19,7 @@ _DURATION = r"^(-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)?|-?\d+:\d\d:\d\d(\.\d+)
 WRITTEN = f"{_DATE}|{_DURATION}"
 _ORDERS = [
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d"),
-    *("%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%b %Y"),
+    *("%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%b %Y", "%Y %b"),
 ]
 _PER_DAY = {"s": 86_400.0, "ms": 8.64e7, "us": 8.64e10, "ns": 8.64e13}
 # Two digits are read as 1969 to 2068, but a year past this is as likely to be a year of birth.

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import glob
 import io
 import itertools
@@ -19,7 +20,7 @@ import pyarrow as pa
 from platewise.errors import DataError, FileError
 from platewise.io import numerals, sheets
 from platewise.io.sheets import MARGIN, Header, Row, Source
-from platewise.io.table_file import TableFile
+from platewise.io.table_file import TableFile, explaining
 
 # What spreadsheets write. Among all code pages, a few accents would pass for a rare alphabet.
 _ENCODINGS = [
@@ -28,6 +29,7 @@ _ENCODINGS = [
     *("gb18030", "big5"),
 ]
 _LONGEST_LINE = 2_000_000
+_AS_CSV = " as CSV, whose rows are as wide as the header, with no notes and no quote left open"
 _OPTIONS: dict[str, Any] = {
     "auto_detect": False,
     # The header is skipped, because DuckDB would rename names that differ only in case.
@@ -43,36 +45,24 @@ _OPTIONS: dict[str, Any] = {
 
 def read(content: bytes, file: TableFile, formula: str | None) -> Source:
     """Read the wanted columns of a text file, as text."""
-    encoding = file.encoding or _encoding(content)
+    # The first accent may be anywhere, so all of the file is evidence.
+    detect = functools.partial(chardet.detect, max_bytes=len(content) + 1)
+    encoding = file.encoding or detect(content, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise FileError(f"Cannot read {str(file)!r}: it is not text, and its name gives no format.")
+    with explaining(file, f" as text in {encoding}. Give its `encoding`"):
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
     # Python's reader looks at the first and last rows, and must take any cell that DuckDB does.
     usual_limit = csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
-        source = _read(text.removeprefix("\ufeff").removesuffix("\x1a"), str(file), formula)
-    except UnicodeError as error:
-        raise FileError(
-            f"Cannot read {str(file)!r}: it is not text in {encoding}. Give its `encoding`."
-        ) from error
-    except (duckdb.Error, csv.Error, pa.ArrowException, OSError) as error:
-        reason = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
-        raise FileError(
-            f"Cannot read {str(file)!r} as CSV. Every row needs as many cells as the header, with "
-            f"no notes among them, and every quote needs closing. The reader said: {reason[:400]}"
-        ) from error
+        with explaining(file, _AS_CSV):
+            source = _read(text.removeprefix("\ufeff").removesuffix("\x1a"), str(file), formula)
     finally:
         csv.field_size_limit(usual_limit)
     if file.encoding or content.isascii() or codecs.lookup(encoding).name.startswith("utf"):
         return source
     note = f"The file was read as {encoding}. If its labels look wrong, give its `encoding`."
     return source._replace(notes=(note,))
-
-
-def _encoding(content: bytes) -> str | None:
-    # The first accent may be anywhere, so all of the file is evidence.
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return found["encoding"]
 
 
 def _read(text: str, name: str, formula: str | None) -> Source:
@@ -131,8 +121,7 @@ def _separator(lines: list[str], formula: str | None) -> str:
     relevance, even = merit(" ")
     if relevance > merits[best][0] and even >= max(merits[best][1], 1):
         return " "
-    # With one column, a comma can only be a decimal one.
-    return best if merits[best][1] or any("," in line for line in lines) else ","
+    return best if merits[best][1] else ","
 
 
 def _aligned(

@@ -1,6 +1,5 @@
 """A Parquet file, or a folder of them, read whole or a batch at a time."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ lazy from pyarrow import dataset, parquet
 from platewise.errors import FileError
 from platewise.io.files import existing, expanded
 from platewise.io.sheets import Header
+from platewise.io.table_file import explaining
 
 ENDINGS = ".parquet", ".pq"
 
@@ -23,7 +23,7 @@ class Parquet:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.keys: frozenset[str] = frozenset()
-        with self._explaining():
+        with explaining(self.path, " as Parquet"):
             if path.is_dir():
                 self.names, self.num_rows = self._dataset.schema.names, self._dataset.count_rows()
             else:
@@ -39,7 +39,7 @@ class Parquet:
         return Parquet(existing(path, or_folder=True)) if is_parquet else None
 
     def read(self, formula: str | None) -> pa.Table:
-        with self._explaining():
+        with explaining(self.path, " as Parquet"):
             if self.path.is_dir():
                 return self._dataset.to_table(self._wanted(formula))
             with parquet.ParquetFile(self.path) as file:
@@ -48,7 +48,7 @@ class Parquet:
     def batches(self, formula: str, size: int) -> Iterator[pa.Table]:
         """Yield about `size` rows at a time. Arrow would read far ahead across row groups."""
         waiting, count, wanted = [], 0, self._wanted(formula)
-        with self._explaining():
+        with explaining(self.path, " as Parquet"):
             schema = self._dataset.schema
             for file in self._dataset.get_fragments():
                 for row_group in file.split_by_row_group(schema=schema):
@@ -78,11 +78,3 @@ class Parquet:
         hive = dataset.partitioning(keys, flavor="hive")
         schema = pa.unify_schemas([stored, keys])
         return dataset.dataset(self.path, schema, format="parquet", partitioning=hive)
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError) as error:
-            kind = "a folder of Parquet files" if self.path.is_dir() else "Parquet"
-            raise FileError(f"Cannot read {str(self.path)!r} as {kind}: {error}") from error

@@ -31,7 +31,6 @@ class Source(NamedTuple):
         decimal: The decimal mark that the file's style implies, if it implies one.
         stored_as_numbers: The columns of text that a workbook held as numbers, with no spelling.
         unordered: The categorical columns whose file has lost the order of their levels.
-        unnamed: The place of a file's column, other than the first, that has cells but no name.
         notes: What the reading assumed.
         row_numbers: If these are only some of a table's rows, their numbers there, from 0.
         index: That of a pandas frame, or of a dictionary's Series, for results by row.
@@ -44,7 +43,6 @@ class Source(NamedTuple):
     decimal: Literal[".", ","] | None = "."
     stored_as_numbers: frozenset[str] = frozenset()
     unordered: frozenset[str] = frozenset()
-    unnamed: int | None = None
     notes: tuple[str, ...] = ()
     row_numbers: Any = None
     index: Any = None
@@ -101,8 +99,10 @@ def source(
     totals.refuse_suspect_row(columns, num_rows, opening, closing)
     wanted = dict(zip(head.wanted, columns, strict=True))
     named = {head.names[j]: x for j, x in wanted.items() if head.names[j]}
-    unnamed = (j for j, x in wanted.items() if j and not head.names[j] and x.null_count < len(x))
-    return Source(head.names, named, num_rows, frozenset(named), unnamed=next(unnamed, None))
+    # Only the first column, a saved index, may have cells and no name.
+    for j in (j for j, x in wanted.items() if j and not head.names[j] and x.null_count < len(x)):
+        raise DataError(f"Column {j + 1} of the data has no name.")
+    return Source(head.names, named, num_rows, frozenset(named))
 
 
 def _typed(cell: str) -> str:

@@ -1,5 +1,6 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
+import io
 import itertools
 import logging
 import re
@@ -9,15 +10,18 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 lazy import pandas as pd
-lazy from pyarrow import csv, parquet
+lazy import pyreadstat
+lazy from pyarrow import csv, feather, parquet
 
 from platewise.errors import DataError, FileError
-from platewise.io import binary
 from platewise.io.files import replacing
 from platewise.io.parquet import ENDINGS, Parquet
 from platewise.io.sheets import Header, Source
-from platewise.io.table_file import COMPRESSED, WORKBOOKS, TableFile
+from platewise.io.table_file import COMPRESSED, WORKBOOKS, TableFile, explaining, unpacked
 lazy from platewise.io import delimited, workbooks
+
+_FEATHER = ".feather", ".arrow"
+_READSTAT = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
 
 def load(table: Any, formula: str | None) -> Source:
@@ -48,12 +52,25 @@ def load(table: Any, formula: str | None) -> Source:
 
 
 def _from_file(file: TableFile, formula: str | None) -> Source:
-    content, ending = file.read()
+    with explaining(file):
+        content, ending = unpacked(file)
     if ending in WORKBOOKS:
-        return workbooks.read(content, file, formula, merges=ending != ".ods")
-    if ending in binary.FORMATS:
-        return load(binary.read(content, file, ending), formula)
-    return delimited.read(content, file, formula)
+        with explaining(file, " as a workbook"):
+            return workbooks.read(content, file, formula, merges=ending != ".ods")
+    if ending not in (*ENDINGS, *_FEATHER, *_READSTAT):
+        return delimited.read(content, file, formula)
+    with explaining(file, f" as a {ending} file"):
+        if ending not in _READSTAT:
+            reader = feather if ending in _FEATHER else parquet
+            return from_arrow(reader.read_table(pa.BufferReader(content)), formula)
+        read = getattr(pyreadstat, f"read_{_READSTAT[ending]}")
+        frame, described = read(io.BytesIO(content), encoding=file.encoding)
+    # Codes that all have labels are a factor. A scale that labels only its ends is a number.
+    for name, labels in described.variable_value_labels.items():
+        if labels.keys() >= set(codes := sorted(frame[name].dropna().unique())):
+            levels = list(dict.fromkeys(labels[code] for code in codes))
+            frame[name] = pd.Categorical(frame[name].map(labels), levels)
+    return load(frame, formula)
 
 
 def from_arrow(table: pa.Table, formula: str | None, dataset: Parquet | None = None) -> Source:
@@ -143,8 +160,7 @@ def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.
 
 def check_table_name(path: Path) -> None:
     """Refuse a name that promises a format which `write_table` does not write."""
-    others = {*WORKBOOKS, *COMPRESSED, *binary.FORMATS, ".tsv", ".json"} - {*ENDINGS}
-    if path.suffix.lower() in others:
+    if path.suffix.lower() in (*WORKBOOKS, *COMPRESSED, *_FEATHER, *_READSTAT, ".tsv", ".json"):
         raise FileError(f"Cannot write {str(path)!r}. Choose a name that ends in .csv or .parquet.")
 
 

@@ -2,35 +2,27 @@
 
 import contextlib
 import dataclasses
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from platewise.errors import DataError, nearest
-from platewise.io import dates, numerals, sources
+from platewise.io import dates, factors, numerals, sources
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE, pc
 from platewise.io.pieces import Pieces
 from platewise.io.sheets import Source
 
-# Numbers dressed as currency, percentages, thousands or dates.
-_DRESSED = re.compile(r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
-_BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
-_WITH_UNIT = re.compile(r"[-+]?(\d[\d.,]* ?)([^\d\s.,_-]\S{0,9})|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d")
-_GAP = re.compile(r"\W+|n\W?[ad]\W?|nan|null|missing", re.IGNORECASE)
 # Spreadsheets translate their errors, and write them in capitals.
 _NOT_AVAILABLE = ["#N/A", "#NV", "#N/D", "#N/B", "#I/T", "#SAKNAS!", "#PUUTTUU!", "#Н/Д"]  # noqa: RUF001
 _ERROR = r"^(#[¡¿]?[\p{Lu}/0]{3,}[!?]|#{4,})$"
 # A spreadsheet shortens an id to 6 digits, and a program's float to 16.
 _ROUNDED_ID = r"^(\d([.,]\d+)?(E\+(1[1-9]|[2-9]\d)|e\+(1[6-9]|[2-9]\d))|(9\d{15}|\d{17,})\.0+)$"
-_FEW_NUMBERS, _FEW_LEVELS = 12, 15
 _MOST_LEVELS = 200
+_matches = pc.match_substring_regex
 _INVISIBLE = "\0\u200b\ufeff"
-_RARE = 0.03
 
 
 class Labels(NamedTuple):
@@ -122,13 +114,7 @@ class Table:
         return f"row {self.source.number(self.rows[position]) + 1}"
 
     def suggestion(self, name: str) -> str:
-        """Say why a column may be absent."""
-        if len(self.source.names) == 1 and re.search(r"[\s,;|]", self.source.names[0]):
-            return (
-                f"The data read as the one column {self.source.names[0]!r}. In a file, every line "
-                "needs the same number of cells, separated by commas, semicolons, tabs, bars or "
-                "spaces, and every quote needs closing."
-            )
+        """Suggest the column that an absent name was meant to be."""
         return nearest(name, self.source.names)
 
     def missing(self, name: str) -> np.ndarray:
@@ -156,7 +142,7 @@ class Table:
         counts = self._counts(name)
         if len(counts) <= _MOST_LEVELS:
             counts = sum(self.over(lambda batch: batch._counts(name)), Counter())
-        if _are_numbers(counts, is_written=self._is_written(name)):
+        if not factors.is_factor(counts, is_written=self._is_written(name)):
             return False
         if len(counts) > _MOST_LEVELS:
             raise DataError(
@@ -179,20 +165,14 @@ class Table:
     def labels(self, name: str) -> Labels:
         """Return a column as labels, exactly as they are written."""
         found, column = self._levels(name), self._column(name)
-        values = column.dictionary_decode() if self.declares_order(name) else column
-        if pa.types.is_floating(values.type):
-            numbers = values.to_numpy(zero_copy_only=False)
+        why = "a long id that a spreadsheet or a float has rounded. Import the ids as text."
+        if pa.types.is_floating(column.type):
+            values = column.to_numpy(zero_copy_only=False)
             # Beyond this, neighbouring whole numbers are one float.
-            rounded = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
-        elif _is_text(values) and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
-            rounded = pc.match_substring_regex(values, _ROUNDED_ID)
-        else:
-            return found
-        if pc.any(rounded := pa.array(rounded)).as_py():
-            raise DataError(
-                f"{self._first(name, values, rounded)}, a long id that a spreadsheet or a "
-                "floating-point type has rounded. Import the original ids as text."
-            )
+            limit = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+            self._refuse(name, pa.array(np.abs(values) >= limit), why)
+        elif _is_text(column) and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
+            self._refuse(name, _matches(column, _ROUNDED_ID), why)
         return found
 
     def _is_written(self, name: str) -> bool:
@@ -243,15 +223,15 @@ class Table:
             if self.source.names.count(name) > 1:
                 raise DataError(f"The data have more than one column called {name!r}.")
             column = self.source.columns[name]
-            if pa.types.is_nested(
-                getattr(column.type, "value_type", column.type)
-            ) or pa.types.is_nested(column.type):
+            kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            if pa.types.is_nested(kind):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
             is_written = _is_text(column) and name in self.source.written
             if is_written and (numbers := numerals.plain(column)) is not None:
                 self._parsed[name] = numbers
             elif _is_text(column):
-                padded = _composed(column)
+                # Systems differ in how they compose an accent, and the two look the same.
+                padded = pc.utf8_normalize(column, "NFC")
                 column = pc.utf8_trim_whitespace(pc.utf8_trim(padded, _INVISIBLE))
                 blank = pc.equal(pc.binary_length(column), 0)
                 if is_written:
@@ -259,7 +239,9 @@ class Table:
                     marks = pc.is_in(column, pa.array(numerals.MISSING, column.type))
                     blank = pc.or_(blank, pc.and_(marks, pc.not_equal(column, padded)))
                 if is_written and pc.any(pc.starts_with(column, "#")).as_py():
-                    blank = pc.or_(blank, self._not_available(name, column))
+                    blank = pc.or_(blank, pc.is_in(column, pa.array(_NOT_AVAILABLE, column.type)))
+                    why = "which is a spreadsheet's error. Correct the cell, or empty it."
+                    self._refuse(name, pc.and_not(_matches(column, _ERROR), blank), why)
                 column = pc.if_else(blank, None, column) if pc.any(blank).as_py() else column
             self._cells[name] = column
         return self._cells[name]
@@ -271,7 +253,7 @@ class Table:
             if self._is_written(name):
                 numbers = numerals.plain(column)
                 if numbers is None and self.is_boolean(name):
-                    numbers = numerals.plain(pc.match_substring_regex(column, f"^({TRUE})$"))
+                    numbers = numerals.plain(_matches(column, f"^({TRUE})$"))
             elif pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
                 numbers = dates.typed(column)
             elif not (_is_text(column) or pa.types.is_dictionary(column.type)):
@@ -286,11 +268,17 @@ class Table:
         if not (_is_text(column) or self.declares_order(name)):
             raise DataError(f"Column {name!r} holds {column.type}, not numbers. {advice}")
         text = column = column.cast(pa.large_string())
+        if _any_match(text.drop_null()[:8], dates.WRITTEN):
+            stray = pc.invert(_matches(text, dates.WRITTEN))
+            self._refuse(name, stray, f"which is not a date or a duration. {advice}")
+            if (days := dates.written(text)) is not None:
+                return days
+            why = "and its dates could be read in several ways, or in none. Write as 2024-12-31."
+            self._refuse(name, text.is_valid(), why)
         if not _all_match(text, NUMBER):
-            if _any_match(text.drop_null()[:8], dates.WRITTEN):
-                return self._days(name, column, advice)
             text = numerals.ungrouped(text, continental=self.source.decimal == ",")
-            self._require(name, column, text, NUMBER, f"a plain number. {advice}")
+            stray = pc.invert(_matches(text, NUMBER))
+            self._refuse(name, stray, f"which is not a plain number. {advice}")
         has_points, has_commas = (pc.any(pc.match_substring(text, x)).as_py() for x in ".,")
         # A cell with both marks has shown which of them is the decimal one.
         is_shown = text is not column and _any_match(column, r"[.,]\d{3}[.,]")
@@ -300,20 +288,6 @@ class Table:
         numbers = numerals.plain(pc.replace_substring(text, ",", "."))
         assert numbers is not None
         return numbers
-
-    def _days(self, name: str, text: pa.Array, advice: str) -> np.ndarray:
-        self._require(name, text, text, dates.WRITTEN, f"a date or a duration. {advice}")
-        if (days := dates.written(text)) is None:
-            raise DataError(
-                f"{self._first(name, text, text.is_valid())}, and its dates could be read in "
-                "several ways, or in none. Write them all as year-month-day, like 2024-02-01."
-            )
-        return days
-
-    def _require(self, name: str, shown: pa.Array, text: pa.Array, pattern: str, kind: str) -> None:
-        stray = pc.invert(pc.match_substring_regex(text, pattern))
-        if pc.any(stray).as_py():
-            raise DataError(f"{self._first(name, shown, stray)}, which is not {kind}")
 
     def _refuse_points(self, name: str, text: pa.Array) -> None:
         """Refuse points that may separate thousands, as in 1.250 beside 950 or a decimal comma."""
@@ -329,26 +303,14 @@ class Table:
         marked = pc.match_substring(column, mark)
         grouped, cells = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$", column.filter(marked)
         if len(cells) and (always or all(_all_match(x, grouped) for x in (cells[:64], cells))):
-            raise DataError(
-                f"{self._first(name, column, marked)}, where {mark!r} could mark decimals or "
-                "thousands. Save the table as CSV with commas, decimal points and no thousands "
-                "separator."
-            )
+            advice = "Save it as CSV with commas, decimal points and no thousands separator."
+            self._refuse(name, marked, f"where {mark!r} could mark decimals or thousands. {advice}")
 
-    def _not_available(self, name: str, column: pa.Array) -> pa.Array:
-        """Flag a spreadsheet's own mark for a missing value, and refuse its other errors."""
-        gaps = pc.is_in(column, pa.array(_NOT_AVAILABLE, column.type))
-        errors = pc.and_not(pc.match_substring_regex(column, _ERROR), gaps)
-        if pc.any(errors).as_py():
-            raise DataError(
-                f"{self._first(name, column, errors)}, which is a spreadsheet's error. Correct the "
-                "cell, or empty it if the value is missing."
-            )
-        return gaps
-
-    def _first(self, name: str, column: pa.Array, flags: pa.Array) -> str:
-        row = pc.index(flags, True).as_py()
-        return f"Column {name!r} has {column[row].as_py()!r} in row {self.source.number(row) + 1}"
+    def _refuse(self, name: str, flags: pa.Array, why: str) -> None:
+        """Refuse the first of a whole column's cells that is flagged, if any is."""
+        if (row := pc.index(flags, True).as_py()) >= 0:
+            cell, number = self.source.columns[name][row].as_py(), self.source.number(row) + 1
+            raise DataError(f"Column {name!r} has {cell!r} in row {number}, {why}")
 
 
 def quoted(name: str) -> str:
@@ -356,50 +318,13 @@ def quoted(name: str) -> str:
     return name if name.isidentifier() else f"`{name}`"
 
 
-def _are_numbers(counts: Counter[str], *, is_written: bool) -> bool:
-    """Tell numbers or dates, however dressed or spoilt, from labels, given each text's count."""
-
-    def share(texts: Iterable[str]) -> float:
-        return sum(counts[text] for text in texts) / counts.total()
-
-    words = [text for text in counts if not re.match(NUMBER, text)]
-    is_whole = not any(mark in text for text in counts for mark in ".,")
-    if not words:
-        return is_written or not is_whole or len(counts) > _FEW_NUMBERS
-    is_few, unbanded = len(counts) <= _FEW_LEVELS, [x for x in words if not _BAND.fullmatch(x)]
-    if is_few and is_whole and not unbanded:
-        return False
-    dressed = [x for x in unbanded if _DRESSED.fullmatch(x) or re.match(dates.WRITTEN, x)]
-    if dressed and share(dressed) >= share(words) / 2:
-        return True
-    # Grades K, 1, 2 and 3 are few labels that all recur. A stray word is rare, or marks a gap.
-    recurs = any(counts[x] > 1 and not _GAP.fullmatch(x) for x in words) and share(words) >= _RARE
-    if is_few and len(counts) <= counts.total() / 2 and recurs:
-        return False
-    # Labels such as 1a and 2b end in several ways, with no space or decimals.
-    measures = [found for text in words if (found := _WITH_UNIT.fullmatch(text))]
-    if len({found[2] for found in measures}) > 1:
-        measures = [found for found in measures if not (found[1] or "").isdigit()]
-    numbers = counts.keys() - words | {found[0] for found in measures if len(counts) > 3}
-    return share(numbers) >= 0.5 or len(numbers) > max(len(counts) - len(numbers), 2)
-
-
-def _composed(text: pa.Array) -> pa.Array:
-    """Spell accents one way. Systems differ in it, and the two look the same."""
-    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        return text
-    encoded = text.dictionary_encode()
-    composed = [unicodedata.normalize("NFC", each) for each in encoded.dictionary.to_pylist()]
-    return pa.array(composed, text.type).take(encoded.indices)
-
-
 def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
 def _all_match(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
+    return bool(pc.all(_matches(text, pattern)).as_py())
 
 
 def _any_match(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+    return bool(pc.any(_matches(text, pattern)).as_py())
