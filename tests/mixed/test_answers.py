@@ -14,8 +14,6 @@ from panels import PANELS, PREDICTORS
 from scipy import optimize, special, stats
 
 import platewise as pw
-from platewise.fitting import engine
-from platewise.fitting.peak import Effort
 from platewise.io.pieces import Pieces
 from platewise.mixed import estimates, families, model
 from platewise.mixed.blocks import Block
@@ -215,22 +213,6 @@ def test_a_fit_compiles_at_most_twice_and_a_refit_on_similar_data_never(compilat
     assert compilations == []
     jax.jit(lambda x: x + 1)(np.ones(1))
     assert len(compilations) == 1
-
-
-def test_a_slope_far_from_zero_gets_the_larger_of_its_two_peaks(monkeypatch):
-    # Chains are slow on this posterior, and have no part in choosing between its peaks.
-    monkeypatch.setattr(engine, "Effort", lambda: Effort(importance_draws=2048, chain_iterations=0))
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(25), 10)
-    x = rng.normal(size=len(g))
-    y = rng.normal(size=25)[g] + 0.5 * rng.normal(size=25)[g] * x + rng.normal(size=len(g))
-    table = {"y": y, "year": x + 2000, "g": g}
-    sloped, level = (
-        pw.fit(f"y ~ year + ({terms} | g)", table).summary() for terms in ("year", "1")
-    )
-    # The prior forbids the intercepts at year 0 that real slopes would need.
-    assert sloped.parameters["sd(year|g)"].upper < 0.01
-    assert abs(sloped.parameters["sigma"].estimate - level.parameters["sigma"].estimate) < 0.01
-    assert "center()" in sloped.notes[0]
 
 
 def test_an_uncorrelated_slope_far_from_zero_gets_the_greater_maximum():

@@ -67,6 +67,7 @@ class Parameters:
         extra_origin: With `to_extras`, the same for the extras or their coefficients.
         group_triangle: Maps the orthonormal group design to the user's, block by block.
         unit: The response's scale inside the fit.
+        centred_triangle: Like `group_triangle`, if a posterior's vector is for centred columns.
     """
 
     origin: np.ndarray
@@ -77,6 +78,11 @@ class Parameters:
     unit: float
     blocks: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     ml: bool = dataclasses.field(metadata={"static": True})
+    centred_triangle: np.ndarray | None = None
+
+    @property
+    def _vector_triangle(self) -> np.ndarray:
+        return self.group_triangle if self.centred_triangle is None else self.centred_triangle
 
     def split(self, vector: Vector) -> list[Vector]:
         """Return the fixed effects, the diagonal, the correlations and the extras."""
@@ -94,7 +100,7 @@ class Parameters:
             return lower + ones * diagonal[..., None]
         log_remaining = -log_cosh(lower) @ np.triu(np.ones_like(identity), 1)
         factor = (xp.tanh(lower) + ones) * xp.exp(log_remaining + diagonal[..., None])
-        return self.group_triangle @ factor
+        return self._vector_triangle @ factor
 
     def natural(self, vector: np.ndarray) -> Natural:
         fixed, _, _, extras = self.split(vector)
@@ -134,12 +140,12 @@ class Parameters:
         modest, zeros = np.full(size, 0.7 / math.sqrt(size or 1)), np.zeros(len(rows))
         middles = [(modest, zeros), (modest * stretch, zeros)]
         if size and not self.ml:
-            upper = np.linalg.qr((np.linalg.inv(self.group_triangle) * modest).T).R
+            upper = np.linalg.qr((np.linalg.inv(self._vector_triangle) * modest).T).R
             factor = (upper * np.sign(np.diag(upper))[:, None]).T
             remaining = np.sqrt(np.cumsum(factor[:, ::-1] ** 2, axis=1)[:, ::-1])
             log_sd = np.log(remaining[:, 0])
             below = np.arcsinh(factor[rows, columns] / remaining[rows, columns + 1])
-            expected = np.log(modest / np.linalg.norm(self.group_triangle, axis=0))
+            expected = np.log(modest / np.linalg.norm(self._vector_triangle, axis=0))
             middles = [(log_sd, below), (log_sd + math.log(stretch), below), (expected, zeros)]
         vectors = [np.concatenate([fixed, *each, extras]) for each in middles]
         return [vectors[0], *(each for each in vectors[1:] if not np.allclose(each, vectors[0]))]
