@@ -129,16 +129,15 @@ def test_both_drivers_reach_the_same_maximum(method):
     ],
     ids=lambda each: f"{each.name}-{each.proposal}",
 )
-def test_a_bounds_own_draws_of_z_follow_their_posterior_in_old_and_new_groups(method, monkeypatch):
+def test_a_bounds_own_draws_of_z_follow_their_posterior(method, monkeypatch):
     monkeypatch.setattr("platewise.fitting.job._MOST_LAPLACE_SIZE", 0)
-    data, new = examples.linear_data([1, 2, 3] * 2), examples.linear_data([2, 1], seed=1)
+    data = examples.linear_data([1, 2, 3] * 2)
     result = engine.run(LINEAR, data, method=method)
     assert "too large to check" in result.problems[-1].cause
-    for groups, argument in ((data, None), (new, new)):
-        z = result.local_draws(0, 2000, argument)
-        # Nothing corrects the end of a global annealing run, so it gets twice the tolerance.
-        trusted = 500 if isinstance(method, pw.GlobalAIS) else 2000
-        examples.assert_standard(examples.linear_residuals(groups, result.draws[:2000], z), trusted)
+    z = result.local_draws(0, 2000)
+    # Nothing corrects the end of a global annealing run, so it gets twice the tolerance.
+    trusted = 500 if isinstance(method, pw.GlobalAIS) else 2000
+    examples.assert_standard(examples.linear_residuals(data, result.draws[:2000], z), trusted)
 
 
 def test_the_elbo_draws_a_correlated_z_from_its_true_posterior():

@@ -115,9 +115,8 @@ def test_a_large_z_goes_to_joint_chains_and_matches_the_exact_posterior():
     examples.assert_standard(standard, result.diagnostics["effective_draws"])
     log_evidence = stats.multivariate_normal.logpdf(y.ravel(), cov=1 + 2 * np.eye(y.size))
     assert -0.02 * y.size < result.value - log_evidence < 4 * result.error
-    for rows, new in ((y, None), (y[:2] + 1, pw.Groups(y[:2] + 1, np.arange(2)))):
-        centred = result.local_draws(0, 1000, new) - (rows.T + result.draws[:1000, :, None]) / 2
-        examples.assert_standard(np.sqrt(2) * centred.reshape(1000, -1), 500)
+    centred = result.local_draws(0, 1000) - (y.T + result.draws[:1000, :, None]) / 2
+    examples.assert_standard(np.sqrt(2) * centred.reshape(1000, -1), 500)
 
 
 def test_joint_chains_do_not_say_ok_of_one_mode_out_of_two():

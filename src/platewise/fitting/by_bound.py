@@ -1,6 +1,5 @@
 """A fit by one of the bounds: train it, draw from it, and judge it against the true posterior."""
 
-import dataclasses
 import functools
 import math
 
@@ -16,9 +15,8 @@ from platewise.fitting import (
 from platewise.fitting.job import Job
 from platewise.fitting.judgement import LEAVE_OUT
 from platewise.fitting.learner import Learner
-from platewise.fitting.loop import Split
 from platewise.fitting.marginal import Positions
-from platewise.fitting.methods import LocalIW, Method
+from platewise.fitting.methods import Method
 from platewise.fitting.minibatch import Training
 from platewise.fitting.newton import Curvature
 from platewise.fitting.result import Result
@@ -71,7 +69,7 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     draws = correction.gaussian_draws(rng, centre, shape) if draws is None else draws
     # Nothing checks the bound's own particles, which may miss a mode or a correlation.
     if sweeps is None or of_z:
-        draw_locals = functools.partial(local_draws, job, learner, draws, joint)
+        draw_locals = functools.partial(_local_draws, learner, draws, joint)
     else:
         count = sweeps.particles.number
         draw_locals = functools.partial(latents.resampled, sweeps.target, draws, count)
@@ -91,44 +89,20 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     )
 
 
-def local_draws(
-    job: Job,
+def _local_draws(
     learner: Learner,
     positions: Positions,
     joint: tuple[np.ndarray, np.ndarray] | None,
     seed: int,
     num_draws: int,
-    new: Groups | None,
 ) -> np.ndarray:
     """Draw z given each theta. A global bound drew them together, from the noise in `joint`."""
     rng, q = np.random.default_rng(seed), learner.q
     with jax.enable_x64():
-        if joint is not None and new is None:
+        if joint is not None:
             return learner.draw(*(each[:num_draws] for each in joint), with_z=True)[1]
-        if new is not None:
-            learner = _for_new_groups(rng, job._replace(source=new), learner)
         noise = np.linalg.solve(q.matrix, (positions[:num_draws] - q.mean).T).T[:, None]
         return learner.draw(noise, rng.integers(2**63, size=num_draws), with_z=True)[1]
-
-
-def _for_new_groups(rng: np.random.Generator, job: Job, old: Learner) -> Learner:
-    """Keep what all groups share, and learn only the new groups' own proposals, if any."""
-    method, shared = old.bound.method, old.parameters.shared
-    if not method.local:
-        method = LocalIW(method.particles, proposal=method.proposal, covariance=method.covariance)
-        shared = shared._replace(schedule=None)
-    if method.proposal == "amortised":
-        # The encoder may never have seen groups like these.
-        method = dataclasses.replace(method, proposal="diagonal")
-        shared = shared._replace(proposal=None)
-    learner = _learner(rng, job, method)
-    shared = jax.tree.map(np.array, shared)
-    rest = jax.tree.map(lambda leaf: leaf.astype(job.data.dtype), shared._replace(q=None))
-    learner.parameters = Split(rest._replace(q=shared.q), learner.parameters.own)
-    if learner.parameters.own is not None:
-        learner.held = True
-        minibatch.train(rng, learner, None, job.progress)
-    return learner
 
 
 def _work(data: Groups, method: Method) -> int:

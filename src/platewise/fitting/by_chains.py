@@ -39,10 +39,8 @@ def fit(rng: np.random.Generator, job: Job) -> Result:
     run = nuts.sample(rng, Partial(_placed, target), starts, size * groups, most, job.progress)
     draws, by_group = run.draws, np.argsort(np.asarray(learner.batches.group)[0])
 
-    def draw_locals(seed: int, num_draws: int, new: Groups | None) -> np.ndarray:
-        if new is None:
-            return run.z[run.order[:num_draws]][:, :, by_group]
-        return by_bound.local_draws(job, learner, draws, None, seed, num_draws, new)
+    def draw_locals(_: int, num_draws: int) -> np.ndarray:
+        return run.z[run.order[:num_draws]][:, :, by_group]
 
     outcome = "bound", bound, error, "joint", run.diagnostics, run.problems
     return Result(job.model, draws.mean(axis=0), run.shape, draws, draw_locals, *outcome)

@@ -7,11 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from platewise.fitting import newton, scouting
 from platewise.fitting.marginal import Marginal, Particles, Positions, Vector
 from platewise.local.importance import Estimate
-from platewise.model.groups import Groups
-from platewise.model.hierarchy import Densities
 from platewise.model.layout import Part
 from platewise.montecarlo.weights import normalise
 
@@ -56,27 +53,9 @@ def joint_draws(
 
 
 def resampled(
-    target: Marginal,
-    positions: Positions,
-    count: int,
-    seed: int,
-    num_draws: int,
-    new: Groups | None,
+    target: Marginal, positions: Positions, count: int, seed: int, num_draws: int
 ) -> Float[np.ndarray, "points size groups"]:
-    """Draw z for the first `num_draws` positions, in the fitted groups or in `new` ones."""
-    if new is not None:
-        return of_new_groups(target.model, positions, count, seed, num_draws, new)
-    return joint_draws(seed, target, positions[:num_draws], count)
-
-
-@jax.enable_x64()
-def of_new_groups(
-    model: Densities, positions: Positions, count: int, seed: int, num_draws: int, new: Groups
-) -> Float[np.ndarray, "points size groups"]:
-    """Find the proposals that suit some new groups, and draw their z."""
-    target, centre = Marginal.of(model, new), positions.mean(axis=0)
-    newton.first_sweep(target, centre, Particles(count, seed))
-    target = scouting.adapt(np.random.default_rng(seed), target, centre)[0]
+    """Draw z for the first `num_draws` positions."""
     return joint_draws(seed, target, positions[:num_draws], count)
 
 

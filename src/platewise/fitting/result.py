@@ -10,10 +10,9 @@ from platewise.fitting.marginal import Particles, Positions, Vector
 from platewise.fitting.newton import Curvature
 from platewise.fitting.surface import Surface
 from platewise.fitting.verdict import Problem
-from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 
-LocalDraws = Callable[[int, int, Groups | None], Float[np.ndarray, "draws size groups"]]
+LocalDraws = Callable[[int, int], Float[np.ndarray, "draws size groups"]]
 
 
 class Sweeps[Target: Surface](NamedTuple):
@@ -60,12 +59,10 @@ class Result(NamedTuple):
     settled: bool = True
     factor_effects: Callable[[int, int], list[np.ndarray]] | None = None
 
-    def local_draws(
-        self, seed: int, num_draws: int, new: Groups | None = None
-    ) -> Float[np.ndarray, "draws size groups"]:
-        """Draw the z of the fitted groups, or of `new` ones, paired with the first `draws`."""
+    def local_draws(self, seed: int, num_draws: int) -> Float[np.ndarray, "draws size groups"]:
+        """Draw the z of the fitted groups, paired with the first `draws`."""
         assert self.draw_locals is not None
-        return self.draw_locals(seed, num_draws, new)
+        return self.draw_locals(seed, num_draws)
 
     def outcome(self) -> dict[str, Any]:
         """Return the fields that every summary takes as they are."""

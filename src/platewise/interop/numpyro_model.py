@@ -87,7 +87,7 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         if single and options.get("method") is None and result.outcome()["problems"]:
             result, sites = run(np.float64)
         # The random points may be far from where the posterior turned out to be.
-        draw = sites.latents(result.draws[:1], result.local_draws(seed, 1, None))
+        draw = sites.latents(result.draws[:1], result.local_draws(seed, 1))
         verifier.at({key: value[0] for key, value in draw.items()})
     num_rows = whole.sizes.get("row", whole.sizes["group"])
     groups = {model.plate: whole.sizes["group"]}
