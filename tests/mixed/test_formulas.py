@@ -74,9 +74,9 @@ def test_double_bars_separate_the_levels_of_a_factor_too():
 
 @pytest.mark.parametrize("level", ["__other__", "{x}", "[red]"])
 def test_any_text_can_be_a_level(level):
-    table = TABLE.assign(f=TABLE.f.replace({"a": "A", "b": "B", "c": level}))
+    table = TABLE.assign(f=TABLE.f.replace({"a": "!", "b": "#", "c": level}))
     fixed = build("y ~ f + (1 | g)", table).mean.columns
-    assert fixed.names == ["Intercept", "f[T.B]", f"f[T.{level}]"]
+    assert fixed.names == ["Intercept", "f[T.#]", f"f[T.{level}]"]
     np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
 
 
