@@ -12,9 +12,9 @@ lazy import pandas as pd
 from platewise import api
 from platewise.cli import cache, options, outputs
 from platewise.cli.options import Data, Json, Saved, Seed
-from platewise.cli.progress import progress_bar
 from platewise.errors import FileError, ModelError
 from platewise.io import files
+from platewise.report.progress import progress_bar
 lazy from platewise.io import sources
 lazy from platewise.mixed import comparison
 lazy from platewise.mixed.result import MixedFit
