@@ -10,6 +10,7 @@ from platewise.errors import DataError, listed, nearest
 from platewise.fitting.stacks import in_blocks
 from platewise.io import arrays
 from platewise.io.arrays import Columns
+from platewise.model.alignment import require_same_order
 
 
 class Cells(NamedTuple):
@@ -57,6 +58,7 @@ def for_training(data: Any, covariates: Any, drop: Sequence[str] | str) -> tuple
     """Return the examples, and their covariates, which may be named columns of the same table."""
     source, drop = arrays.read(data), [drop] if isinstance(drop, str) else list(map(str, drop))
     named = _names(covariates)
+    require_same_order({"data": data, "covariates": covariates})
     if not isinstance(source, Columns):
         if drop or named:
             raise DataError(f"The data are an array, with no column {listed(drop or named or [])}.")
@@ -72,6 +74,7 @@ def for_training(data: Any, covariates: Any, drop: Sequence[str] | str) -> tuple
 
 def matched(data: Any, covariates: Any, form: Form, covariate_form: Form) -> tuple[Cells, Cells]:
     """Return new examples and covariates, with the columns in the fit's order."""
+    require_same_order({"x": data, "covariates": covariates})
     source = _read(data)
     cells = _matching(source, form, "examples")
     in_table = isinstance(source, Columns) and covariate_form.names is not None

@@ -12,6 +12,7 @@ from numpyro.primitives import Messenger
 
 from platewise.errors import DataError, ModelError, listed, nearest
 from platewise.interop.graph import Values
+from platewise.model.alignment import require_same_order
 
 _MOST_CUTS = 300
 
@@ -62,7 +63,9 @@ class Arguments:
                 raise DataError(f"The data have no argument {name!r}. {nearest(name, keywords)}")
         paths, structure = jax.tree.flatten_with_path(keywords, is_leaf=_is_list_of_numbers)
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
-        leaves = {name: _leaf(leaf) for name, (_, leaf) in zip(names, paths, strict=True)}
+        given_leaves = {name: leaf for name, (_, leaf) in zip(names, paths, strict=True)}
+        require_same_order(given_leaves)
+        leaves = {name: _leaf(leaf) for name, leaf in given_leaves.items()}
         per_row = [name for name in names if name.split(".")[0] in rows and name != index]
         if index is not None:
             _check_rows(leaves, index, per_row)
