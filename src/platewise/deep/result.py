@@ -140,7 +140,7 @@ class DeepFit(Savable):
             for index, count in enumerate(counts):
                 mixed = prior + (axes[:count].T @ axes[:count] @ change).reshape(z.shape)
                 means[index, rows] = self._decoder.mean(batch, mixed)[batch.filled]
-        return self.fitted.scaling.restore(means if several else means[0, ...])
+        return self.fitted.scaling.on_scale(means if several else means[0, ...])
 
     @jax.enable_x64(False)
     def impute(
@@ -177,7 +177,7 @@ class DeepFit(Savable):
         scaling = self.fitted.scaling
         given = data.x if scaling.grey_range else cells.values
         filled = np.repeat(given[None].astype(np.result_type(given, np.float32)), len(fills), 0)
-        restored = scaling.restore(fills).reshape(fills.shape)
+        restored = scaling.on_scale(fills).reshape(fills.shape)
         filled[:, gaps] = np.where(np.isnan(given[gaps])[None], restored, given[gaps][None])
         filled = filled.reshape(len(fills), -1, *scaling.form.shape)
         return filled[0] if draws is None else filled
@@ -189,7 +189,9 @@ class DeepFit(Savable):
         """Draw new examples or, with `means`, E[x | z] at new draws of z."""
         rng = _generator(seed)
         expected = self._simulate(rng, num_examples, covariates)[1].x
-        return self.fitted.scaling.restore(expected if means else self._decoder.draw(rng, expected))
+        return self.fitted.scaling.on_scale(
+            expected if means else self._decoder.draw(rng, expected)
+        )
 
     def plot(self, kind: str = "spectrum", x: Any = None, **options: Any) -> Figure:
         """Draw `spectrum`, `training` or `sample`, or `embed`, `reconstruct` or `impute` of x.

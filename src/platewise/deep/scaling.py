@@ -74,6 +74,7 @@ class Scaling:
         covariate_units: The same for the covariates.
         grey_range: The range of the training data, if they were binarised at its middle.
         shared_noise: Whether all columns have one dispersion.
+        bounds: The ends of each Gaussian column's scale, which may be infinite, if they are known.
     """
 
     likelihood: str
@@ -83,6 +84,7 @@ class Scaling:
     covariate_units: np.ndarray
     grey_range: tuple[float, float] | None
     shared_noise: bool
+    bounds: np.ndarray | None = None
 
     @staticmethod
     def of(spec: DeepLatent, cells: Cells, covariates: Cells) -> Scaling:
@@ -99,7 +101,14 @@ class Scaling:
         if grey is not None and grey[0] == grey[1]:
             raise DataError(f"Every cell is {grey[0]:g}, so there is nothing to binarise.")
         forms = Form(cells.shape, cells.names), Form(covariates.shape, covariates.names)
-        return Scaling(spec.likelihood, *forms, units, _units(covariates.values), grey, shared)
+        scaling = Scaling(spec.likelihood, *forms, units, _units(covariates.values), grey, shared)
+        return scaling.with_bounds_of(cells)
+
+    def with_bounds_of(self, cells: Cells) -> Scaling:
+        """Learn where the training data's scales end. Other likelihoods keep to their own."""
+        if self.likelihood != "gaussian":
+            return self
+        return dataclasses.replace(self, bounds=_bounds(cells.values, self.shared_noise))
 
     def apply(self, cells: Cells, covariates: Cells, memory: float | None = None) -> Data:
         """Refuse cells that the likelihood cannot have, and standardise the rest."""
@@ -150,6 +159,13 @@ class Scaling:
             values = self.units[0] + self.units[1] * values
         return values.reshape(*values.shape[:-1], *self.form.shape)
 
+    def on_scale(self, values: np.ndarray) -> np.ndarray:
+        """Restore the model's means or draws, and move any beyond a column's scale to its end."""
+        restored = self.restore(values)
+        if self.bounds is None:
+            return restored
+        return np.clip(restored, *self.bounds.reshape(2, *self.form.shape))
+
     def log_volume(self, data: Data) -> np.ndarray:
         """Return what each example's log density loses in the user's units."""
         return np.einsum("ij,j->i", ~np.isnan(data.x), np.log(self.units[1]))
@@ -192,6 +208,24 @@ class Scaling:
 
 def _range(values: np.ndarray) -> tuple[float, float]:
     return float(np.nanmin(values)), float(np.nanmax(values))
+
+
+def _bounds(values: np.ndarray, shared: bool) -> np.ndarray:
+    """Return each column's least and greatest possible value, as far as the data show them.
+
+    An extreme that several cells share is the end of a scale, as of ratings. One that a single cell
+    holds is only the end of the sample, and the truth may lie beyond it. Then the sign still holds,
+    and so does 1 for a proportion.
+    """
+    ends = np.stack([np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)])
+    if shared:
+        ends[:] = [[np.nanmin(ends)], [np.nanmax(ends)]]
+    ties = sum(np.sum(values[rows] == ends[:, None], axis=1) for rows in in_blocks(values))
+    is_tied = (np.sum(ties, axis=1, keepdims=True) if shared else ties) > 1
+    low, high = ends
+    floor = np.where(low >= 0, 0, -np.inf)
+    ceiling = np.select([high <= 0, (low >= 0) & (high <= 1)], [0, 1], np.inf)
+    return np.where(is_tied, ends, [floor, ceiling])
 
 
 def _ids(values: np.ndarray) -> np.ndarray:

@@ -109,6 +109,7 @@ def write(path: archive.Destination, fitted: Fitted) -> None:
         "axes": spectrum.axes,
         "unseen": np.array(split.unseen, np.int64),
     }
+    arrays |= {} if scaling.bounds is None else {"bounds": scaling.bounds}
     arrays |= by_number("theta", decoder.theta)
     arrays |= probed(decoder.theta.network, "decoder", scaling.covariate_units.shape[1])
     archive.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), spec.decoder))
@@ -131,7 +132,9 @@ def read(contents: Contents, module: Any) -> Fitted:
     array, grey = Shapes(arrays, cells=cells, c=covariates, d=spec.latent), document["grey_range"]
     require(cells and (grey is None or len(grey) == 2), "its examples are not described")
     units = array("units", "2 cells"), array("covariate_units", "2 c")
-    scaling = Scaling(spec.likelihood, form, covariate_form, *units, grey, document["shared_noise"])
+    bounds = array("bounds", "2 cells") if "bounds" in arrays else None
+    shared = document["shared_noise"]
+    scaling = Scaling(spec.likelihood, form, covariate_form, *units, grey, shared, bounds)
     if module is None:
         # Sizes in the document must not decide how much memory `first_theta` takes.
         sizes = itertools.pairwise([spec.latent + covariates, *spec.hidden, cells])

@@ -142,7 +142,8 @@ def _begin(
     constant = marginals.gain == 0
     if changed := cells.find(lambda rows: constant & (np.abs(data.x[rows] - marginals.eta) > 1e-6)):
         raise DataError(f"The fit to start from took a column as constant, but {changed}.")
-    return old.scaling, data, marginals, theta, old.scaling.problems(cells, data)
+    scaling = old.scaling.with_bounds_of(cells)
+    return scaling, data, marginals, theta, scaling.problems(cells, data)
 
 
 def _train(
