@@ -2,6 +2,7 @@
 
 import datetime
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -50,6 +51,7 @@ def test_a_duration_is_days():
     spans = pd.to_timedelta([1.5, -0.25, 3], "D")
     for values in spans, list(map(str, spans)), list(map(str, spans.to_pytimedelta())):
         assert days(values) == [1.5, -0.25, 3]
+    assert days(np.array([36], "m8[h]")) == [1.5]
     assert days(["36:00:00", "6:00:00"]) == [1.5, 0.25]
 
 
@@ -63,6 +65,7 @@ def test_a_duration_is_days():
         (["Feb-24", "Mar-24"], "several ways"),
         (["2024-02-30", "2024-02-01"], "or in none"),
         (["2024-02-01", "2024-02-02", "soon"], "'soon' in row 3, which is not a date"),
+        (["02-Okt-24", "03-Mai-24"], "'02-Okt-24' in row 1"),
         (["10:30", "11:15"], "'10:30' in row 1"),
     ],
 )

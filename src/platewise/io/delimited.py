@@ -37,7 +37,6 @@ _OPTIONS: dict[str, Any] = {
     "quotechar": '"',
     "escapechar": '"',
     "comment": "",
-    "na_values": numerals.MISSING,
     "allow_quoted_nulls": False,
     "hive_partitioning": False,
 }
@@ -140,6 +139,8 @@ def _aligned(
 def _columns(text: str, separator: str, head: Header) -> tuple[list[pa.Array], int]:
     names = [f"column{place}" for place in range(len(head.names))]
     layout = {"sep": separator, "skiprows": head.start, "columns": dict.fromkeys(names, "varchar")}
+    # DuckDB compares every cell with every mark, and most files lack the letters of most.
+    layout["na_values"] = [mark for mark in numerals.MISSING if all(x in text for x in mark)]
     with (
         tempfile.TemporaryDirectory() as folder,
         duckdb.connect(config={"autoinstall_known_extensions": False}) as connection,

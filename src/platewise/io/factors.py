@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from platewise.io import dates
 from platewise.io.numerals import NUMBER
 
-# Currency, percentages, thousands, and dates in any language that writes them as digits.
-_DRESSED = re.compile(r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*[%$€£¥)Z]?")  # noqa: RUF001
+# Currency, percentages, thousands, times, and dates in any language.
+_DRESSED = re.compile(
+    r"[-+−–(]?\s?[$€£¥]?\s?[-+−–]?\d[\d\s.,'’/:T-]*([%$€£¥)Z]|:\d\d ?[AP]M)?"  # noqa: RUF001
+    r"|\d\d?[-/. ]+[^\W\d]{3,9}[-/. ]+\d{2,4}"
+)
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
 # A year before a word, as in 1981 Q1, is a period and no measurement.
 _WITH_UNIT = re.compile(
-    r"(?!(?:19|20)\d\d [A-Z])[-+]?(\d[\d.,]* ?)([^\d\s.,_-]\S{0,9})|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d"
+    r"(?!(?:19|20)\d\d [A-Z])[-+]?(\d[\d.,]* ?)([^\d\s.,_-].{0,15})|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d"
 )
 _GAP = re.compile(r"\W+|n\W?[ad]\W?|nan|null|missing", re.IGNORECASE)
 _FEW_NUMBERS, _FEW_LEVELS, _RARE = 12, 15, 0.03
@@ -35,9 +38,9 @@ def is_factor(counts: Counter[str], *, is_written: bool) -> bool:
     recurs = share(recurring) >= _RARE and len(counts) <= counts.total() / 2
     if len(counts) <= _FEW_LEVELS and (recurs or (is_whole and not unbanded)):
         return True
-    # Labels such as 1a and 2b end in several ways, with no space or decimals.
     measures = list(filter(None, map(_WITH_UNIT.fullmatch, words))) if len(counts) > 3 else []
-    if len({found[2] for found in measures}) > 1:
-        measures = [found for found in measures if not (found[1] or "").isdigit()]
+    # Labels such as 1a and 2b have no space or decimals, and numbered names have many endings.
+    if (num_units := len({found[2] for found in measures})) > 1:
+        measures = [x for x in measures if num_units <= 3 and not (x[1] or "").isdigit()]
     numbers = counts.keys() - words | dressed | {found[0] for found in measures}
     return share(numbers) < 0.5 and len(numbers) <= max(len(counts) - len(numbers), 2)

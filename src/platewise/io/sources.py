@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Set, Sized
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 lazy import pandas as pd
 lazy import pyreadstat
@@ -133,6 +134,8 @@ def _convert(column: Any) -> pa.Array:
     declared = isinstance(getattr(column, "dtype", None), pd.CategoricalDtype)
     if declared and isinstance(column.dtype.categories, pd.IntervalIndex):
         column = pd.Series(column).cat.rename_categories(str)
+    if isinstance(column, np.ndarray) and column.dtype.kind in "mM":
+        column = pd.Series(column)  # Arrow has no unit for hours or months.
     try:
         array = pa.array(column, from_pandas=True)
     except pa.ArrowException, TypeError, OverflowError:
