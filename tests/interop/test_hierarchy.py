@@ -13,6 +13,7 @@ from scipy import optimize, special, stats
 
 import platewise as pw
 from platewise.interop import storage
+from platewise.interop.result import few_groups
 from platewise.io import archive
 
 RATES = pw.Hierarchy(
@@ -83,6 +84,8 @@ def test_a_whole_group_likelihood_sees_its_rows_in_order(tmp_path):
     best = optimize.minimize_scalar(lambda theta: -exact(theta))
     assert summary.parameters["theta"].estimate == pytest.approx(best.x, abs=1e-5)
     assert summary.value == pytest.approx(-best.fun, abs=1e-6)
+    assert fit.verdict == "ok"
+    assert pw.fit(model, pw.Groups(y[group < 5], group[group < 5]), ml=True).verdict == "caution"
 
     def unmasked(y, mask, z, theta):
         return autoregression(y, jnp.ones_like(mask), z, theta)
@@ -113,6 +116,15 @@ def test_a_faulty_model_is_refused_by_name(changes, message):
 def test_data_that_make_the_density_nan_are_traced_to_their_group():
     with pytest.raises(pw.ModelError, match="group 2"):
         pw.fit(BINARY, pw.Groups(np.array([0, 1, np.nan, 1]), np.arange(4)))
+
+
+@pytest.mark.parametrize(("groups", "size"), [(5, 2), (20, 2), (20, 8), (60, 8)])
+def test_a_maximum_is_doubted_where_a_regression_of_groups_would_not_cover(groups, size):
+    rng = np.random.default_rng(0)
+    basis, y = np.linalg.qr(rng.normal(size=(groups, size)))[0], rng.normal(size=(groups, 4000))
+    sd = np.sqrt(np.mean((y - basis @ basis.T @ y) ** 2, axis=0))
+    coverage = np.mean(np.abs(basis[:, 0] @ y) < 1.96 * sd)
+    assert bool(few_groups(groups, size)) == (coverage < 0.9)
 
 
 def test_a_fit_leaves_jax_in_single_precision(gamma_poisson):

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 lazy import xarray
+lazy from scipy.special import ndtri, stdtr
 
 from platewise.errors import require_whole_number
 from platewise.fitting import engine, new_groups
 from platewise.fitting.settings import with_usual_arithmetic
+from platewise.fitting.verdict import Problem
 from platewise.interop import readers, storage
 from platewise.interop.readers import Reader, named_leaves
 from platewise.interop.storage import Loaded, Saved
@@ -76,6 +79,9 @@ class HierarchyFit(Fit):
             parameters[name] = describe(column[1:])
             if result.tier == "maximum":
                 parameters[name] = parameters[name]._replace(estimate=float(column[0]))
+        if result.tier == "maximum":
+            few = few_groups(*groups.values(), len(result.centre))
+            result = result._replace(problems=result.problems + few)
         summary = Summary(
             model={}, rows=num_rows, groups=groups, parameters=parameters, **result.outcome()
         )
@@ -158,6 +164,21 @@ class HierarchyFit(Fit):
 
     def _rebuild(self) -> Rebuild:
         return self._load
+
+
+def few_groups(num_groups: int, num_parameters: int) -> list[Problem]:
+    """Doubt a maximum's Wald intervals if they could cover less than 90% of the time.
+
+    The user's code does not show which parameters only whole groups inform. At worst all do, as
+    in a regression of the groups' means, where the intervals should be those of Student's t.
+    """
+    df = max(num_groups - num_parameters, 0)
+    coverage = 2 * stdtr(df, ndtri(0.975) * math.sqrt(df / num_groups)) - 1 if df else 0.0
+    cause = (
+        f"With {num_groups} groups for {num_parameters} global parameters, a maximum's 95% "
+        f"intervals may cover only {coverage:.0%} of the time."
+    )
+    return [Problem("caution", cause, "Fit the posterior, without ml.")] * (not coverage >= 0.9)
 
 
 @contextlib.contextmanager
