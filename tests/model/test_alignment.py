@@ -16,6 +16,8 @@ SORTED = TABLE.sort_values("x")
     [
         lambda: pw.fit(pw.DeepLatent(1), TABLE[["y", "g"]], covariates=SORTED[["x"]]),
         lambda: pw.fit(pw.from_numpyro(lambda x, y: None, "g"), {"x": SORTED.x, "y": TABLE.y}),
+        lambda: pw.Groups(SORTED[["x", "y"]], TABLE.g),
+        lambda: pw.Groups({"x": SORTED.x, "y": TABLE.y}, TABLE.g.to_numpy()),
     ],
 )
 def test_the_same_rows_in_two_orders_are_refused(call):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from platewise.errors import DataError
+from platewise.model.alignment import require_same_order
 from platewise.model.space import PyTree
 
 
@@ -29,6 +30,9 @@ class Groups:
     sizes: np.ndarray
 
     def __init__(self, rows: PyTree, group: ArrayLike, covariates: PyTree = None) -> None:
+        by_path = jax.tree.leaves_with_path(rows)
+        named = {"rows" + jax.tree_util.keystr(path): leaf for path, leaf in by_path}
+        require_same_order(named | {"group": group})
         codes = np.asarray(group)
         sizes = _sizes(codes)
         object.__setattr__(self, "rows", _arrays(rows, len(codes), "rows"))
