@@ -10,6 +10,8 @@ from platewise.report.summary import INTERVAL, Parameter
 
 # Below this a t limit would soon overflow. Only a model that is not identified comes near it.
 _FEWEST_DF = 0.1
+# Beyond this, what keeps them finite is rounding.
+_MOST_DF = 1e12
 
 Combinations = Float[np.ndarray, "combinations columns"]
 
@@ -40,7 +42,8 @@ class Coefficients(NamedTuple):
         unit = combinations @ self.root / np.where(errors > 0, errors, 1)[:, None]
         changes = (np.sum(unit @ each * unit, axis=1) for each in self.slopes)
         with np.errstate(divide="ignore", over="ignore"):
-            return np.maximum(2 / sum((x**2 for x in changes), np.zeros(len(unit))), _FEWEST_DF)
+            df = 2 / sum((x**2 for x in changes), np.zeros(len(unit)))
+        return np.where(df > _MOST_DF, np.inf, np.maximum(df, _FEWEST_DF))
 
     def describe(
         self, combinations: Combinations, offset: float | np.ndarray = 0.0

@@ -131,7 +131,7 @@ def _sd(estimate: float, error: float, df: float, size: float) -> Limits:
 
 
 def _positive(estimate: float, error: float, df: float, _: float) -> Limits:
-    if estimate <= (reach := t_quantile(df) * error):
+    if _UNBOUNDED * estimate <= (reach := t_quantile(df) * error):
         return 0, estimate + reach
     return estimate * np.exp([-reach / estimate, reach / estimate])
 

@@ -71,7 +71,7 @@ def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> S
     found = _between_within(model, result, effects, within)
     if not model.family.is_gaussian:
         return found
-    holds = num_rows > _MANY_ROWS and model.parts[0].basis is not None
+    holds = num_rows > _MANY_ROWS and not has_one_sigma(model)
     if not (has_few or is_reml) or (holds and not counts):
         return found
     return _satterthwaite(model, found, holds_dispersion=holds, is_reml=is_reml)
@@ -212,7 +212,7 @@ def draws(rng: np.random.Generator, model: MixedModel, sampling: Sampling) -> Po
 
 
 def has_one_sigma(model: MixedModel) -> bool:
-    return model.family.is_gaussian and model.parts[0].basis is None
+    return model.family.is_gaussian and model.parts[0].is_one_number
 
 
 def _inflation(df: float, scores: np.ndarray) -> np.ndarray:
