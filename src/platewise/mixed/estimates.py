@@ -19,8 +19,6 @@ from platewise.mixed.sampling import Sampling
 from platewise.report.summary import INTERVAL, Parameter
 lazy from platewise.fitting.profile import limits
 
-# In standard errors. The search stops far closer to its maximum than this.
-_AT_BOUNDARY = 0.05
 # On the link scale: odds or a rate that are uncertain by a factor of 20,000.
 _UNBOUNDED = 10.0
 
@@ -124,9 +122,6 @@ def _coefficient(estimate: float, error: float, df: float, _: float) -> Limits:
 
 
 def _sd(estimate: float, error: float, df: float, size: float) -> Limits:
-    if estimate < _AT_BOUNDARY * error:
-        # There the square's error vanishes, and says nothing of its upper limit.
-        return 0, estimate + t_quantile(df) * error
     return np.sqrt(sampling.variance_quantiles(estimate, error, df, size, np.array(INTERVAL)))
 
 
@@ -169,10 +164,7 @@ def examine_maximum(
     )
     effects = model.names.effects
     labels = [name + f"|{x}" * (len(effects) > 1) for x, own in effects.items() for name in own]
-    if singular := _boundary(model.parameters, result, labels):
-        # A Gaussian says nothing true of a variance on its boundary.
-        held = slice(size, len(result.centre) - len(model.parameters.extra_origin))
-        draws[:, held] = result.centre[held]
+    singular = _boundary(model.parameters, result, labels)
     if unbounded := _unbounded_extras(model, result):
         draws[:, unbounded] = result.centre[unbounded]
         which = listed(model.names.every[j] for j in unbounded)
@@ -191,7 +183,7 @@ def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:
 def _boundary(parameters: Parameters, result: Result, effects: list[str]) -> list[Problem]:
     """Report group effects that the maximum gives no variance of their own."""
     diagonal, error = parameters.split(result.centre)[1], parameters.split(result.shape.sd)[1]
-    zero = np.abs(diagonal) < _AT_BOUNDARY * np.minimum(error, 1)
+    zero = np.abs(diagonal) < sampling.AT_BOUNDARY * np.minimum(error, 1)
     if not zero.any():
         return []
     which = listed(name for name, flag in zip(effects, zero, strict=True) if flag)

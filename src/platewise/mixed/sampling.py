@@ -24,6 +24,7 @@ from platewise.mixed.model import MixedModel
 from platewise.mixed.parameters import block_diagonal, pairs
 from platewise.mixed.strata import Stratum
 from platewise.montecarlo import lattice
+from platewise.report.summary import INTERVAL
 lazy from platewise.mixed import restricted
 
 # With this many groups, in all and for each column, REML moves no limit by more than 0.5%.
@@ -31,6 +32,8 @@ _MANY_GROUPS, _MANY_FOR_A_COLUMN = 1000, 100
 # This many rows leave no doubt of a dispersion formula.
 _MANY_ROWS = 50_000
 _LEAST_COVERAGE = 0.9
+# In standard errors. The search stops far closer to its maximum than this.
+AT_BOUNDARY = 0.05
 _SCORES = np.linspace(-4, 4, 81)
 
 
@@ -167,6 +170,9 @@ def variance_quantiles(
     noise is known (Williams, 1962). The error of the estimate gives that mean square's scale.
     """
     mean_square = sd * error * math.sqrt(2 * size)
+    if sd < AT_BOUNDARY * error:
+        # There the variance's error vanishes. That of its root still gives an upper limit.
+        mean_square = (t_quantile(df) * error) ** 2 / (size / chdtri(df, INTERVAL[1]) - 1)
     return np.maximum(sd**2 + mean_square * (size / chdtri(df, chances) - 1), 0)
 
 

@@ -44,8 +44,9 @@ class Parameter(NamedTuple):
     upper: float
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def describe(draws: np.ndarray) -> Parameter:
-    """Summarise one parameter's draws."""
+    """Summarise one parameter's draws, of which the most extreme may have overflowed."""
     return Parameter(*map(float, (draws.mean(), draws.std(), *np.quantile(draws, INTERVAL))))
 
 
