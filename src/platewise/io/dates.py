@@ -1,5 +1,7 @@
 """Dates and durations as days, whether they are typed or written. Dates count from 1970-01-01."""
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
 lazy import pandas as pd
@@ -34,36 +36,27 @@ def typed(column: pa.Array) -> np.ndarray:
     return ticks.to_numpy(zero_copy_only=False) / _PER_DAY[column.type.unit]
 
 
-def written(text: pa.Array) -> np.ndarray | None:
-    """Return cells that match `WRITTEN` in days, if all can be read in one way and in no other."""
+def written(text: pa.Array) -> np.ndarray:
+    """Return text in days. Raise ValueError unless it can be read in one way and in no other."""
     encoded = text.dictionary_encode()
-    try:
-        days = _days(encoded.dictionary)
-    except ValueError, OverflowError:
-        return None
-    return None if days is None else pa.array(days).take(encoded.indices).to_numpy(False)
+    return pa.array(_days(encoded.dictionary)).take(encoded.indices).to_numpy(False)
 
 
-def _days(text: pa.Array) -> np.ndarray | None:
+def _days(text: pa.Array) -> np.ndarray:
     if pc.all(pc.match_substring_regex(text, _DURATION)).as_py():
         return typed(pa.array(pd.to_timedelta(text.to_pandas())))
     parts = pc.extract_regex(text, _DATE)
-    if parts.null_count:
-        return None
     dates = pc.replace_substring_regex(parts.field("date"), r"(?i)(\d)(st|nd|rd|th)\b", r"\1")
     dates = pc.replace_substring_regex(dates, r"([A-Za-z]{3})[A-Za-z]*", r" \1 ")
     dates = pc.utf8_trim(pc.replace_substring_regex(dates, "[-/., ]+", " "), " ").to_pandas()
     readings = {}
     for order in _ORDERS:
-        # Only the right order is worth trying on every cell.
-        if pd.to_datetime(dates[:64], format=order, errors="coerce").notna().all():
-            readings[order] = pd.to_datetime(dates, format=order, errors="coerce")
-    whole = [(order, found) for order, found in readings.items() if found.notna().all()]
-    if not whole or not all(found.equals(whole[0][1]) for _, found in whole):
-        return None
-    order, found = whole[0]
-    if "%y" in order and found.dt.year.max() > _LAST_SHORT_YEAR:
-        return None
+        with contextlib.suppress(ValueError):
+            found = pd.to_datetime(dates, format=order)
+            readings[found.to_numpy().tobytes()] = order, found
+    [(order, found)] = readings.values()
+    if parts.null_count or ("%y" in order and found.dt.year.max() > _LAST_SHORT_YEAR):
+        raise ValueError("a cell has no date, or no century")
     clocks = "1970-01-01 " + parts.field("clock").to_pandas()
     times = pd.to_datetime(clocks, format="mixed", utc=True)
     return typed(pa.array(found)) + typed(pa.array(times))

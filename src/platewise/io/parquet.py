@@ -1,13 +1,12 @@
 """A Parquet file, or a folder of them, read whole or a batch at a time."""
 
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-lazy from pyarrow import dataset, parquet
+lazy from pyarrow import dataset
 
 from platewise.errors import FileError
 from platewise.io.files import existing, expanded
@@ -18,32 +17,34 @@ ENDINGS = ".parquet", ".pq"
 
 
 class Parquet:
-    """A folder's files come in the order of their names, and `name=value` folders are columns."""
+    """A folder's files come in the order of their names, and `name=value` folders are `keys`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keys: frozenset[str] = frozenset()
-        with explaining(self.path, " as Parquet"):
-            if path.is_dir():
-                self.names, self.num_rows = self._dataset.schema.names, self._dataset.count_rows()
-            else:
-                with parquet.ParquetFile(path) as file:
-                    self.names, self.num_rows = file.schema_arrow.names, file.metadata.num_rows
+        with explaining(path, " as Parquet"):
+            found = dataset.dataset(path, partitioning="hive" if path.is_dir() else None)
+            if not (schemas := [file.physical_schema for file in found.get_fragments()]):
+                raise FileError(f"Cannot read {str(path)!r}: it is a folder with no Parquet files.")
+            # One file may hold whole numbers where another has fractions, or nothing at all.
+            stored = pa.unify_schemas(schemas, promote_options="permissive")
+            # Arrow would take the keys 01 and 1 for one integer.
+            self.keys = [name for name in found.schema.names if name not in stored.names]
+            keys = pa.schema([(name, pa.string()) for name in self.keys])
+            hive = dataset.partitioning(keys, flavor="hive")
+            schema = pa.unify_schemas([stored, keys])
+            self._dataset = dataset.dataset(path, schema, partitioning=hive)
+            self.names, self.num_rows = schema.names, self._dataset.count_rows()
 
     @staticmethod
     def named_by(data: Any) -> Parquet | None:
         if not isinstance(data, str | os.PathLike):
             return None
-        path = expanded(data)
-        is_parquet = os.path.isdir(path) or path.suffix.lower() in ENDINGS
+        is_parquet = os.path.isdir(path := expanded(data)) or path.suffix.lower() in ENDINGS
         return Parquet(existing(path, or_folder=True)) if is_parquet else None
 
     def read(self, formula: str | None) -> pa.Table:
         with explaining(self.path, " as Parquet"):
-            if self.path.is_dir():
-                return self._dataset.to_table(self._wanted(formula))
-            with parquet.ParquetFile(self.path) as file:
-                return file.read(self._wanted(formula))
+            return self._dataset.to_table(self._wanted(formula))
 
     def batches(self, formula: str, size: int) -> Iterator[pa.Table]:
         """Yield about `size` rows at a time. Arrow would read far ahead across row groups."""
@@ -62,19 +63,3 @@ class Parquet:
 
     def _wanted(self, formula: str | None) -> list[str]:
         return [self.names[j] for j in Header.of(self.names, formula).wanted]
-
-    @functools.cached_property
-    def _dataset(self) -> Any:
-        """One file may hold whole numbers where another has fractions, or nothing at all."""
-        found = dataset.dataset(self.path, format="parquet", partitioning="hive")
-        if not (schemas := [file.physical_schema for file in found.get_fragments()]):
-            raise FileError(
-                f"Cannot read {str(self.path)!r}: it is a folder with no Parquet files."
-            )
-        stored = pa.unify_schemas(schemas, promote_options="permissive")
-        # Arrow would take the keys 01 and 1 for one integer.
-        keys = pa.schema([(x, pa.string()) for x in found.schema.names if x not in stored.names])
-        self.keys = frozenset(keys.names)
-        hive = dataset.partitioning(keys, flavor="hive")
-        schema = pa.unify_schemas([stored, keys])
-        return dataset.dataset(self.path, schema, format="parquet", partitioning=hive)

@@ -32,8 +32,7 @@ def load(table: Any, formula: str | None) -> Source:
     is wanted, and a file of numbers needs no header.
     """
     if (dataset := Parquet.named_by(table)) is not None:
-        source = from_arrow(dataset.read(formula), formula, dataset)
-        return source._replace(num_rows=dataset.num_rows)
+        return from_arrow(dataset.read(formula), formula, dataset)
     if isinstance(table, str) or hasattr(table, "__fspath__"):
         source = _from_file(table if isinstance(table, TableFile) else TableFile(table), formula)
         for note in source.notes:
@@ -76,7 +75,7 @@ def _from_file(file: TableFile, formula: str | None) -> Source:
 
 def from_arrow(table: pa.Table, formula: str | None, dataset: Parquet | None = None) -> Source:
     """Take the wanted columns of a table, which may be some of those of a `dataset`."""
-    stored, keys = (dataset.names, dataset.keys) if dataset else (table.column_names, frozenset())
+    stored, keys = (dataset.names, dataset.keys) if dataset else (table.column_names, [])
     head = Header.of(stored, formula)
     described = (table.schema.pandas_metadata or {}).get("columns", [])
     declared = {each["field_name"] for each in described if each["pandas_type"] == "categorical"}
@@ -115,12 +114,10 @@ def _from_columns(items: list[tuple[str, Any]], formula: str | None) -> Source:
             "pd.DataFrame(data), or pair them by position with .to_numpy()."
         )
 
-    def filled(column: Any) -> Any:
-        if not _is_single(column):
-            return column
-        return [column.item() if getattr(column, "ndim", None) == 0 else column] * count
-
-    columns = {name: _convert(filled(x)) for name, x in wanted.items()}
+    columns = {
+        name: _convert([np.asarray(x, object).item()] * count if _is_single(x) else x)
+        for name, x in wanted.items()
+    }
     series = (x for x in [*wanted.values(), *dict(several).values()] if isinstance(x, pd.Series))
     return Source(head.names, columns, count, index=next((x.index.copy() for x in series), None))
 

@@ -271,8 +271,8 @@ class Table:
         if _any_match(text.drop_null()[:8], dates.WRITTEN):
             stray = pc.invert(_matches(text, dates.WRITTEN))
             self._refuse(name, stray, f"which is not a date or a duration. {advice}")
-            if (days := dates.written(text)) is not None:
-                return days
+            with contextlib.suppress(ValueError, OverflowError):
+                return dates.written(text)
             why = "and its dates could be read in several ways, or in none. Write as 2024-12-31."
             self._refuse(name, text.is_valid(), why)
         if not _all_match(text, NUMBER):
