@@ -72,6 +72,18 @@ def test_a_maximums_slope_and_population_line_are_the_summarys(sleep_ml):
     np.testing.assert_allclose(line, np.delete(parameters["Intercept"], 1), rtol=1e-10)
 
 
+def test_a_maximum_from_an_older_file_answers_from_its_draws(sleep_ml):
+    older = pw.MixedFit(sleep_ml.fitted._replace(coefficients=None))
+    draws = older.draws().Days
+    expected = draws.mean(), draws.std(ddof=0), *draws.quantile([0.025, 0.975])
+    np.testing.assert_allclose(older.marginal_effects().iloc[0], expected)
+
+
+def test_a_maximums_intraclass_correlation_is_that_of_its_estimates(split_plot):
+    variances = split_plot.summary().to_frame().estimate[-3:] ** 2
+    np.testing.assert_allclose(split_plot.icc().estimate, (variances / variances.sum())[:2])
+
+
 def test_a_posteriors_slope_is_the_summarys(sleep_fit):
     expected = sleep_fit.summary().parameters["Days"]
     np.testing.assert_allclose(sleep_fit.marginal_effects().iloc[0], expected, rtol=1e-10)
@@ -129,6 +141,17 @@ def test_a_slope_through_a_log_and_a_link_is_the_chain_rules():
     (intercept, slope), x = fit.draws()[:2048].to_numpy().T[..., None], table.bodywt.to_numpy()
     draws = np.mean(stats.logistic.pdf(intercept + slope * np.log(x)) * slope / x, axis=1)
     assert fit.marginal_effects().sd.item() == pytest.approx(draws.std(), rel=1e-4)
+
+
+@pytest.mark.parametrize("spelled", [lambda days: days, lambda days: days.strftime("%d-%b-%y")])
+def test_a_date_is_set_and_drawn_as_a_date(spelled):
+    days = pd.date_range("2024-01-01", periods=40)
+    fit = unfitted("y ~ day", {"y": np.arange(40) % 7, "day": spelled(days)})
+    found = fit.contrast({"day": "2024-02-01"}, {"day": days[0]}).loc["difference"]
+    np.testing.assert_allclose(found, 31 * np.array(fit.summary().parameters["day"]), atol=1e-8)
+    with pytest.raises(pw.ModelError, match="year, month and day"):
+        fit.contrast({"day": "01/02/2024"})
+    assert fit.plot("effect").axes[0].get_xticklabels()[1].get_text().startswith("2024-01")
 
 
 @pytest.mark.parametrize("sd", [0.1, 0.5, 1, 2.5])

@@ -3,16 +3,19 @@
 import ast
 import copy
 import dataclasses
+import datetime
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from platewise.errors import DataError, ModelError, nearest, require_choice
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.threads import in_parallel
+from platewise.io import dates
 from platewise.io.numerals import BOOLEAN, NUMBER, TRUE
 from platewise.io.table import Table
 from platewise.mixed import population, prediction, slopes, variables
@@ -103,8 +106,8 @@ class Averages:
             raise ModelError(f"{name!r} cannot be both the predictor that changes and `by`.")
         for name, value in (self._held | dict(values)).items():
             self._require_predictor(name)
-            if isinstance(value, str):
-                value = self._from_text(name, value)
+            if isinstance(value, str | datetime.date | datetime.timedelta | np.datetime64):
+                value = self._from_text(name, str(value))
             if np.shape(value) not in ((), (len(table),)):
                 raise ModelError(f"{name!r} must be set to one value, not {value!r}.")
             table = table.assigned(name, value)
@@ -146,6 +149,10 @@ class Averages:
         levels = self.levels(name) or []
         if levels and levels[0] is False and re.match(BOOLEAN, text):
             return bool(re.fullmatch(TRUE, text))
+        if not levels and re.match(dates.WRITTEN, text):
+            if (days := dates.written(pa.array([text]))) is None:
+                raise ModelError(f"Write the date {text!r} as year, month and day: 2024-01-31.")
+            return days[0]
         if not levels and not re.match(NUMBER, text):
             raise ModelError(f"{name!r} must be set to a number, not {text!r}.")
         return {str(x): x for x in levels}.get(text, text)

@@ -1,5 +1,6 @@
 """Pictures of a mixed model's fit."""
 
+import re
 from statistics import NormalDist
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 lazy from scipy.special import ndtri
 
 from platewise.errors import ModelError, require_choice
+from platewise.io import dates
 from platewise.io.pieces import Pieces
 from platewise.mixed import design, prediction, residuals
 from platewise.mixed.averages import Averages, By
@@ -189,6 +191,11 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
         axes.fill_between(grid, low, high, alpha=0.3 / len(parts) ** 0.5)
         lines += axes.plot(grid, middle)
     axes.set(xlabel=plot_text(name), ylabel=label)
+    cell = str(table.source.columns[name][table.rows[0]].as_py())
+    if (written := re.match(dates.WRITTEN, cell)) and written["date"]:
+        # Matplotlib too counts days from 1970.
+        axes.xaxis_date()
+        axes.tick_params("x", labelrotation=30)
     if held:
         names = [plot_text(str(at)) for at, _ in parts]
         axes.legend(lines, names, title=plot_text(held), frameon=False)

@@ -67,6 +67,8 @@ def _means(predictor: Predictor, drawing: Drawing, variances: np.ndarray | None)
         # Each node is a pass over every draw of every row, and narrow effects need few.
         width = math.sqrt(variances.max() / LINKS[family.link].variance)
         count = min(math.ceil(2 + 11 * width), _MAX_NODES)
+    if variances is not None and family.link == "logit" and family.mean is None:
+        return _logistic_integral(drawing.eta, variances, count)
     return _integral(family.expected, drawing, variances, count)
 
 
@@ -78,8 +80,22 @@ def _integral(
     if variances is None:
         return function(eta, *extras)
     (nodes, weights), sd = _rule(count), np.sqrt(variances)
-    terms = zip(nodes, weights / weights.sum(), strict=True)
+    terms = zip(nodes, weights, strict=True)
     return np.asarray(sum(weight * function(eta + node * sd, *extras) for node, weight in terms))
 
 
-_rule = functools.cache(np.polynomial.hermite_e.hermegauss)
+def _logistic_integral(eta: np.ndarray, variances: np.ndarray, count: int) -> np.ndarray:
+    """Do the same for the commonest case, in which all nodes can share one exponential of eta."""
+    odds_against, sd = np.exp(-eta), np.sqrt(variances)
+    total, term = np.zeros_like(eta), np.empty_like(eta)
+    for node, weight in zip(*_rule(count), strict=True):
+        np.multiply(odds_against, np.exp(node * sd), out=term)
+        term += 1
+        total += np.divide(weight, term, out=term)
+    return total
+
+
+@functools.cache
+def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()

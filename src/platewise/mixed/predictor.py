@@ -53,6 +53,8 @@ class Linear(NamedTuple):
     def columns(self, regression: Regression, table: Table) -> np.ndarray:
         """Return the kept columns and the offset, refusing a row that needs any other."""
         names, values = regression.columns
+        if self.kept.all():
+            return np.column_stack([values, regression.offsets])
         if len(wrong := np.argwhere(self._misfit(values) > self._allowance(values))):
             raise DataError(
                 f"Cannot predict {table.place(wrong[0, 0])}: {self._needs(names, wrong[0, 1])}"
@@ -78,7 +80,7 @@ class Linear(NamedTuple):
         sizes = np.abs(values[:, self.kept]) @ np.abs(self.aliases) + np.abs(values[:, ~self.kept])
         return 1e-5 * sizes + 1e-9
 
-    def _needs(self, names: list[str], alias: int) -> str:
+    def _needs(self, names: list[str], alias: np.intp) -> str:
         name = names[np.flatnonzero(~self.kept)[alias]]
         return (
             f"it needs the effect of {name!r}, which the training data could not tell from the "
