@@ -91,7 +91,7 @@ def test_an_ordinal_response_of_numbers_keeps_its_values(values):
 
 
 @pytest.mark.parametrize("ml", [False, True])
-@pytest.mark.parametrize("family", ["lognormal", "poisson"])
+@pytest.mark.parametrize("family", ["lognormal", pytest.param("poisson", marks=pytest.mark.slow)])
 def test_a_new_one_of_few_groups_has_a_mean_on_the_scale_of_the_data(family, ml):
     rng, g = np.random.default_rng(1), np.repeat(np.arange(5), 20)
     eta = 2 + 1.5 * rng.normal(size=5)[g]

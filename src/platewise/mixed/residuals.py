@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.util import hash_pandas_object
 
 from platewise.io.table import Table
 from platewise.mixed import design, population, prediction
@@ -111,5 +110,5 @@ def _keys(predictor: Predictor, new: Rows) -> pd.MultiIndex:
     # A spline's last digits depend on the rows that are computed with it.
     mantissas, exponents = np.frexp(values)
     columns = np.column_stack([np.ldexp(mantissas.round(7), exponents), *new.groups])
-    hashes = hash_pandas_object(pd.DataFrame(columns), index=False)
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(columns), index=False)  # type: ignore[attr-defined]
     return pd.MultiIndex.from_arrays([hashes, hashes.groupby(hashes).cumcount()])
