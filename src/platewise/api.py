@@ -190,7 +190,8 @@ def _require_types(options: dict[str, Any]) -> None:
         ("priors", Mapping | none, "a dictionary such as {'x': 'Normal(0, 1)'}"),
         ("seed", numbers.Integral, "a whole number"),
         ("batch_size epochs", numbers.Integral | none, "a whole number"),
-        ("minutes held_out regularisation memory", numbers.Real | none, "a number"),
+        ("minutes memory", numbers.Real | none, "a number above 0"),
+        ("held_out regularisation", numbers.Real | none, "a number of at least 0"),
         ("drop", Iterable | none, "a list of columns"),
         ("checkpoint", str | os.PathLike | none, "a file's path"),
     ]
