@@ -29,7 +29,7 @@ TABLE = {
     "g": np.arange(48) // 6,
     "h": np.arange(48) % 4,
 }
-_NUMERIC = ["x", "x", "n", "n", "a.b", "`é b`", "`1`", "`x`", "m", "huge", "tiny"]
+_NUMERIC = ["x", "x", "n", "n", "a.b", "`é b`", "`1`", "`x`", "m", "huge", "tiny", "pi", "TRUE"]
 _NUMBERS = ["0", "1", "2", "3", "0.5", "9", "1e308", "1e999", "1e-320", "True", "9" * 400, "0x1f"]
 _LABELS = ["'a'", '"b"', "'z'", "''", r"'\d'", r"'\777'", r"r'\d'", r"b'\u'", "f'{x}'", "None", "2"]
 _JUNK = [
@@ -49,11 +49,16 @@ def _expression(rng, depth):
         case 0 | 1:
             return rng.choice(_NUMERIC if rng.random() < 0.8 else _NUMBERS)
         case 2 | 3:
-            return f"{inner()} {rng.choice(['+', '-', '*', '/', '**', '^', '>', '=='])} {inner()}"
+            operator = rng.choice([*"+-*/^>&", "**", "==", "%%"])
+            return f"{inner()} {operator} {inner()}"
         case 4:
             return f"-({inner()})"
-    call = rng.choice(["log", "np.exp", "sqrt", "abs", "I", "scale", "center"])
-    return f"{call}({inner()})"
+    call = rng.choice(["log", "np.exp", "sqrt", "abs", "I", "scale", "center", "mean", "sd"])
+    others = [f"pmax({inner()}, {inner()})", f"ifelse({inner()}, {inner()}, {inner()})"]
+    others += [f"ave({inner()}, {rng.choice(['g', 'f, C(h)', 'x > 0'])})", f"(!{inner()})"]
+    others += [f"{name}({inner()}, {rng.choice(_NUMBERS)})" for name in ("log", "round", "scale")]
+    others.append(f"({inner()} %in% {rng.choice(['1:3', 'c(1, 2)', *_LABELS])})")
+    return f"{call}({inner()})" if rng.random() < 0.6 else rng.choice(others)
 
 
 def _variable(rng):
@@ -61,6 +66,7 @@ def _variable(rng):
     calls = [f"I({inner})", f"{{{inner}}}", f"scale({inner})", f"C({inner})", f"I(f == {label})"]
     calls += [f"{name}({inner}, {size})" for name in ("poly", "bs", "ns")]
     calls += [f"C(f, contr.treatment({label}))", f"C(f, levels=['c', 'b', 'a', {label}])"]
+    calls += [f"relevel(factor({inner}), {label})", f"ifelse({inner}, {label}, f)"]
     return rng.choice([*_NUMERIC, *"fffhm", "C(h)", "C(f, contr.sum)", *calls])
 
 
@@ -107,6 +113,7 @@ def random_formula(rng):
 def build(texts):
     """Go as far as a fit does before it compiles."""
     parsed, family = formula.parse(**texts), families.named("gaussian", None, inflated=False)
+    parsed = parsed.for_columns(list(TABLE))
     training = design.training_rows(parsed, Pieces.of(Table.read(TABLE, " ".join(texts.values()))))
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
     found = blocks.build(parsed, family, state, training, 1, ALONE)

@@ -38,6 +38,39 @@ def test_prior_predictive_draws_have_the_variance_of_their_parts():
             assert abs(products.mean() - expected) < 5 * products.std() / np.sqrt(2048)
 
 
+def test_the_origin_of_a_year_does_not_decide_whether_its_slopes_vary():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(18), 10)
+    x = stats.zscore(rng.normal(size=len(g)))
+    y = rng.normal(size=18)[g] + 0.5 * rng.normal(size=18)[g] * x + rng.normal(size=len(g))
+    near, far = (
+        pw.fit("y ~ year + (year | g)", {"y": y, "year": x + origin, "g": g}).summary()
+        for origin in (0, 2000)
+    )
+    assert (far.verdict, far.notes) == ("ok", [])
+    assert far.value == pytest.approx(near.value, abs=0.1)
+    for name in ("year", "sd(year|g)", "sigma"):
+        expected = near.parameters[name]
+        np.testing.assert_allclose(far.parameters[name], expected, atol=0.2 * expected.sd)
+    slopes = far.parameters["sd(year|g)"].estimate
+    assert far.parameters["sd(Intercept|g)"].estimate == pytest.approx(2000 * slopes, rel=0.01)
+
+
+def test_a_given_prior_of_group_intercepts_is_at_zero_however_far_that_is():
+    table, priors = DATA | {"x": DATA["x"] + 2000}, {"sd(Intercept|g)": "Exponential(1)"}
+    fit = pw.fit("y ~ x + (x | g)", table, priors=priors, prior_only=True)
+    assert stats.kstest(fit.draws()["sd(Intercept|g)"], stats.expon.cdf).pvalue > 1e-4
+    assert "center()" in fit.summary().notes[0]
+
+
+def test_your_own_family_with_the_identity_link_has_priors_in_the_units_of_the_response():
+    parts = {"log_likelihood": lambda y, eta: -abs(y - eta), "draw": lambda rng, eta: eta}
+    own = pw.Family(name="laplace", support="real", link="identity", **parts)
+    table = DATA | {"y": 1000.0 * DATA["y"]}
+    slopes = pw.fit("y ~ x", table, family=own, prior_only=True).draws()["x"]
+    expected = stats.norm(0, 2.5 * table["y"].std() / table["x"].std())
+    assert stats.kstest(slopes, expected.cdf).pvalue > 1e-4
+
+
 def test_the_posterior_and_evidence_under_given_priors_match_a_grid():
     y, priors = DATA["y"][:12], {"Intercept": "Cauchy(0, 0.3)", "shape": dist.Normal(1.0, 3.0)}
     summary = pw.fit("y ~ 1", {"y": y}, family="negative_binomial", priors=priors).summary()

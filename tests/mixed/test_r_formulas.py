@@ -141,7 +141,7 @@ def test_the_groups_of_a_mean_have_no_effect_and_a_rounded_number_no_slope():
 
 @pytest.mark.parametrize(
     ("left", "success"),
-    [("relevel(r, 'Yes')", "'no'"), ("ifelse(x > 1, 'Yes', 'no')", "'Yes'")],
+    [("r", "r = 'Yes'"), ("relevel(r, 'Yes')", "'no'"), ("ifelse(x > 1, 'Yes', 'no')", "'Yes'")],
 )
 def test_the_success_is_the_last_label_without_regard_to_case(left, success):
     parsed = formula.parse(f"{left} ~ n")

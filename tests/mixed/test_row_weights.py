@@ -70,3 +70,12 @@ def test_weights_of_unclear_meaning_are_refused(formula, options, message, table
     with pytest.raises(pw.PlatewiseError, match=message):
         pw.fit(formula, table.assign(small=0.5), **options)
     assert compilations == []
+
+
+@pytest.mark.parametrize("how", [{}, {"ml": True}, {"family": "student_t"}])
+def test_a_response_that_only_repeats_within_its_groups_is_refused(how, table):
+    studies = table[table.Days == table.Subject % 5]
+    with pytest.raises(pw.DataError, match=r"never varies within .* 'precision'"):
+        pw.fit(FORMULA, studies, weights="w", weight_type="frequency", **how)
+    with pytest.raises(pw.DataError, match="Keep one row for each group"):
+        pw.fit(FORMULA, studies.loc[studies.index.repeat(2)], **how)

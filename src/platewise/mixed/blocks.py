@@ -15,7 +15,7 @@ from platewise.mixed.design import Matrices
 from platewise.mixed.expressions import State
 from platewise.mixed.families import Family, Response
 from platewise.mixed.fitted import Signature
-from platewise.mixed.formula import Formula
+from platewise.mixed.formula import NO_TERMS, Formula
 from platewise.mixed.groupings import Grouping, groups_in
 from platewise.mixed.predictor import OF_RESPONSE
 
@@ -107,6 +107,8 @@ def build(
             )
     if formula.weights and "weight_type" not in formula.texts:
         _require_plain_weights(formula.weights[0], family, both.map(lambda x: x[0].response))
+    if not family.is_discrete and any(each.role == "dispersion" for each in family.extras):
+        _require_variation_within(formula, both.map(lambda each: each[0]), groupings)
     counts = [len(each[0]) if each else 0 for each in own]
     before = sum(cluster.gather(sum(counts))[: cluster.process_id])
     return Grouped(
@@ -126,3 +128,33 @@ def _require_plain_weights(column: str, family: Family, responses: Pieces[Respon
     total, num_rows, shares = responses.total(sums)
     if not shares:
         weights.require_near_one(column, total / num_rows, may_be_precisions=family.rescales)
+
+
+def _require_variation_within(
+    formula: Formula, blocks: Pieces[Block], groupings: list[Grouping]
+) -> None:
+    """If intercepts fit repeated rows exactly, the likelihood has no bound as sigma falls."""
+
+    def sums(block: Block) -> np.ndarray:
+        varies = []
+        for group in block.groups:
+            member = np.zeros(group.max() + 1, int)
+            member[group] = np.arange(len(group))
+            columns = block.response.values, block.design.mean.offsets
+            varies.append(any((each != each[member[group]]).any() for each in columns))
+        return np.array([block.response.total(), *varies])
+
+    if not formula.sides.get("dispersion", NO_TERMS).fixed:
+        return
+    (total, *varies), terms = blocks.total(sums), formula.mean.group_terms
+    for grouping, does_vary in zip(groupings, varies, strict=True):
+        has_intercept = any(x.grouping == grouping.columns and () in x.terms for x in terms)
+        if has_intercept and not does_vary and total > len(grouping) * (1 + 1e-6):
+            advice = "Keep one row for each group, and leave out its group term."
+            if formula.weights and not formula.precisions:
+                advice = "These weights repeat rows. For inverse variances, set weight_type to "
+                advice += "'precision'."
+            raise DataError(
+                f"{formula.response.text} never varies within a group of {grouping.name!r}, so "
+                f"the group intercepts fit it exactly and leave no residual. {advice}"
+            )

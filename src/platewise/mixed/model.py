@@ -1,5 +1,6 @@
 """A mixed model, with its data in orthonormal coordinates, in the forms that the engines take."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -61,7 +62,8 @@ class MixedModel(NamedTuple):
         parts: The family's extras.
         constant: The terms of the log-likelihood that the engines leave out.
         is_single: Whether float32's rounding, which grows with the counts, will be negligible.
-        far_from_zero: The group slopes whose columns lie many sd from zero.
+        far_from_zero: The group slopes whose columns lie many sd from zero, unless the
+            priors are for those columns centred.
         starts: Where to search from. Such a slope can give two peaks: one where it hardly varies,
             and one where it does and the intercepts at zero are far apart.
     """
@@ -125,8 +127,8 @@ class _Units(NamedTuple):
 
     Attributes:
         centre: The eta that suits it as a whole, less the mean offset.
-        spread: Its standard deviation, if the family rescales it, and otherwise 1.
-        taken_off: If so, the orthonormal coefficients of the fit that is subtracted from it.
+        spread: Its standard deviation, if the link is the identity, and otherwise 1.
+        taken_off: If the family rescales it, the orthonormal coefficients of a fit to subtract.
         unit: And what the rest is divided by.
         start: The first coefficients, beyond those.
     """
@@ -144,16 +146,18 @@ class _Units(NamedTuple):
 
         means, fixed = standard.plain.total(sums) / standard.num_rows, standard.fixed
         centre, zeros = family.centre(means[:2]) - means[2], np.zeros(len(fixed.mean))
+        spread = 1.0
+        if family.link == "identity":
+            moments = standard.plain.over(lambda x: Moments.of(x.response.values[:, None]))
+            spread = float(Moments.joined(moments).sd[0])
         if not family.rescales:
             first = np.linalg.inv(fixed.triangle).T @ fixed.mean * centre
-            return _Units(centre, 1.0, zeros, 1.0, starts.pooled(standard, family, first))
-        moments = standard.plain.over(lambda x: Moments.of(x.response.values[:, None]))
-        [spread] = Moments.joined(moments).sd
+            return _Units(centre, spread, zeros, 1.0, starts.pooled(standard, family, first))
         fit = starts.least_squares(standard, lambda block: block.response.values)
         square = standard.mean(lambda x: np.sum(starts.residual(x, x.response.values, fit) ** 2))
         if not math.sqrt(square) > 1e-12 * spread:
             raise DataError("The fixed effects fit the response exactly, leaving nothing to model.")
-        return _Units(centre, float(spread), fit, math.sqrt(square), zeros)
+        return _Units(centre, spread, fit, math.sqrt(square), zeros)
 
     def applied(self, block: Block) -> Block:
         """Standardise the response, which then has no offset."""
@@ -192,12 +196,18 @@ def build(
     names = _names(design, fixed, factors, parameters, parts)
     means, sd = _joined([basis.mean for basis in bases]), _joined([basis.sd for basis in bases])
     scales, terms = np.where(sd > 0, sd, 1), []
-    if given_priors is not None:
-        terms = _default_terms(names, fixed, parameters, parts, scales, *units[:2])
-        terms = priors.replaced(terms, given_priors)
-
     widths = [len(each) for each in names.effects.values()]
     is_far = (np.repeat(widths, np.array(widths, int)) > 1) & (sd > 0) & (_FAR * sd < np.abs(means))
+    is_single = bool(factors) and not is_far.any()
+    if given_priors is not None:
+        defaults = _default_terms(names, fixed, parameters, parts, scales, *units[:2])
+        terms = priors.replaced(defaults, given_priors)
+        terms, centring = priors.centred(terms, defaults, len(fixed.mean), bases, is_far)
+        if (is_centred := (centring != np.eye(len(sd))).any(axis=0)).any():
+            triangle = parameters.group_triangle @ centring
+            parameters = dataclasses.replace(parameters, centred_triangle=triangle)
+            is_far &= ~is_centred
+
     far = [name for own in names.effects.values() for name in own]
     far = [name for name, flag in zip(far, is_far, strict=True) if flag]
     # Within a block the orthonormal design removes the shift. Between blocks it remains.
@@ -206,7 +216,7 @@ def build(
     vectors = parameters.starts(units.start, stretch, _joined([part.start for part in parts]))
     rows, constant = _rows(blocks, family, parts, units.unit)
     likelihood.check(family, rows.first.columns["observed"], parameters.split(vectors[0])[3])
-    is_single = bool(factors) and not far and _suits_single_precision(standard.plain, family)
+    is_single = is_single and _suits_single_precision(standard.plain, family)
     rest = fixed, parts, constant, is_single, far, vectors if far else vectors[:1]
     return MixedModel(family, rows, parameters, names, terms, *rest)
 

@@ -23,6 +23,7 @@ from platewise.mixed.parameters import Parameters, log_cosh, pairs
 
 WIDTH = 2.5
 AT_MEANS = " (at the columns' means)"
+_AT_FAR_MEANS = " (at the means of the columns far from zero)"
 _LKJ = 2
 
 
@@ -125,6 +126,40 @@ def replaced(terms: list[Term], given: Mapping[str, Any]) -> list[Term]:
                 new = new._replace(later=old.distribution.later)
             terms[j] = Term(old.name, old.name, {int(j): 1}, link, new, old.kind, old.block)
     return terms
+
+
+def centred(
+    terms: list[Term], defaults: list[Term], first: int, bases: list[Basis], is_far: np.ndarray
+) -> tuple[list[Term], np.ndarray]:
+    """Move the default priors of group intercepts to the means of columns that are far from zero.
+
+    At year 0, slopes that vary need huge intercepts with a correlation near -1, which those priors
+    all but forbid. A user's prior is on the parameter as it is reported, so its term stays at zero.
+
+    Args:
+        terms: The priors, with the user's.
+        defaults: The same, without them.
+        first: The number of the first group effect's term.
+        bases: Those of the blocks of correlated effects.
+        is_far: Whether each effect's column is far from zero.
+
+    Returns:
+        The terms, and the matrix that maps the group design to the columns that they are for.
+    """
+    terms, centring, end = list(terms), np.eye(len(is_far)), 0
+    for basis in bases:
+        own = slice(end, end := end + len(basis.mean))
+        if basis.constant is None:
+            continue
+        is_intercept = np.abs(basis.constant * basis.mean) > 1e-6
+        shift = basis.mean * (is_far[own] & ~is_intercept)
+        moved = [*(first + own.start + np.flatnonzero(is_intercept))]
+        moved += [j for j, term in enumerate(terms) if term.block == end]
+        if shift.any() and all(terms[j] is defaults[j] for j in moved):
+            centring[own, own] -= np.outer(basis.constant * is_intercept, shift)
+            for j in moved:
+                terms[j] = terms[j]._replace(label=terms[j].label + _AT_FAR_MEANS)
+    return terms, centring
 
 
 @jax.tree_util.register_dataclass

@@ -24,6 +24,7 @@ def read(
         raise weights.no_precision(formula.precisions[0], family.name)
     has_counts = formula.weights and not formula.precisions
     repeats = table.numbers(formula.weights[0]) if has_counts else None
+    untyped = [weights.AS_FREQUENCIES] * bool(has_counts and "weight_type" not in formula.texts)
     if expression.call == "cbind":
         if family.support != "trials":
             raise FormulaError(
@@ -31,7 +32,7 @@ def read(
             )
         halves = map(expression.argument, (0, 1))
         successes, failures = (_counts(each, table, family, state) for each in halves)
-        return Response(successes, successes + failures, repeats), []
+        return Response(successes, successes + failures, repeats), untyped
     if family.support == "trials" and repeats is not None:
         return _proportions(expression, table, family, state, repeats)
 
@@ -58,7 +59,7 @@ def read(
                 f"{values[wrong.argmax()]:g} in {table.place(wrong.argmax())}."
             )
     trials = np.ones(len(values)) if family.support == "trials" else None
-    return Response(values, trials, repeats), notes
+    return Response(values, trials, repeats), notes + untyped
 
 
 def trial_columns(formula: Formula, family: Family) -> list[str]:

@@ -15,6 +15,9 @@ _INSTEAD_OF_SAMPLING = (
     "Sampling weights need design-based standard errors, which are not supported. Leave the "
     "weights out, and put the variables that the sample was drawn by among the predictors."
 )
+AS_FREQUENCIES = (
+    "The weights are read as frequencies. Standard errors do not allow for sampling weights."
+)
 
 
 def require_type(weight_type: str, column: str | None) -> None:
