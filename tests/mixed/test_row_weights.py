@@ -56,7 +56,7 @@ def test_the_priors_of_sigma_are_for_a_typical_weight_or_as_given(table):
     ("formula", "options", "message"),
     [
         (FORMULA, {"weights": "w"}, "mean of 1,100, .*'frequency'.*'precision'"),
-        (FORMULA, {"weights": "small"}, "mean of 0.5, "),
+        (FORMULA, {"weights": "small"}, "mean of 0.1, "),
         ("late ~ (1 | Subject)", {"weights": "w", "family": "binomial"}, "Set weight_type"),
         ("cbind(Days, 9) ~ 1", {"weights": "w", "family": "binomial"}, "Set weight_type"),
         (FORMULA, {"weights": "w", "weight_type": "sampling"}, "design-based"),
@@ -68,7 +68,7 @@ def test_the_priors_of_sigma_are_for_a_typical_weight_or_as_given(table):
 )
 def test_weights_of_unclear_meaning_are_refused(formula, options, message, table, compilations):
     with pytest.raises(pw.PlatewiseError, match=message):
-        pw.fit(formula, table.assign(small=0.5), **options)
+        pw.fit(formula, table.assign(small=0.1), **options)
     assert compilations == []
 
 

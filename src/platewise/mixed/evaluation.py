@@ -140,7 +140,7 @@ class _Interpreter:
                 totals = {"sum": np.bincount(group, values), "count": np.bincount(group)}
                 return pd.DataFrame(totals, pd.MultiIndex.from_arrays(grouping.labels()))
 
-            totals = pd.concat(self.table.over(sums)).groupby(level=[*range(len(names))]).sum()
+            totals: Any = pd.concat(self.table.over(sums)).groupby(level=[*range(len(names))]).sum()
             ids = [totals.index.get_level_values(j).tolist() for j in range(len(names))]
             for each, column in zip(node.args[1:], ids, strict=False):
                 if isinstance(each, ast.Name):

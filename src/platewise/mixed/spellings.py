@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from platewise.io.numerals import pc
 from platewise.io.table import quoted
 
 _CODE_PAGES = "utf-8", "latin-1", "cp1252", "cp1250", "cp1251", "cp850", "mac_roman"
-_DATE = r"(\d{1,4}|[^\W\d]{3,9})([-/., ]{1,2}(\d{1,4}|[^\W\d]{3,9})){2}([ T]\d.*)?|[12]\d{7}"
+_PART = r"(\d{1,2}|[A-Za-z]{3,9})[-/., ]{1,2}"
+_DATE = rf"(\d{{4}}[-/. ]{_PART}\d{{1,2}}|{_PART}{_PART}(\d\d){{1,2}})([ T]\d.*)?|[12]\d{{7}}"
 _SPREADSHEET_DAY, _SPREADSHEET_EPOCH = r"[2-6]\d{4}", "1899-12-30"
 
 
@@ -29,7 +30,7 @@ def lookalikes(levels: Sequence[str]) -> list[str]:
     """Return the first set of distinct levels that fold to the same text, if there is one."""
     codes = _folded(levels).dictionary_encode().indices.to_numpy()
     repeated = np.flatnonzero(np.bincount(codes) > 1)
-    return [levels[j] for j in np.flatnonzero(np.isin(codes, repeated[:1]))]
+    return [levels[j] for j in np.flatnonzero(np.isin(codes, repeated[:1])).tolist()]
 
 
 def require_distinct(name: str, levels: Sequence[str]) -> None:
@@ -55,25 +56,30 @@ def respelt(new: list[str], known: list[str]) -> tuple[str, str] | None:
     return None
 
 
-def _readings(new: list[str], known: list[str]) -> Any:
+def _readings(new: list[str], known: list[str]) -> Iterator[tuple[Any, Any]]:
     """Yield pairs of series, indexed by label, in which equal values mean the same label."""
-    both = pd.Series(new, dtype=str), pd.Series(known, dtype=str)
+    both: Any = pd.Series(new, dtype=str), pd.Series(known, dtype=str)
     yield _folded(new).to_pandas(), _folded(known).to_pandas()
     if any(each.str.fullmatch(_DATE).any() for each in (both[0], both[1][:100])):
         for day_first in (False, True):
             yield _dates(both[0], day_first), _dates(both[1], day_first)
-    for one, other in (both, both[::-1]):
-        if other.str.contains(r"[^ -~]|\?").any():
-            garbled = one[~one.str.isascii()].map(_garblings).explode()
-            garbled = garbled[garbled.isin(other)].groupby(level=0).first()
-            yield (garbled, other) if one is both[0] else (other, garbled)
+    # Most garbling can be undone from the new labels, which are far fewer than the known ones.
+    yield _garbled(*both), both[1]
+    if both[0].str.contains("[?\ufffd]").any():
+        yield both[0], _garbled(both[1], both[0])
 
 
-def _dates(labels: pd.Series, day_first: bool) -> pd.Series:
+def _garbled(labels: Any, others: Any) -> Any:
+    """Return the first of the others, if any, that each label can be garbled to."""
+    garbled = labels[~labels.str.isascii()].map(_garblings).explode()
+    return garbled[garbled.isin(others)].groupby(level=0).first()
+
+
+def _dates(labels: Any, day_first: bool) -> Any:
     written = labels[labels.str.fullmatch(_DATE)]
     days = labels[labels.str.fullmatch(_SPREADSHEET_DAY)].astype(int)
     is_iso = written.str.match(r"\d{4}")
-    found = [
+    found: list[Any] = [
         pd.to_datetime(each, errors="coerce", format="mixed", dayfirst=flag, utc=True)
         for each, flag in ((written[is_iso], False), (written[~is_iso], day_first))
     ]

@@ -9,8 +9,8 @@ import numpy as np
 from platewise.errors import DataError, ModelError, require_choice
 from platewise.io.table import Table, quoted
 
-# Read as frequencies, weights of these means change a standard error by at most 12%.
-_NEAR_ONE = 0.8, 1.25
+# Survey weights and inverse variances have means in this range only once they are scaled to 1.
+_NEAR_ONE = 0.5, 2
 _INSTEAD_OF_SAMPLING = (
     "Sampling weights need design-based standard errors, which are not supported. Leave the "
     "weights out, and put the variables that the sample was drawn by among the predictors."
