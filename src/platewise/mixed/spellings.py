@@ -50,10 +50,15 @@ def resembling(label: str, levels: Sequence[str]) -> list[str]:
 def respelt(new: list[str], known: list[str]) -> tuple[str, str] | None:
     """Find a new label that is a known one in another case, code page or spelling of a date."""
     for first, second in _readings(new, known):
-        if (found := first.dropna().isin(second)).any():
+        if (found := _among(first.dropna(), second)).any():
             at = found.idxmax()
             return new[int(at)], known[int((second == first[at]).idxmax())]
     return None
+
+
+def _among(some: Any, others: Any) -> Any:
+    # With Arrow's strings, pandas would convert the others one at a time.
+    return some.astype(object).isin(others.astype(object))
 
 
 def _readings(new: list[str], known: list[str]) -> Iterator[tuple[Any, Any]]:
@@ -72,7 +77,7 @@ def _readings(new: list[str], known: list[str]) -> Iterator[tuple[Any, Any]]:
 def _garbled(labels: Any, others: Any) -> Any:
     """Return the first of the others, if any, that each label can be garbled to."""
     garbled = labels[~labels.str.isascii()].map(_garblings).explode()
-    return garbled[garbled.isin(others)].groupby(level=0).first()
+    return garbled[_among(garbled, others)].groupby(level=0).first()
 
 
 def _dates(labels: Any, day_first: bool) -> Any:
