@@ -106,6 +106,10 @@ def test_pi_keeps_the_meaning_that_it_had_in_training():
         applied(text, column, TABLE)
 
 
+def test_a_column_in_another_case_is_not_pi():
+    assert "pi" not in formula.parse("y ~ sin(pi * x)").read(TABLE.assign(PI=2.0)).source.names
+
+
 def test_a_new_group_has_the_mean_of_its_own_rows_and_a_known_one_keeps_its_own():
     state = learned(text := "y ~ 0 + ave(x, f)")[1]
     new = {"x": [100.0, 10, 20], "f": ["a", "z", "z"]}

@@ -68,7 +68,8 @@ class Header(NamedTuple):
         counts = Counter(name.lower() for name in names)
         for place, name in enumerate(names):
             spellings = _spellings(name, formula)
-            if counts[name.lower()] == 1 == len(spellings):
+            # Unless a column is spelt just so, pi is the number.
+            if counts[name.lower()] == 1 == len(spellings) and spellings != {"pi"}:
                 [names[place]] = spellings
         return Header(names, [j for j, x in enumerate(names) if x and x in formula], start)
 
