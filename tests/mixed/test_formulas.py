@@ -103,7 +103,7 @@ def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
         ("y ~ bs(x, 2)", "poisson", "df from 3"),
         ("y ~ ns(n, 5)", "poisson", "too few different values"),
         ("y ~ (1 | g) + (1 + x | g)", "poisson", "'Intercept' appears twice"),
-        ("y ~ X + (1 | g)", "poisson", "Did you mean 'x'"),
+        ("y ~ xx + (1 | g)", "poisson", "Did you mean 'x'"),
         ("y ~ lg(n) + (1 | g)", "poisson", "Did you mean 'log'"),
         ("y ~ poly(x, n) + (1 | g)", "poisson", "needs a degree"),
         ("y ~ log(n - 1) + (1 | g)", "poisson", r"log\(n - 1\) is -inf in row 1"),
