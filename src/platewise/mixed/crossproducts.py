@@ -1,12 +1,22 @@
 """Sums of products of columns, group by group."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float, Int
 lazy from scipy import sparse
 
+from platewise.io.pieces import Pieces
 from platewise.mixed.model import Rows
 
 Levels = Int[np.ndarray, " rows"]
+
+
+def totals[Piece](
+    pieces: Pieces[Piece], sums: Callable[[Piece], list[np.ndarray]]
+) -> list[np.ndarray]:
+    """Add up each of some arrays over all the pieces."""
+    return [np.sum(each, axis=0) for each in zip(*pieces.over(sums), strict=True)]
 
 
 def by_level(

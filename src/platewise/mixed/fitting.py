@@ -125,10 +125,7 @@ def fit(
         draws = estimates.reported(mixed, natural)
     values = map(describe, draws.T)
     if result and spread:
-        values, found["intervals"] = (
-            estimates.intervals(mixed, result.centre, spread),
-            spread.method,
-        )
+        values = estimates.intervals(mixed, result.centre, spread)
     link = {} if options.link is None else {"link": family.link}
     summary = Summary(
         model={"formula": formula.texts["formula"], "family": family.name} | link | formula.texts,
@@ -138,6 +135,7 @@ def fit(
         dropped=training.gaps,
         notes=remarks,
         priors=described,
+        intervals=spread.method if spread else "",
         **found,
     )
     # The rows are no longer needed, and a large table's would double what the fit holds.
@@ -149,9 +147,8 @@ def fit(
     fitted = Fitted(summary, draws, predictor, effects, signature, kept)
     if result and spread:
         profile = functools.partial(estimates.profile, mixed, result, summary.parameters)
-        fitted = fitted._replace(
-            profile=profile, coefficients=estimates.coefficients(mixed, spread)
-        )
+        coefficients = estimates.coefficients(mixed, spread)
+        fitted = fitted._replace(profile=profile, coefficients=coefficients)
     return MixedFit(fitted)
 
 

@@ -131,8 +131,7 @@ def _noise(columns: np.ndarray, offset: np.ndarray) -> Float[np.ndarray, "rows p
 def _null_spaces(designs: Pieces[_Design]) -> tuple[np.ndarray, np.ndarray]:
     """Return the changes of the v that leave P V P as it is, and those that leave V itself."""
     basis = crossproducts.whitening(designs.total(lambda each: each.x.T @ each.x))
-    found = designs.over(functools.partial(_sums, basis))
-    gram, crossed, fixed, sizes = map(sum, zip(*found, strict=True))
+    gram, crossed, fixed, sizes = crossproducts.totals(designs, functools.partial(_sums, basis))
     scale = 1 / np.sqrt(np.where(sizes > 0, sizes, 1))
 
     def null_space(matrix: np.ndarray) -> np.ndarray:

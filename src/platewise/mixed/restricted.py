@@ -137,11 +137,11 @@ class _Likelihood:
     @staticmethod
     def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _Likelihood:
         found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
-        pieces, first = [_Rows(*each) for each, _ in found], 0
-        for piece in pieces:
+        pieces, first = [], 0
+        for (levels, *rest), _ in found:
             # Each piece numbers its own groups from 0.
-            piece.levels[:] += first
-            first = piece.levels.max() + 1
+            pieces.append([first + levels, *rest])
+            first += levels.max() + 1
         rows = _Rows(*map(np.concatenate, zip(*pieces, strict=True)))
         widths = list(map(len, model.names.effects.values())) or [1]
         columns = np.split(rows.z.T, np.cumsum(widths)[:-1])

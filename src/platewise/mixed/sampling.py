@@ -92,7 +92,7 @@ def _between_within(
 ) -> Sampling:
     """Give each stratum's part of the covariance the error of a chi-square variable."""
     size, root = len(model.parameters.origin), _upper_root(result.shape.root)
-    own, ends = _upper_root(root[:size]), np.cumsum([0, *model.parameters.blocks])
+    own, ends = _upper_root(root[:size]), itertools.accumulate(model.parameters.blocks, initial=0)
     # Correlated effects are estimated from the same groups, so they share one error.
     blocks = [(effects[at:end], at) for at, end in itertools.pairwise(ends)]
     blocks.sort(key=lambda block: min(each.df for each in block[0]))

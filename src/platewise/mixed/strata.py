@@ -51,7 +51,7 @@ def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
             active.append(has.sum())
         return [x.T @ x, np.array(between), np.array(active), np.array(len(x))]
 
-    total, between, active, rows = map(sum, zip(*model.rows.over(sums), strict=True))
+    total, between, active, rows = crossproducts.totals(model.rows, sums)
     basis, enclosing, found = crossproducts.whitening(total), _enclosing(model, counts), {}
     for k in sorted(range(len(flat)), key=lambda k: counts[flat[k][0]]):
         (j, name), (shares, vectors) = flat[k], np.linalg.eigh(basis.T @ between[k] @ basis)
