@@ -12,7 +12,7 @@ from jax.scipy.stats import norm
 from scipy import special, stats
 
 import platewise as pw
-from platewise.fitting import engine
+from platewise.fitting import correction, engine
 from platewise.fitting.peak import Effort
 from platewise.fitting.verdict import verdict
 
@@ -76,7 +76,8 @@ def test_groups_with_heavy_tails_and_outliers():
 
 
 @pytest.mark.slow
-def test_a_large_skewed_theta_goes_through_a_surrogate_and_matches_quadrature():
+def test_a_large_skewed_theta_goes_through_a_surrogate_and_matches_quadrature(monkeypatch):
+    monkeypatch.setattr(correction, "_suits", lambda *_: False)
     # Seven unrelated copies of BINARY, so that each pair of theta has a grid of its own.
     parts = [examples.binary_data([2, 3, 4, 6] * 8, 1.5, seed) for seed in range(7)]
     model = dataclasses.replace(
@@ -93,8 +94,8 @@ def test_a_large_skewed_theta_goes_through_a_surrogate_and_matches_quadrature():
         log_evidence += value
         for found, (axis, weights) in zip(draws, marginals, strict=True):
             sd = np.sqrt(np.cov(axis, aweights=weights, ddof=0))
-            # The surrogate is accepted at an error of 0.1, and the draws add about 0.02.
-            assert abs(found.mean() - weights @ axis) < 0.12 * sd
+            # There are 2,000 effective draws, and each sd is known to 3%.
+            assert abs(found.mean() - weights @ axis) < 0.09 * sd
             assert abs(found.std() / sd - 1) < 0.12
     assert abs(result.value - log_evidence) < 4 * result.error + 0.05
 

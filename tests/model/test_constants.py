@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from platewise.fitting import emulation
 from platewise.mixed import distributions, priors
 from platewise.mixed.parameters import Parameters
 from platewise.montecarlo import surrogate
@@ -29,11 +28,11 @@ def test_a_given_prior_has_its_links_jacobian(text, link, inverse, expected):
     assert float(found) == pytest.approx(np.log(slope), abs=1e-6)
 
 
-def test_a_surrogates_evidence_is_that_of_a_normal_density():
+def test_a_surrogates_normaliser_is_that_of_a_normal_density():
     rng, root = np.random.default_rng(0), np.array([[3.0, 0], [1, 2]])
     normal = stats.multivariate_normal(cov=root @ root.T)
     slopes = np.tile(-surrogate._KNOTS, (2, 1))
     model = surrogate.Surrogate(np.zeros(2), root, slopes, np.zeros((6, 6)))
     draws = normal.rvs(2400, rng)
-    value, error = emulation._log_evidence(rng, model, draws, draws, normal.logpdf(draws) + 5)
-    assert abs(value - 5) < 4 * error < 0.2
+    value, error = surrogate.log_normaliser(rng, model, draws)
+    assert abs(value - np.mean(model.log_density(draws) - normal.logpdf(draws))) < 4 * error < 0.2

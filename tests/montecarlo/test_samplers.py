@@ -39,8 +39,9 @@ def test_refitting_learns_a_funnel():
     np.testing.assert_allclose(fitted.funnel, [[0, 0, 0.3], [0, 0, 0], [0, 0, 0]], atol=0.03)
 
 
-def test_the_proposal_draws_from_its_own_density():
-    rng, proposal = np.random.default_rng(0), BENT
+@pytest.mark.parametrize("num_standard", [0, 2])
+def test_the_proposal_draws_from_its_own_density(num_standard):
+    rng, proposal = np.random.default_rng(0), skewed.after_standard(num_standard, BENT)
     points = skewed.sample(rng, proposal, 8192)
     ratios = np.exp(log_gamma(points)[0] - skewed.log_density(proposal, points))
     assert abs(ratios.mean() - 1) < 5 * ratios.std() / np.sqrt(len(ratios))
@@ -74,7 +75,14 @@ def test_chains_that_start_at_the_target_stay_there():
 def test_tuned_chains_find_the_mean_from_a_poor_start():
     rng, proposal = np.random.default_rng(0), skewed.symmetric(np.ones(3), 0.1 * np.eye(3))
     start = rng.normal(size=(16, 3))
-    run = chains.sample(rng, log_gamma, proposal, start, wanted=3000, most_iterations=2000)
+    run = chains.sample(
+        rng,
+        log_gamma,
+        proposal,
+        start,
+        is_enough=lambda run: run.effective_size >= 3000,
+        most_iterations=2000,
+    )
     error = np.sqrt(special.polygamma(1, SHAPE) / run.effective_size)
     assert run.effective_size >= 3000
     assert np.abs(run.draws.mean(axis=0) - special.digamma(SHAPE)).max() < 4 * error

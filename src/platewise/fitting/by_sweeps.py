@@ -122,7 +122,7 @@ def _finish(
 ) -> Result:
     target.settle(top.last)
     height, problems = peak.measure(rng, target, top.position, top.particles.number, job.effort)
-    found = correction.conclude(rng, target, top, height, job.effort, ml=job.ml)
+    found = correction.conclude(rng, target, top, height, job.effort, job.roles, ml=job.ml)
     draws, particles = found.draws, found.particles
     local = {"particles": particles.number, "worst_group_effective_size": height.effective_size}
     return Result(

@@ -1,7 +1,7 @@
-"""The posterior of a large theta, from a surrogate that has predicted sweeps it had not seen.
+"""The posterior of a large theta: a surrogate proposes, and the true density weights.
 
-Each round draws from the surrogate, sweeps at those draws, scores the surrogate on them, and
-then fits it again with them included.
+Each round draws from the surrogate, sweeps at those draws, and fits it again with them included,
+until it predicts sweeps that it has not seen well enough to be an importance proposal.
 """
 
 import math
@@ -9,150 +9,125 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.fitting.marginal import Positions, Sweep
+from platewise.fitting.marginal import Positions, Vector
 from platewise.fitting.newton import from_precision
-from platewise.fitting.peak import Effort, Peak, Value, fewer, fresh
-from platewise.fitting.surface import Surface
-from platewise.montecarlo import skewed, surrogate, weights
-from platewise.montecarlo.surrogate import Surrogate
+from platewise.fitting.peak import Peak, Value, fewer, fresh
+from platewise.fitting.sampling import Posterior, Standardised, Weighted
+from platewise.montecarlo import skewed, spread, surrogate
 
 SMALL = 12
-"""Beyond a theta of this size, importance sampling needs too many draws to be tried first."""
+"""Up to a theta of this size, a skewed proposal adapts in fewer sweeps than a surrogate needs."""
 
 _CHAINS = 512
 _SHARING = 32
+_POOL, _BATCH = 16_384, 256
 _FEWEST_IN_A_ROUND = 128
 # Every fourth point is moved this much further out, so that the tails are learned too.
 _OUTWARD = 1.4
-_LIMITS = {"surrogate_shift": 0.1, "surrogate_stretch": 0.1, "log_weight_sd": 0.7}
-# Importance sampling is better in the tails, so where it works a surrogate must be all but exact.
-_STRICT_SHARE, _STRICT_ROUNDS = 0.3, 2
-_MOST_DRIFT = 0.25
+# Log weights of this sd leave 45% of the draws effective, and another fit then follows.
+_MAX_LOG_WEIGHT_SD = 0.9
 
 
-class Emulated(NamedTuple):
-    """Draws of the last surrogate, and how the one before it did on new sweeps."""
+class _Anchor(NamedTuple):
+    """A point where the log density and its gradient are known accurately."""
 
-    draws: Positions
-    log_evidence: float
-    error: float
-    diagnostics: dict[str, float]
-    passed: bool
+    point: Vector
+    value: float
+    gradient: Vector
 
 
 def emulate(
-    rng: np.random.Generator, target: Surface, peak: Peak, top: Value, count: int, effort: Effort
-) -> Emulated:
-    """Add rounds until the surrogate passes, and return `count` draws of it."""
+    rng: np.random.Generator, target: Standardised, start: skewed.Skewed, peak: Peak, top: Value
+) -> Posterior | None:
+    """Return the weighted draws of a surrogate, or None if none comes close to the density."""
     target, size = target.during("Fitting a surrogate"), len(peak.position)
-    share, rounds = (
-        (1, effort.surrogate_rounds) if size > SMALL else (_STRICT_SHARE, _STRICT_ROUNDS)
+    batch = _SHARING * -(-max(_FEWEST_IN_A_ROUND, 2 * size) // _SHARING)
+    mode = target.conditional.inverse(peak.position[None])
+    [value], [gradient] = target.evaluate(
+        mode, fresh(rng, 8 * peak.particles.number), gradient=True
     )
-    fewest = _FEWEST_IN_A_ROUND // (1 if size > SMALL or target.is_cheap else 2)
-    batch = _SHARING * -(-max(fewest, 2 * size) // _SHARING)
-    anchor = target.sweep(peak.position, fresh(rng, 8 * peak.particles.number))
-    centre, covariance = peak.position, peak.curvature.covariance
-    pool = centre + rng.standard_normal((_CHAINS, size)) @ peak.curvature.root.T
-    typical = np.arange(batch) % 4 > 0
-    model, points, gradients, scores = None, np.empty((0, size)), np.empty((0, size)), {}
-    for number in range(rounds):
+    anchor = _Anchor(mode[0], top.value + target.conditional.forward(mode)[1][0], gradient)
+    pool = skewed.bend(start, rng.standard_normal((max(_CHAINS, batch), size)))[0]
+    centre, root = pool.mean(axis=0), start.scale[:, None] * start.factor
+    typical, model = np.arange(batch) % 4 > 0, None
+    points, gradients = np.empty((0, size)), np.empty((0, size))
+    for number in range(target.effort.surrogate_rounds if value > -np.inf else 0):
         new = centre + (pool[:batch] - centre) * np.where(typical, 1, _OUTWARD)[:, None]
         # More particles are the other thing that a surrogate which keeps failing may need.
-        particles = fewer(peak.particles, target).number << max(number // 3 - 1, 0)
-        values, slopes = _relative_sweeps(rng, target, anchor, new, particles)
-        finite = np.isfinite(values)
-        if not (finite[typical].mean() > 0.9 and anchor.value > -np.inf):
+        count = fewer(peak.particles, target.surface).number << max(number // 3 - 1, 0)
+        values, slopes = _sweeps(rng, target, anchor, new, count, gradient=True)
+        if (finite := np.isfinite(values))[typical].mean() <= 0.9:
             break
-        if model is not None:
-            scores = _score(model, new[typical], values[typical], slopes[typical])
-        passed = bool(scores) and all(scores[name] <= share * _LIMITS[name] for name in _LIMITS)
+        gaps = None if model is None else (values - model.log_density(new))[typical & finite]
         points, gradients = np.r_[points, new[finite]], np.r_[gradients, slopes[finite]]
-        root = from_precision(np.linalg.inv(covariance)).root
         model = surrogate.fit(centre, root, points, gradients)
-        each = -(-(count if passed else 2 * batch) // _CHAINS)
-        tested, pool = pool, surrogate.sample(rng, model, pool[:_CHAINS], each)
-        # The refit is itself untested, and may have opened a tail where no sweep has been.
-        if passed and _drift(tested, pool) <= _MOST_DRIFT:
-            value, error = _log_evidence(rng, model, pool, new[typical], values[typical])
-            diagnostics = scores | {"surrogate_sweeps": len(points)}
-            draws = rng.permutation(pool)[:count]
-            return Emulated(
-                draws, top.value + value, math.hypot(top.error, error), diagnostics, True
+        pool = surrogate.sample(rng, model, pool, 1)
+        if gaps is not None and gaps.std() <= _MAX_LOG_WEIGHT_SD:
+            found = _weigh(rng, target.during("Importance sampling"), model, pool, anchor, count)
+            return found._replace(
+                error=math.hypot(found.error, top.error), particles=peak.particles
             )
-        centre, covariance = pool.mean(axis=0), _covariance(pool, root)
-    return Emulated(pool, math.nan, math.nan, scores, False)
+        centre, root = pool.mean(axis=0), _updated_root(pool, root)
+    return None
 
 
-def _drift(before: Positions, after: Positions) -> float:
-    """Return the largest change of a mean, in sd, or of the log of an sd."""
-    sd = before.std(axis=0)
-    changes = (after.mean(axis=0) - before.mean(axis=0)) / sd, np.log(after.std(axis=0) / sd)
-    return float(np.abs(changes).max())
+def _weigh(
+    rng: np.random.Generator,
+    target: Standardised,
+    model: surrogate.Surrogate,
+    pool: Positions,
+    anchor: _Anchor,
+    count: int,
+) -> Posterior:
+    """Sweep at draws of the surrogate, and more often at those that decide an interval."""
+    pool = surrogate.sample(rng, model, pool, -(-_POOL // len(pool)))
+    log_normaliser, error = surrogate.log_normaliser(rng, model, pool[: _POOL // 4])
+    chances = spread.emphasis(target.reported(pool), np.full(len(pool), 1 / len(pool)))
+    points, log_weights = pool[:0], np.empty(0)
+    while True:
+        picked = rng.choice(len(pool), _BATCH, p=chances)
+        values = _sweeps(rng, target, anchor, pool[picked], count, gradient=False)[0]
+        values -= model.log_density(pool[picked]) + np.log(len(pool) * chances[picked])
+        points, log_weights = (
+            np.r_[points, pool[picked]],
+            np.r_[log_weights, values + log_normaliser],
+        )
+        weighted = Weighted.of(target, points, log_weights)
+        if weighted.is_finished(target):
+            found = weighted.posterior(rng, target, "surrogate", fresh(rng, count))
+            return found._replace(error=math.hypot(found.error, error))
 
 
-def _covariance(pool: Positions, root: np.ndarray) -> np.ndarray:
-    """Update the covariance, leaving out the changes of correlation that are only noise."""
+def _updated_root(pool: Positions, root: np.ndarray) -> np.ndarray:
+    """Update a root of the covariance, leaving out changes of correlation that are only noise."""
     standard = np.atleast_2d(np.cov(np.linalg.solve(root, pool.T)))
     sd = np.sqrt(np.diag(standard))
     change = standard / np.outer(sd, sd) - np.eye(len(sd))
     kept = max(1 - len(sd) ** 2 / len(pool) / np.sum(change**2), 0)
-    return root * sd @ (np.eye(len(sd)) + kept * change) @ (root * sd).T
+    covariance = root * sd @ (np.eye(len(sd)) + kept * change) @ (root * sd).T
+    return from_precision(np.linalg.inv(covariance)).root
 
 
-def _relative_sweeps(
-    rng: np.random.Generator, target: Surface, anchor: Sweep, points: Positions, count: int
+def _sweeps(
+    rng: np.random.Generator,
+    target: Standardised,
+    anchor: _Anchor,
+    points: Positions,
+    count: int,
+    *,
+    gradient: bool,
 ) -> tuple[np.ndarray, Positions]:
-    """Return log densities less the anchor's, and gradients.
+    """Return log densities and gradients, from few particles.
 
     Each few points share particles with a sweep at the anchor, where the truth is known. That
     removes most of those particles' error, and the rest differs from one few to the next.
     """
     sets = points.reshape(-1, _SHARING, points.shape[1])
-    sets = np.concatenate([np.broadcast_to(anchor.position, sets[:, :1].shape), sets], axis=1)
+    sets = np.concatenate([np.broadcast_to(anchor.point, sets[:, :1].shape), sets], axis=1)
     particles = [each for _ in sets for each in [fresh(rng, count)] * (_SHARING + 1)]
-    values, slopes = target.evaluate(np.concatenate(sets), particles, gradient=True)
+    values, slopes = target.evaluate(np.concatenate(sets), particles, gradient=gradient)
     values, slopes = values.reshape(len(sets), -1), slopes.reshape(sets.shape)
     slopes = slopes[:, 1:] - slopes[:, :1] + anchor.gradient
     with np.errstate(invalid="ignore"):
-        return (values[:, 1:] - values[:, :1]).ravel(), np.concatenate(slopes)
-
-
-def _score(
-    model: Surrogate, draws: Positions, values: np.ndarray, slopes: Positions
-) -> dict[str, float]:
-    """Estimate the surrogate's worst error of a mean, in sd, and of an sd, as a share.
-
-    By Stein's identity, those are to first order the mean of the gradient's error r, and half
-    the mean of u r.
-    """
-    state = model.at(model.standardise(draws))
-    sd, errors = state.position.std(axis=0), slopes @ model.root - state.gradient
-    log_weights = (values - state.log_density).reshape(-1, _SHARING * 3 // 4)
-    centred = state.position - state.position.mean(axis=0)
-    with np.errstate(invalid="ignore"):
-        return {
-            "surrogate_shift": float(np.abs(errors.mean(axis=0) * sd).max()),
-            "surrogate_stretch": float(np.abs(np.mean(errors * centred, axis=0)).max() / 2),
-            "log_weight_sd": math.sqrt(log_weights.var(axis=1, ddof=1).mean()),
-        }
-
-
-def _log_evidence(
-    rng: np.random.Generator,
-    model: Surrogate,
-    draws: Positions,
-    swept: Positions,
-    values: np.ndarray,
-) -> tuple[float, float]:
-    """Bridge from the surrogate to a proposal of known volume, and add its gap from the truth."""
-    u = model.standardise(draws)
-    proposal = skewed.symmetric(u.mean(axis=0), np.cov(u.T))
-    inside, outside = (
-        model.at(points).log_density - skewed.log_density(proposal, points)
-        for points in (u, skewed.sample(rng, proposal, len(u)))
-    )
-    volume, error = weights.bridge_log_normaliser(inside, outside, len(u) / 2)
-    gaps = (values - model.at(model.standardise(swept)).log_density).reshape(-1, _SHARING * 3 // 4)
-    by_set = np.array([weights.log_mean_exp(each) for each in gaps])
-    error = math.hypot(error, by_set.std(ddof=1) / math.sqrt(len(by_set)))
-    return volume + np.linalg.slogdet(model.root)[1] + float(by_set.mean()), error
+        values = np.ravel(values[:, 1:] - values[:, :1] + anchor.value)
+    return np.where(np.isfinite(values), values, -np.inf), np.concatenate(slopes)

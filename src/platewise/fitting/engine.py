@@ -13,6 +13,7 @@ from platewise.fitting.journal import Journal
 from platewise.fitting.marginal import Progress, Vector
 from platewise.fitting.peak import Effort
 from platewise.fitting.result import Result
+from platewise.fitting.sampling import Roles
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.shards import Shards
 from platewise.model.groups import Groups
@@ -33,6 +34,7 @@ def run(
     other_starts: Sequence[Vector] = (),
     log_concave: bool = False,
     journal: Journal | None = None,
+    roles: Roles | None = None,
 ) -> Result:
     """Fit a model. Most options are those of `platewise.fit`.
 
@@ -46,7 +48,7 @@ def run(
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
     with jax.enable_x64(), one_blas_thread():
         options = batch_size, progress, effort or Effort(), log_concave, budget, journal
-        job = Job(densities(model, ml=ml), data, *options)
+        job = Job(densities(model, ml=ml), data, *options, roles or Roles())
         if isinstance(chosen, methods.MCMCEM):
             return by_em.fit(rng, job, chosen)
         if chosen is not None:

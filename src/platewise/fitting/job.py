@@ -6,6 +6,7 @@ from platewise.fitting.budget import Budget
 from platewise.fitting.journal import Journal
 from platewise.fitting.marginal import Progress
 from platewise.fitting.peak import Effort
+from platewise.fitting.sampling import Roles
 from platewise.fitting.shards import Shards
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
@@ -28,6 +29,7 @@ class Job(NamedTuple):
     log_concave: bool
     budget: Budget = Budget()
     journal: Journal | None = None
+    roles: Roles = Roles()
 
     @property
     def data(self) -> Groups:

@@ -159,6 +159,8 @@ def line_search(target: Surface, here: Sweep, step: Vector, particles: Particles
 def _update(guess: Curvature, moved: Vector, change: Vector) -> Curvature:
     """Apply the BFGS update to the inverse's root, with Powell's damping."""
     s, y = np.linalg.solve(guess.root, moved), guess.root.T @ change
+    if not 0 < s @ s < np.inf:
+        return guess
     if s @ y < 0.2 * (s @ s):
         share = 0.8 * (s @ s) / (s @ s - s @ y)
         y = share * y + (1 - share) * s

@@ -36,8 +36,8 @@ class Effort:
     row_particles: float = 4e9
     steps: int = 300
     surrogate_rounds: int = 12
-    importance_draws: int = 8192
-    # Where a sweep is a factorisation, a small theta tries a surrogate too, and takes fewer draws.
+    importance_draws: int = 12_288
+    # Where a sweep is a factorisation, the samplers take fewer draws.
     dear_sweeps: bool = False
     chain_iterations: int = 1000
 

@@ -17,6 +17,9 @@ from platewise.fitting.verdict import Problem, graded
 
 # The normal quantiles at the middles of eight equal parts of the half line.
 _MAGNITUDES = np.array([0.078, 0.237, 0.402, 0.579, 0.776, 1.010, 1.318, 1.863])
+# The mean curvature from the centre to this many sd out is compared with the Gaussian's.
+_TAIL, _DIAGONALS = 3.0, 3
+_MAX_TAIL_ERROR, _SKEWED = 0.4, 0.15
 
 
 class Probes(NamedTuple):
@@ -59,6 +62,34 @@ def probe(
     with np.errstate(invalid="ignore"):
         log_weights = values - values[0] - points @ slopes[0] + 0.5 * np.sum(points**2, axis=1)
     return Probes(log_weights[1:], (slopes - slopes[0] + points)[1:])
+
+
+def has_gaussian_tails(
+    target: Surface, centre: Vector, shape: Curvature, particles: Particles
+) -> bool:
+    """Tell whether the density falls as the Gaussian does far out, where no probe has been.
+
+    Dear sweeps try a few diagonals, on which every axis has its turn to be far out.
+    """
+    size = len(centre)
+    count = size if target.is_cheap else min(size, _DIAGONALS)
+    half = _TAIL * (np.arange(size) % count == np.arange(count)[:, None])
+    points = centre + np.vstack([0 * centre, half, -half]) @ shape.root.T
+    values, slopes = target.evaluate(points, particles, gradient=True)
+    ahead, behind = np.split((slopes[1:] - slopes[0]) @ shape.root, 2)
+    curvatures = np.r_[ahead[half > 0], -behind[half > 0]] / -_TAIL
+    return bool(np.isfinite(values).all() and np.abs(curvatures - 1).max() <= _MAX_TAIL_ERROR)
+
+
+def is_skewed(
+    target: Surface, centre: Vector, shape: Curvature, particles: Particles
+) -> np.ndarray:
+    """Mark the coordinates whose density, given all the others, is far from Gaussian."""
+    steps = np.diag(_TAIL / np.sqrt(np.diag(np.linalg.inv(shape.covariance))))
+    points = centre + np.vstack([0 * centre, steps, -steps])
+    slopes = target.evaluate(points, particles, gradient=True)[1]
+    curvatures = np.abs(np.sum((slopes[1:] - slopes[0]) * (points[1:] - centre), axis=1)) / _TAIL**2
+    return np.abs(curvatures - 1).reshape(2, -1).max(axis=0) > _SKEWED
 
 
 def width_ratio(

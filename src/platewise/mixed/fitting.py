@@ -10,8 +10,8 @@ import numpy as np
 
 from platewise.errors import FormulaError, ModelError, require_whole_number
 from platewise.fitting import engine
-from platewise.fitting.correction import NUM_DRAWS
 from platewise.fitting.result import Result
+from platewise.fitting.sampling import NUM_DRAWS, Roles
 from platewise.fitting.settings import one_blas_thread
 from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
@@ -210,15 +210,20 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
 
 def _run(mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]) -> Result:
     ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
+    roles = Roles(
+        len(mixed.fixed.mean), lambda x: estimates.reported(mixed, mixed.parameters.natural(x))
+    )
     if factors > 1 or reml:
         result = driver.fit(
             *mixed.crossed(),
+            roles,
             restricted=reml,
             seed=seed,
             progress=how["progress"],
         )
     else:
         how |= {
+            "roles": roles,
             "other_starts": mixed.starts[1:],
             "log_concave": mixed.family.log_concave or not factors,
         }

@@ -25,9 +25,7 @@ _BARS, _SIMULATIONS, _GRID = 30, 200, 25
 # Each check's label, the limit that docs/method.md gives it, and whether more is better.
 _CHECKS = {
     "probe_residual": ("Departure from a Gaussian", 0.15, False),
-    "surrogate_shift": ("Surrogate's error of a mean, in sd", 0.1, False),
-    "surrogate_stretch": ("Surrogate's error of an sd", 0.1, False),
-    "log_weight_sd": ("Spread of the log weights", 0.7, False),
+    "interval_error": ("Monte Carlo error of an interval's width", 0.055, False),
     "pareto_k": ("Pareto k", 0.7, False),
     "failed_share": ("Draws that could not be computed", 0.02, False),
     "r_hat": ("R-hat - 1", 0.03, False),

@@ -21,7 +21,7 @@ _MOST_RESTARTS = 2
 
 
 class Run(NamedTuple):
-    """All chains' draws, the proposal that was fitted in the warm-up, and the diagnostics."""
+    """One chain's draws after another's, the proposal from the warm-up, and the diagnostics."""
 
     draws: Points
     proposal: Skewed
@@ -42,10 +42,10 @@ def sample(
     proposal: Skewed,
     start: Points,
     *,
-    wanted: int,
+    is_enough: Callable[[Run], bool],
     most_iterations: int,
 ) -> Run:
-    """Run a chain from each start until together they are worth `wanted` independent draws."""
+    """Run a chain from each start until they agree, and together are enough."""
     last = _Segment(start[None], 0.3, 0)
     for iterations in _WARM_UP:
         last = _advance(rng, target, proposal, last, iterations, adapt=True)
@@ -64,9 +64,10 @@ def sample(
             # Steps this long cannot enter some narrow part of the target.
             kept, restarts, last = [], restarts + 1, last._replace(step_size=last.step_size / 2)
             continue
-        r_hat, size = hamiltonian.mixing(draws)
-        if (r_hat <= 1.02 and size >= wanted) or len(draws) >= most_iterations:
-            return Run(np.concatenate(draws), proposal, r_hat, size, share)
+        by_chain = np.concatenate(draws.swapaxes(0, 1))
+        run = Run(by_chain, proposal, *hamiltonian.mixing(draws), share)
+        if (run.r_hat <= 1.02 and is_enough(run)) or len(draws) >= most_iterations:
+            return run
 
 
 def _advance(

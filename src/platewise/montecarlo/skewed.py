@@ -8,7 +8,8 @@ A standard point n comes from a mixture of a normal and a Student-t, and takes t
 
 The first step follows the funnel between a group-level scale and the coefficients whose
 uncertainty grows with it. The normal part keeps the proposal efficient in many dimensions,
-and the Student-t part bounds the weights.
+and the Student-t part bounds the weights. Leading coordinates that are already nearly standard
+have a mixture of their own, so that a far draw of the others does not throw them out too.
 """
 
 import math
@@ -21,10 +22,12 @@ lazy from scipy.special import gammaincinv, ndtri
 from platewise.montecarlo.lattice import uniform_points
 from platewise.montecarlo.weights import effective_size
 
-_HEAVY_SHARE = 0.4
+_HEAVY_SHARES = 0.2, 0.4
 _DEGREES_OF_FREEDOM = 4
 _TAIL_LEVEL, _TAIL_QUANTILE = 0.05, 1.6448536269514722
 _MOST_SKEW = 0.8
+# With fewer effective draws for each, refitting standard coordinates adds more noise than it mends.
+_DRAWS_FOR_A_COORDINATE = 12
 # A proposal that is too narrow is dangerous, and one that is too wide merely wasteful.
 _LOG_SPREAD_LIMITS = (-0.6, 3.0)
 
@@ -38,7 +41,8 @@ class Skewed(NamedTuple):
     """The parameters of the proposal.
 
     `factor` is lower triangular. A coordinate whose column of `funnel` is not zero has zeros
-    in its row and its `level`, so the first step can be undone in one pass.
+    in its row and its `level`, so the first step can be undone in one pass. The first
+    `num_standard` coordinates are the nearly standard ones.
     """
 
     location: Vector
@@ -48,6 +52,7 @@ class Skewed(NamedTuple):
     factor: Matrix
     level: Vector
     funnel: Matrix
+    num_standard: int = 0
 
 
 def symmetric(mean: Vector, covariance: Matrix) -> Skewed:
@@ -57,13 +62,32 @@ def symmetric(mean: Vector, covariance: Matrix) -> Skewed:
     return Skewed(mean, scale, zeros, zeros, factor, zeros, 0 * factor)
 
 
+def after_standard(count: int, proposal: Skewed) -> Skewed:
+    """Put that many standard coordinates before those of a proposal."""
+    size = count + len(proposal.mean)
+    whole = [each.copy() for each in symmetric(np.zeros(size), np.eye(size))[:-1]]  # type: ignore
+    for each, part in zip(whole, proposal, strict=False):
+        each[(slice(count, None),) * each.ndim] = part
+    return Skewed(*whole, num_standard=count)
+
+
 def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Points:
     """Draw quasi-random points."""
-    uniform = uniform_points(rng, num_points, len(proposal.mean) + 1)
-    normal, share = ndtri(uniform[:, 1:]), uniform[:, 0] / _HEAVY_SHARE
-    heavy, half = share < 1, _DEGREES_OF_FREEDOM / 2
-    normal[heavy] /= np.sqrt(gammaincinv(half, share[heavy]) / half)[:, None]
+    # A lattice's first coordinates are its best, and the last of a point are the hard ones.
+    uniform = uniform_points(rng, num_points, len(proposal.mean) + 2)
+    normal, half = ndtri(uniform[:, :1:-1]), _DEGREES_OF_FREEDOM / 2
+    for (block, heavy_share), radial in zip(
+        _blocks(proposal, normal), uniform.T[1::-1], strict=True
+    ):
+        heavy = radial < heavy_share
+        block[heavy] /= np.sqrt(gammaincinv(half, radial[heavy] / heavy_share) / half)[:, None]
     return bend(proposal, normal)[0]
+
+
+def _blocks(proposal: Skewed, standard: Points) -> list[tuple[np.ndarray, float]]:
+    """Return views of the two independent blocks, each with the share of its Student-t part."""
+    blocks = np.split(standard, [proposal.num_standard], axis=1)
+    return list(zip(blocks, _HEAVY_SHARES, strict=True))
 
 
 def bend(proposal: Skewed, standard: Points) -> tuple[Points, Values]:
@@ -104,13 +128,15 @@ def _steps(proposal: Skewed, standard: Points) -> tuple[Points, Points, Points, 
 def log_density(proposal: Skewed, points: Points) -> Values:
     """Return the proposal's normalised log density."""
     standard = straighten(proposal, points)
-    squared, size, nu = np.sum(standard**2, axis=1), points.shape[1], _DEGREES_OF_FREEDOM
-    normal = -0.5 * (squared + size * math.log(2 * math.pi))
-    constant = math.lgamma((nu + size) / 2) - math.lgamma(nu / 2)
-    student = constant - size / 2 * math.log(nu * math.pi)
-    student -= (nu + size) / 2 * np.log1p(squared / nu)
-    mixture = np.logaddexp(math.log(1 - _HEAVY_SHARE) + normal, math.log(_HEAVY_SHARE) + student)
-    return mixture - bend(proposal, standard)[1]
+    total, nu = -bend(proposal, standard)[1], _DEGREES_OF_FREEDOM
+    for block, heavy_share in _blocks(proposal, standard):
+        squared, size = np.sum(block**2, axis=1), block.shape[1]
+        normal = -0.5 * (squared + size * math.log(2 * math.pi))
+        constant = math.lgamma((nu + size) / 2) - math.lgamma(nu / 2)
+        student = constant - size / 2 * math.log(nu * math.pi)
+        student -= (nu + size) / 2 * np.log1p(squared / nu)
+        total += np.logaddexp(math.log1p(-heavy_share) + normal, math.log(heavy_share) + student)
+    return total
 
 
 def refit(previous: Skewed, points: Points, weights: Values) -> Skewed:
@@ -119,7 +145,10 @@ def refit(previous: Skewed, points: Points, weights: Values) -> Skewed:
     Every change is shrunk by its sampling error. In many dimensions that noise would
     otherwise cost more than the adaptation gains.
     """
-    size = effective_size(weights)
+    size, count = effective_size(weights), previous.num_standard
+    if size < _DRAWS_FOR_A_COORDINATE * count:
+        rest = Skewed(*(x[(slice(count, None),) * np.ndim(x)] for x in previous[:-1]))  # type: ignore
+        return after_standard(count, refit(rest, points[:, count:], weights))
     proposal = previous._replace(level=0 * previous.level, funnel=0 * previous.funnel)
     for fit in (_fit_skew, _fit_correlation, _fit_funnel):
         proposal = fit(proposal, points, weights, size)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from platewise.montecarlo import hamiltonian
+from platewise.montecarlo import hamiltonian, skewed, weights
 
 Points = Float[np.ndarray, "points dimension"]
 Values = Float[np.ndarray, " points"]
@@ -42,6 +42,9 @@ class Surrogate(NamedTuple):
 
     def standardise(self, points: Points) -> Points:
         return np.linalg.solve(self.root, (points - self.centre).T).T
+
+    def log_density(self, points: Points) -> Values:
+        return self.at(self.standardise(points)).log_density
 
     def at(self, u: Points) -> hamiltonian.State:
         """Return the log density of standardised points, up to a constant, and its gradient."""
@@ -74,6 +77,18 @@ def sample(
         elif iteration % 2:
             kept.append(state.position)
     return surrogate.centre + np.concatenate(kept[::-1]) @ surrogate.root.T
+
+
+def log_normaliser(
+    rng: np.random.Generator, surrogate: Surrogate, draws: Points
+) -> tuple[float, float]:
+    """Estimate the log of its integral, and the error, by a bridge to a normalised proposal."""
+    proposal = skewed.symmetric(draws.mean(axis=0), surrogate.root @ surrogate.root.T)
+    inside, outside = (
+        surrogate.log_density(points) - skewed.log_density(proposal, points)
+        for points in (draws, skewed.sample(rng, proposal, len(draws)))
+    )
+    return weights.bridge_log_normaliser(inside, outside, len(draws) / 2)
 
 
 def _features(u: Points) -> tuple[np.ndarray, np.ndarray]:

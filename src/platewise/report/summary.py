@@ -21,7 +21,7 @@ _TIERS = {
     "variational": "posterior from the bound, uncorrected",
     "mode": "posterior: the Gaussian at its mode, uncorrected",
     "gaussian": "posterior: Gaussian, confirmed by probes",
-    "surrogate": "posterior: corrected by a surrogate, confirmed on new draws",
+    "surrogate": "posterior: corrected by way of a surrogate",
     "importance": "posterior: corrected by importance sampling",
     "mcmc": "posterior: corrected by MCMC",
     "joint": "posterior: MCMC on the global and the local parameters",

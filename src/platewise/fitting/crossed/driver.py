@@ -16,6 +16,7 @@ from platewise.fitting.marginal import Particles, Positions, Progress, Vector
 from platewise.fitting.newton import Curvature
 from platewise.fitting.peak import Effort, Peak, Value
 from platewise.fitting.result import Result, Sweeps
+from platewise.fitting.sampling import Roles
 from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.verdict import Problem, graded
 from platewise.local.importance import BLOCK
@@ -52,7 +53,13 @@ class _Measured(NamedTuple):
 @jax.enable_x64()
 @one_blas_thread()
 def fit(
-    model: Crossed, of_theta: Globals, *, restricted: bool, seed: int, progress: Progress | None
+    model: Crossed,
+    of_theta: Globals,
+    roles: Roles,
+    *,
+    restricted: bool,
+    seed: int,
+    progress: Progress | None,
 ) -> Result:
     """Return the posterior or, if theta has no prior, the maximum."""
     rng, first = np.random.default_rng(seed), of_theta.starts[0]
@@ -62,7 +69,7 @@ def fit(
     has_chains = not (ml or model.is_gaussian) and plain.num_rows <= joint.MOST_ROWS
     try:
         tops = by_sweeps.contenders([_peak(plain, start) for start in of_theta.starts], ml=ml)
-        found = [_finish(rng, plain, top, ml=ml, has_chains=has_chains) for top in tops]
+        found = [_finish(rng, plain, top, roles, ml=ml, has_chains=has_chains) for top in tops]
     except UnsettledError:
         if not has_chains:
             raise
@@ -86,7 +93,13 @@ def _peak(target: Density, start: Vector, guess: Curvature | None = None) -> Pea
 
 
 def _finish(
-    rng: np.random.Generator, target: Density, top: Peak, *, ml: bool, has_chains: bool
+    rng: np.random.Generator,
+    target: Density,
+    top: Peak,
+    roles: Roles,
+    *,
+    ml: bool,
+    has_chains: bool,
 ) -> Result:
     """If the fit `has_chains` to turn to, it gives up at the first check that it fails."""
     target.settle(top.last)
@@ -111,7 +124,7 @@ def _finish(
     height = Value(last.value, measured.error, math.inf)
     # Chains on everything at once are far sooner done than chains whose every step is a sweep.
     effort = Effort(dear_sweeps=True, chain_iterations=0 if has_chains else Effort.chain_iterations)
-    found = correction.conclude(rng, target, top, height, effort, ml=ml)
+    found = correction.conclude(rng, target, top, height, effort, roles, ml=ml)
 
     cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
     problems = graded(move, _STEADY, 2 * _STEADY, cause, _SIMPLIFY)

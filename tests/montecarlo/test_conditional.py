@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from platewise.montecarlo import conditional, smoothing, spread
+
+
+def random_map(rng, dense):
+    size, scales = 4, rng.normal(size=(30, 2))
+    outputs = 2 * size + dense**2 - dense
+    moments = smoothing.fit(2 * scales, np.sin(scales @ rng.normal(size=(2, outputs))))
+    rotation = np.linalg.qr(rng.normal(size=(size, size)))[0]
+    axes = np.eye(size) + 0.2 * rng.normal(size=(size, size))
+    return conditional.Conditional(
+        rng.permutation(size + 2), rng.normal(size=size), axes, rotation, dense, moments
+    )
+
+
+@pytest.mark.parametrize("dense", [0, 3, 4])
+def test_the_map_has_its_inverse_its_determinant_and_its_gradient(dense):
+    rng = np.random.default_rng(dense)
+    found, points, steps = random_map(rng, dense), rng.normal(size=(20, 6)), 1e-6 * np.eye(6)
+    theta, log_volume = found.forward(points)
+    np.testing.assert_allclose(found.inverse(theta), points, atol=1e-9)
+    columns = [found.forward(points + h)[0] - found.forward(points - h)[0] for h in steps]
+    jacobians = np.stack(columns, axis=2) / 2e-6
+    np.testing.assert_allclose(np.linalg.slogdet(jacobians)[1], log_volume, atol=1e-6)
+
+    def log_density(points):
+        theta, log_volume = found.forward(points)
+        return np.sin(theta).sum(axis=1) + log_volume
+
+    expected = [(log_density(points + h) - log_density(points - h)) / 2e-6 for h in steps]
+    np.testing.assert_allclose(found.pull_back(points, np.cos(theta)).T, expected, atol=1e-5)
+
+
+def test_smoothing_follows_a_curve_and_not_noise():
+    rng = np.random.default_rng(0)
+    x, new = rng.uniform(-3, 3, (100, 2)), rng.uniform(-2.5, 2.5, (200, 2))
+    fitted = smoothing.fit(x, np.c_[np.logaddexp(*x.T), rng.normal(size=100)])(new)
+    assert np.abs(fitted[:, 0] - np.logaddexp(*new.T)).max() < 0.02
+    # An interpolant of the noise would have an sd near 1.
+    assert fitted[:, 1].std() < 0.4
+
+
+def weighted_lognormal(rng, count):
+    """Draws of a standard lognormal, from a proposal half as wide again."""
+    z = 1.5 * rng.normal(size=count)
+    weights = stats.norm.pdf(z) / stats.norm.pdf(z, scale=1.5)
+    return np.exp(z)[:, None], weights / weights.sum()
+
+
+def test_the_error_of_a_width_is_its_spread_over_repeats():
+    rng, widths, errors = np.random.default_rng(0), [], []
+    for _ in range(200):
+        values, weights = weighted_lognormal(rng, 2000)
+        limits = np.quantile(values[:, 0], [0.025, 0.975], weights=weights, method="inverted_cdf")
+        widths.append(np.ptp(limits))
+        errors.append(spread.errors(values, weights).width)
+    # The sd of 200 repeats has a standard error of 5%.
+    assert np.mean(errors) == pytest.approx(np.std(np.log(widths)), rel=0.2)
+
+
+def test_dependent_draws_have_a_larger_error():
+    values = np.random.default_rng(0).normal(size=(4000, 1))
+    once = spread.errors(values, np.full(4000, 1 / 4000))
+    repeated = spread.errors(values.repeat(5, axis=0), np.full(20_000, 1 / 20_000), batch=5)
+    assert repeated == pytest.approx(once, rel=0.02)
+
+
+def test_resampling_keeps_a_heavy_tails_limit():
+    rng = np.random.default_rng(0)
+    values, weights = weighted_lognormal(rng, 20_000)
+    upper = np.quantile(values[:, 0], 0.975, weights=weights, method="inverted_cdf")
+    values = np.c_[rng.normal(size=20_000), values]
+    for _ in range(10):
+        # Independent draws would miss by 2.5 of the 25 in the tail.
+        assert abs(np.sum(values[spread.resample(rng, values, weights, 1000), 1] > upper) - 25) <= 1
