@@ -227,7 +227,8 @@ def test_a_formula_with_no_groups_is_least_squares(sleepstudy):
     found = summary.parameters["Days"]
     assert (summary.verdict, summary.groups) == ("ok", {})
     assert found.estimate == pytest.approx(line.slope)
-    assert found.sd == pytest.approx(line.stderr * np.sqrt(178 / 180), rel=1e-3)
+    assert found.sd == pytest.approx(line.stderr, rel=1e-3)
+    assert found.upper == pytest.approx(line.slope + stats.t.ppf(0.975, 178) * line.stderr)
 
 
 def test_a_fit_of_your_own_family_matches_quadrature_and_is_loaded_with_that_family(tmp_path):

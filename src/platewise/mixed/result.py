@@ -52,7 +52,7 @@ class MixedFit(Fit):
     def draws(self) -> pd.DataFrame:
         """Return equally weighted draws of the parameters, a column for each.
 
-        They are of the posterior or, with `ml`, of the estimate's Gaussian approximation.
+        They are of the posterior or, with `ml`, of a distribution with the summary's limits.
         """
         names = pd.Index(list(self._summary.parameters))
         return Frame(self.fitted.draws.copy(), columns=names)
