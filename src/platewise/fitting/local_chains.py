@@ -77,6 +77,7 @@ def draw(
 
         return list(in_parallel(of_block, [(rng.integers(2**63), *task) for task in tasks]))
 
+    between = np.ones(len(groups))
     for length in _LENGTHS:
         between = _between(*run(length, [(blocks[0], x) for x in (_USUAL, _WIDE, _REFLECTED)]))
         if np.all(between <= _MAX_BETWEEN):

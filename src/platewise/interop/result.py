@@ -80,7 +80,7 @@ class HierarchyFit(Fit):
             if result.tier == "maximum":
                 parameters[name] = parameters[name]._replace(estimate=float(column[0]))
         if result.tier == "maximum":
-            few = few_groups(*groups.values(), len(result.centre))
+            few = few_groups(sum(groups.values()), len(result.centre))
             result = result._replace(problems=result.problems + few)
         summary = Summary(
             model={}, rows=num_rows, groups=groups, parameters=parameters, **result.outcome()

@@ -78,7 +78,7 @@ def nuts_log_density(
 ) -> Array:
     """Return the density that NumPyro's NUTS samples, by NumPyro's own code and not by a `Run`."""
     with _running(_WholePlates({})):
-        return -potential_energy(model, (), keywords, free)
+        return -jnp.asarray(potential_energy(model, (), keywords, free))
 
 
 class Run(Messenger):
