@@ -16,6 +16,7 @@ NUM_DRAWS = 4096
 NEXT_STEP = "Simplify the model, or give it more informative priors."
 # An interval is to be right within 12%, which is then over two standard errors.
 _MAX_WIDTH_ERROR = 0.055
+_MANY_DEAR_DRAWS = 1500
 
 
 class Roles(NamedTuple):
@@ -84,11 +85,11 @@ class Standardised(NamedTuple):
     def is_precise(self, errors: spread.Errors, num_draws: float) -> bool:
         """Tell whether more draws would not be worth their sweeps.
 
-        A very heavy tail leaves an sd uncertain for good, so only the first few thousand cheap
-        sweeps go on for that.
+        A very heavy tail leaves an sd uncertain for good, so the aim is lowered once many draws
+        have been spent on it.
         """
         if not self.surface.is_cheap:
-            return errors.width <= 0.05
+            return errors.width <= (0.05 if num_draws >= _MANY_DEAR_DRAWS else 0.035)
         return errors.width <= 0.035 if num_draws >= NUM_DRAWS else max(errors) <= 0.03
 
 
