@@ -12,6 +12,7 @@ from platewise.deep.model import Batch
 from platewise.fitting import minibatch, nuts
 from platewise.fitting.ascent import Ascent, Carried, State, Step, Tally
 from platewise.fitting.learner import Learner
+from platewise.fitting.sampling import Roles
 from platewise.model.hierarchy import densities
 from platewise.montecarlo.streams import stream
 
@@ -62,5 +63,5 @@ def test_each_chain_and_segment_of_nuts_has_a_seed_of_its_own(monkeypatch):
         return state, (draws, draws, np.zeros(64))
 
     monkeypatch.setattr(nuts, "jit", lambda _: program)
-    nuts.sample(np.random.default_rng(0), None, lambda: [None] * nuts.CHAINS, 1, 128, None)
+    nuts.sample(np.random.default_rng(0), None, lambda: [None] * nuts.CHAINS, 1, 128, None, Roles())
     assert len(set(seeds)) == len(seeds) == 3 * nuts.CHAINS

@@ -29,14 +29,15 @@ Target = tuple[Bound, Parameters, Batch]
 
 
 def fit(rng: np.random.Generator, job: Job) -> Result:
-    """Run chains until the draws of theta are worth a thousand independent ones."""
+    """Run chains on theta and every z, and return their draws with the bound."""
     size, groups = len(job.model.local_start), len(job.data.sizes)
     method = LocalAIS(4, proposal=proposal_for(job.model, job.data, _MOST_DENSE), steps=1600)
     learner, _ = by_bound.trained(rng, job._replace(batch_size=groups), method)
     bound, error = by_bound.measure(rng, job, learner)
     target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
     starts, most = functools.partial(_starts, rng, target), 2 * job.effort.chain_iterations
-    run = nuts.sample(rng, Partial(_placed, target), starts, size * groups, most, job.progress)
+    placed = Partial(_placed, target)
+    run = nuts.sample(rng, placed, starts, size * groups, most, job.progress, job.roles)
     draws, by_group = run.draws, np.argsort(np.asarray(learner.batches.group)[0])
 
     def draw_locals(_: int, num_draws: int) -> np.ndarray:

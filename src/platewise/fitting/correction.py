@@ -207,7 +207,7 @@ def _chains(
     value, error = weights.bridge_log_normaliser(
         ratios[:_BRIDGED], ratios[_BRIDGED:], float(np.clip(size, 1, _BRIDGED))
     )
-    problems = chain_problems(run.r_hat, size, run.divergent_share) or width_problems(found)
+    problems = chain_problems(run.r_hat, size, run.divergent_share) or width_problems(found.width)
     diagnostics = {"r_hat": run.r_hat, "effective_draws": size, "divergent": run.divergent_share}
     diagnostics["interval_error"] = found.width
     draws = target.draws(rng, run.draws, np.full(len(run.draws), 1 / len(run.draws)))

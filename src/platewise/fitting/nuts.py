@@ -17,14 +17,17 @@ from platewise.fitting import correction
 from platewise.fitting.marginal import Positions, Progress
 from platewise.fitting.newton import Curvature
 from platewise.fitting.programs import jit
+from platewise.fitting.sampling import Roles, width_problems
 from platewise.fitting.threads import in_parallel
 from platewise.fitting.verdict import Problem
-from platewise.montecarlo import hamiltonian
+from platewise.montecarlo import hamiltonian, spread
 
 CHAINS = 4
 _WARM_UP = 400
 _SEGMENT = 128
 _WANTED = 1000
+_WANTED_WIDTH_ERROR = 0.04
+_BATCHES_OF_A_CHAIN = 16
 _WATCHED = 100
 # The size of z, over all groups, that is worth a kept draw each step.
 _MOST_UNTHINNED = 16_384
@@ -47,7 +50,8 @@ class Run(NamedTuple):
 
     @property
     def problems(self) -> list[Problem]:
-        return correction.chain_problems(*self.diagnostics.values())
+        r_hat, size, divergent, width_error = self.diagnostics.values()
+        return correction.chain_problems(r_hat, size, divergent) or width_problems(width_error)
 
 
 def sample(
@@ -57,11 +61,15 @@ def sample(
     total: int,
     most_iterations: int,
     progress: Progress | None,
+    roles: Roles,
 ) -> Run:
-    """Run chains until the draws of theta are worth a thousand. `total` is the size of all z."""
+    """Run chains until the draws of theta are worth a thousand, and know their intervals' widths.
+
+    `total` is the size of all z.
+    """
     for acceptance in (0.85, 0.97):
         positions, z, run = _sample(
-            rng, target, starts, total, acceptance, most_iterations, progress
+            rng, target, starts, total, acceptance, most_iterations, progress, roles
         )
         if run["divergent"] <= 0.01:
             break
@@ -77,6 +85,7 @@ def _sample(
     acceptance: float,
     most: int,
     progress: Progress | None,
+    roles: Roles,
 ) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
     thinning = min(math.ceil(total / _MOST_UNTHINNED), 8)
     watched = rng.permutation(total)[:_WATCHED]
@@ -100,9 +109,19 @@ def _sample(
         positions, z, divergent = map(np.concatenate, zip(*segments, strict=True))
         r_hat, size = hamiltonian.mixing(positions)
         r_hat = max(r_hat, _r_hat_of_z(z.reshape(len(z), CHAINS, -1), watched))
-        if (r_hat <= 1.02 and size >= _WANTED) or len(positions) >= most:
+        error = _width_error(positions, roles)
+        is_enough = r_hat <= 1.02 and size >= _WANTED and error <= _WANTED_WIDTH_ERROR
+        if is_enough or len(positions) >= most:
             run = {"r_hat": r_hat, "effective_draws": size, "divergent": float(divergent.mean())}
-            return np.concatenate(positions), np.concatenate(z), run
+            return np.concatenate(positions), np.concatenate(z), run | {"interval_error": error}
+
+
+def _width_error(positions: np.ndarray, roles: Roles) -> float:
+    """A chain can mix well in the bulk, and visit a long tail only in rare, long excursions."""
+    by_chain = np.concatenate(positions.swapaxes(0, 1))
+    equal, batch = np.full(len(by_chain), 1 / len(by_chain)), len(positions) // _BATCHES_OF_A_CHAIN
+    with np.errstate(all="ignore"):
+        return spread.errors(roles.reported(by_chain), equal, batch).width
 
 
 def _r_hat_of_z(z: np.ndarray, watched: np.ndarray) -> float:

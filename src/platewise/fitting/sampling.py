@@ -128,7 +128,7 @@ class Weighted(NamedTuple):
         tier: Literal["surrogate", "importance"],
         particles: Particles,
     ) -> Posterior:
-        problems = width_problems(self.errors)
+        problems = width_problems(self.errors.width)
         if not self.is_reliable(target.wanted_draws):
             found = f"Pareto k {self.pareto_k:.2f}, {self.size:.0f} effective draws"
             problems = [Problem("unreliable", f"Importance sampling failed: {found}.", NEXT_STEP)]
@@ -146,7 +146,7 @@ class Weighted(NamedTuple):
         )
 
 
-def width_problems(errors: spread.Errors) -> list[Problem]:
+def width_problems(error: float) -> list[Problem]:
     """Grade the Monte Carlo error of the worst interval."""
-    cause = f"The width of an interval has a Monte Carlo error of {errors.width:.0%}."
-    return graded(errors.width, _MAX_WIDTH_ERROR, 4 * _MAX_WIDTH_ERROR, cause, NEXT_STEP)
+    cause = f"The width of an interval has a Monte Carlo error of {error:.0%}."
+    return graded(error, _MAX_WIDTH_ERROR, 4 * _MAX_WIDTH_ERROR, cause, NEXT_STEP)

@@ -73,7 +73,7 @@ def fit(
     except UnsettledError:
         if not has_chains:
             raise
-        return joint.fit(rng, plain, of_theta)
+        return joint.fit(rng, plain, of_theta, roles)
     return by_sweeps.greatest(found)
 
 

@@ -14,6 +14,7 @@ from platewise.fitting.crossed import effects, rows
 from platewise.fitting.crossed.density import Density
 from platewise.fitting.peak import Effort
 from platewise.fitting.result import Result
+from platewise.fitting.sampling import Roles
 from platewise.model.crossed import Globals
 
 # Beyond this many rows, the chains would take many minutes.
@@ -21,7 +22,7 @@ MOST_ROWS = 20_000
 _SCATTER = 0.3
 
 
-def fit(rng: np.random.Generator, target: Density, of_theta: Globals) -> Result:
+def fit(rng: np.random.Generator, target: Density, of_theta: Globals, roles: Roles) -> Result:
     """Return the posterior, which has no evidence."""
     propagation, start = target.propagation, of_theta.starts[0]
     model, pattern = propagation.model, propagation.pattern
@@ -34,7 +35,7 @@ def fit(rng: np.random.Generator, target: Density, of_theta: Globals) -> Result:
         return list(rng.normal(centre, _SCATTER, (nuts.CHAINS, len(centre))))
 
     most = 2 * Effort().chain_iterations
-    run = nuts.sample(rng, placed, starts, pattern.size, most, target.progress)
+    run = nuts.sample(rng, placed, starts, pattern.size, most, target.progress, roles)
 
     def factor_effects(_: int, count: int) -> list[np.ndarray]:
         loadings = np.array([target.theta(position)[1].loadings for position in run.draws[:count]])
