@@ -76,3 +76,8 @@ def test_resampling_keeps_a_heavy_tails_limit():
     for _ in range(10):
         # Independent draws would miss by 2.5 of the 25 in the tail.
         assert abs(np.sum(values[spread.resample(rng, values, weights, 1000), 1] > upper) - 25) <= 1
+
+
+def test_a_constant_that_varies_by_rounding_has_no_error():
+    values = 1 + 2e-16 * (np.arange(1000)[:, None] < 10)
+    assert spread.errors(values, np.full(1000, 1e-3)) == (0, 0)

@@ -1,5 +1,6 @@
 """A whole fit of a `Hierarchy`: choose the driver, and run it."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,7 @@ from platewise.fitting.job import Job
 from platewise.fitting.journal import Journal
 from platewise.fitting.marginal import Progress, Vector
 from platewise.fitting.peak import Effort
+from platewise.fitting.programs import constrained
 from platewise.fitting.result import Result
 from platewise.fitting.sampling import Roles
 from platewise.fitting.settings import one_blas_thread
@@ -48,7 +50,9 @@ def run(
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
     with jax.enable_x64(), one_blas_thread():
         options = batch_size, progress, effort or Effort(), log_concave, budget, journal
-        job = Job(densities(model, ml=ml), data, *options, roles or Roles())
+        own = densities(model, ml=ml)
+        roles = roles or Roles(reported=functools.partial(constrained, own.global_density.space))
+        job = Job(own, data, *options, roles)
         if isinstance(chosen, methods.MCMCEM):
             return by_em.fit(rng, job, chosen)
         if chosen is not None:

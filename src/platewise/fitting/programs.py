@@ -13,8 +13,9 @@ from jaxtyping import Array
 from platewise.local import importance
 from platewise.model.hierarchy import Densities, GlobalDensity
 from platewise.model.layout import Chunk
-from platewise.model.space import Packing, PyTree
+from platewise.model.space import Packing, PyTree, Space
 
+_BLOCK = 1024
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 _SMALL_ARRAYS = {
     # Library calls for small sums cost more than they save, and stop fusion around them.
@@ -65,6 +66,23 @@ def _for_theta(density: GlobalDensity, position: Array) -> Array:
 
     jacobian, values = jax.jacfwd(flat, has_aux=True)(position)
     return jnp.concatenate([values[:, None], jacobian], axis=1)
+
+
+def constrained(space: Space, positions: np.ndarray) -> np.ndarray:
+    """Map draws of theta to its support, in blocks of one size so that one program serves."""
+    if all(transform is None for transform in space.transforms):
+        return positions
+    count = len(positions)
+    blocks = np.resize(positions, (-(-count // _BLOCK), _BLOCK, positions.shape[1]))
+    return np.concatenate([jit(_constrained, optimise=False)(space, x) for x in blocks])[:count]
+
+
+def _constrained(space: Space, positions: Array) -> Array:
+    def flat(position: Array) -> Array:
+        theta = space.constrain(space.packing.unravel(position))[0]
+        return Packing.of(theta).ravel(theta)
+
+    return jax.vmap(flat)(positions)
 
 
 def jit(

@@ -61,11 +61,13 @@ def _influences(values: Draws, weights: Weights) -> tuple[Draws, Draws, Draws]:
     # A draw of no weight may have overflowed.
     values = np.where(weights[:, None] > 1e-30, values, values[weights.argmax()])
     lower, upper = np.quantile(values, _LEVELS, axis=0, weights=weights, method="inverted_cdf")
-    width = np.maximum(upper[1] - lower[1], 1e-300)
+    # A constant, such as the diagonal of a correlation matrix, varies only by rounding.
+    varies = upper[1] - lower[1] > 1e-14 * np.abs(upper[1])
+    width = np.where(varies, upper[1] - lower[1], np.inf)
     low, high = (
         (level - (values <= at)) * (after - before) / (_NORMAL_DENSITY * width)
         for level, (before, at, after) in zip(_LEVELS[:, 1], (lower, upper), strict=True)
     )
     squares = (values - weights @ values) ** 2
-    sd = (squares / np.maximum(weights @ squares, 1e-300) - 1) / 2
+    sd = varies * (squares / np.maximum(weights @ squares, 1e-300) - 1) / 2
     return low, high, sd
