@@ -202,6 +202,8 @@ def test_a_label_reads_the_same_in_any_unicode_however_late_its_accent(read, enc
     ("encoding", "names"),
     [
         ("cp1252", ["Köln", "München", "Zürich"]),
+        ("cp1252", ["Ibáñez", "Muñoz", "Peña"]),
+        ("cp1252", ["Bodø", "Oslo", "Tromsø"]),
         ("cp1251", ["Казань", "Москва", "Омск"]),
         ("cp1250", ["Gdańsk", "Kraków", "Łódź"]),
     ],
@@ -229,7 +231,7 @@ def test_a_code_page_is_detected_and_noted_or_can_be_given(read, tmp_path, encod
         (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Line: 3"),
         (b"x,y,z\n1,2,3\n4,5,6,7\n", "Line: 3"),
         (b"x,g\n1,a\n#DIV/0!,b\n", "'#DIV/0!' in row 2, which is a spreadsheet's error"),
-        (b"x,f,g\n1,a,b\n\nSource: me\n", "no notes.*Source: me"),
+        (b"x,f,g\n1,a,b\nSource: me\n" + b"2,a,b\n" * 9, "no notes.*Source: me"),
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_with_the_cause(read, content, message):
@@ -292,14 +294,36 @@ BODY = "".join(f"{'abcd'[i % 4]},{(1, 3, 3, 5.1)[i % 4]}\n" for i in range(200))
         (BODY + "Total,605\ne,1\n", 201),
         (BODY + "Source: me,\n", 201),
         (BODY + "\n* estimated,\n", 201),
+        (BODY + "\nSource: me\n", 201),
+        (BODY + "Note: a, b and c, all estimated\n* so is d\n", 201),
+        (BODY + "(200 rows)\n", 201),
+        (BODY + "Totals,7\n", 201),
         ("All,605\n" + BODY, 1),
         ("Avg,9\n" + BODY, 1),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_total_or_a_footnote_is_refused_by_its_row(read, rows, number):
     with pytest.raises(pw.DataError, match=f"Row {number} .* looks like a total"):
         read("g,x\n" + rows)
+
+
+@pytest.mark.parametrize("label", ["", "Gemiddelde"])
+def test_a_row_of_means_is_refused_whatever_its_label(read, label):
+    body = "g,x,f\n" + "".join(f"a,{i % 4},{i % 3}\n" for i in range(60))
+    with pytest.raises(pw.DataError, match=r"Row 61 .* looks like a total"):
+        read(body.replace(",2\n", ",3\n") + f"{label},1.5,1.33\n")
+    assert len(read(body + "a,1.5,1\n")) == 61
+
+
+def test_a_long_name_with_no_values_is_data(read):
+    assert len(read("g,x\n" + BODY + "Wallis and Futuna Islands,\n")) == 201
+
+
+def test_ranks_are_labels_and_a_few_days_without_a_year_can_be(read):
+    assert read(column([f"{i}th" for i in range(4, 21)])).is_factor("x")
+    with pytest.raises(pw.DataError, match=r"'May 1' .* write C\(x\)"):
+        read(column(["May 1", "June 1"] * 5)).numbers("x")
 
 
 @pytest.mark.parametrize("label", ["All", "N", "Total"])

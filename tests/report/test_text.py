@@ -64,11 +64,11 @@ def test_every_frame_of_a_fit_shows_names_as_text(fit):
         assert "mathjax_ignore" in frame._repr_html_()
 
 
-def test_a_summary_says_what_was_left_out_of_the_file(sleepstudy, sleep_ml, tmp_path):
-    (tmp_path / "t.csv").write_text(sleepstudy.to_csv(index=False) + "\nSource: lme4\n")
+def test_a_summary_says_what_was_assumed_of_the_file(sleepstudy, sleep_ml, tmp_path):
+    sleepstudy.assign(town="Zürich").to_csv(tmp_path / "t.csv", index=False, encoding="cp1252")
     summary = pw.fit(sleep_ml.summary().model["formula"], tmp_path / "t.csv", ml=True).summary()
     assert summary.rows == len(sleepstudy)
-    assert any("'Source: lme4'" in note for note in summary.notes)
+    assert any("read as Windows-1252" in note for note in summary.notes)
 
 
 def test_a_commands_table_has_each_label_on_one_line_in_straight_columns(fit, capsys):

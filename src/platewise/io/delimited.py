@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import functools
 import glob
 import io
 import itertools
@@ -18,7 +17,7 @@ import duckdb
 import pyarrow as pa
 
 from platewise.errors import DataError, FileError
-from platewise.io import numerals, sheets
+from platewise.io import numerals, sheets, totals
 from platewise.io.sheets import MARGIN, Header, Row, Source
 from platewise.io.table_file import TableFile, explaining
 
@@ -28,6 +27,8 @@ _ENCODINGS = [
     *(f"cp{page}" for page in (*range(1250, 1258), 932, 949)),
     *("gb18030", "big5"),
 ]
+# The commonest code page wins a close call, such as that between Spanish ñ and Polish ń.
+_PRIOR: dict[str | None, float] = {"Windows-1252": 1.6}
 _LONGEST_LINE = 2_000_000
 _AS_CSV = " as CSV, whose rows are as wide as the header, with no notes and no quote left open"
 _OPTIONS: dict[str, Any] = {
@@ -44,11 +45,11 @@ _OPTIONS: dict[str, Any] = {
 
 def read(content: bytes, file: TableFile, formula: str | None) -> Source:
     """Read the wanted columns of a text file, as text."""
-    # The first accent may be anywhere, so all of the file is evidence.
-    detect = functools.partial(chardet.detect, max_bytes=len(content) + 1)
-    encoding = file.encoding or detect(content, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise FileError(f"Cannot read {str(file)!r}: it is not text, and its name gives no format.")
+    if (encoding := file.encoding or _likeliest_encoding(content)) is None:
+        raise FileError(
+            f"Cannot read {str(file)!r}: it is not text, and its name gives no format. If it is "
+            "text with control characters, give its `encoding`."
+        )
     with explaining(file, f" as text in {encoding}. Give its `encoding`"):
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
     # Python's reader looks at the first and last rows, and must take any cell that DuckDB does.
@@ -62,6 +63,14 @@ def read(content: bytes, file: TableFile, formula: str | None) -> Source:
         return source
     note = f"The file was read as {encoding}. If its labels look wrong, give its `encoding`."
     return source._replace(notes=(note,))
+
+
+def _likeliest_encoding(content: bytes) -> str | None:
+    # The first accent may be anywhere, so all of the file is evidence.
+    found = chardet.detect_all(
+        content, ignore_threshold=True, max_bytes=len(content) + 1, include_encodings=_ENCODINGS
+    )
+    return max(found, key=lambda x: x["confidence"] * _PRIOR.get(x["encoding"], 1))["encoding"]
 
 
 def _read(text: str, name: str, formula: str | None) -> Source:
@@ -86,7 +95,12 @@ def _read(text: str, name: str, formula: str | None) -> Source:
     end = text.find("\n", len(text.rstrip(" \t\n`" + separator * (not has_gaps))))
     text = text[: end + 1] if end >= 0 else text
 
-    columns, num_rows = _columns(text, separator, head)
+    try:
+        columns, num_rows = _columns(text, separator, head)
+    except duckdb.InvalidInputException:
+        rows = _rows(io.StringIO(text), separator)[head.start :]
+        totals.refuse_ragged_note(list(filter(None, rows)), width)
+        raise
     if '"' in text and text.count("\n", 0, -1) >= head.start + num_rows:
         _refuse_lone_quotes(text, separator, width, name)
     last = text[-_LONGEST_LINE:].split("\n")[-MARGIN:]

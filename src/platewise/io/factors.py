@@ -13,9 +13,10 @@ _DRESSED = re.compile(
     r"|\d\d?[-/. ]+[^\W\d]{3,9}[-/. ]+\d{2,4}"
 )
 _BAND = re.compile(r"[<>≤≥]=?\s*\d+|\d+\s*\+|\d+\s*(-|to)\s*\d+|\d+ or (more|less|fewer)")
-# A year before a word, as in 1981 Q1, is a period and no measurement.
+# A period such as 1981 Q1 is no measurement, nor is a rank such as 4th.
 _WITH_UNIT = re.compile(
-    r"(?!(?:19|20)\d\d [A-Z])[-+]?(\d[\d.,]* ?)([^\d\s.,_-].{0,15})|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d"
+    r"(?!(?:19|20)\d\d [A-Z]|\d+(?:st|nd|rd|th)\b)[-+]?(\d[\d.,]* ?)([^\d\s.,_-].{0,15})"
+    r"|[A-Z]{3} ?-?\d[\d.,]*[.,]\d\d"
 )
 _GAP = re.compile(r"\W+|n\W?[ad]\W?|nan|null|missing", re.IGNORECASE)
 _FEW_NUMBERS, _FEW_LEVELS, _RARE = 12, 15, 0.03

@@ -273,8 +273,8 @@ class Table:
             self._refuse(name, stray, f"which is not a date or a duration. {advice}")
             with contextlib.suppress(ValueError, OverflowError):
                 return dates.written(text)
-            why = "and its dates could be read in several ways, or in none. Write as 2024-12-31."
-            self._refuse(name, text.is_valid(), why)
+            why = "and its dates could be read in several ways, or in none, unlike 2024-12-31."
+            self._refuse(name, text.is_valid(), f"{why} {advice}")
         if not _all_match(text, NUMBER):
             text = numerals.ungrouped(text, continental=self.source.decimal == ",")
             stray = pc.invert(_matches(text, NUMBER))

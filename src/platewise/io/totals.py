@@ -1,5 +1,6 @@
 """The refusal of a row of totals or a footnote, which must not be fitted as data."""
 
+import itertools
 import math
 import re
 
@@ -12,11 +13,12 @@ from platewise.io import numerals
 Row = list[str]
 
 _SUMMARY = re.compile(
-    r"((.+ )?(sub)?totale?|sum|mean|average|avg|median|overall|summe|gesamt|mittelwert|moyenne"
-    r"|promedio)\W*(\(.*\))?",
+    r"((.+ )?(sub)?totaa?l[est]?|sum|mean|average|avg|median|overall|summe|somme|gesamt\w*"
+    r"|mittelwert|moyenne|promedio|razem|итого|всего|合計|合计|总计|합계)\W*(\(.*\))?",
     re.IGNORECASE,
 )
-_NOTE = re.compile(r"[*†‡#]\D|(notes?|sources?)$|.*\w: |\S+( \S+){3}", re.IGNORECASE)
+# A sentence is longer than a name such as Saint Vincent and the Grenadines.
+_NOTE = re.compile(r"[*†‡#]\D|(notes?|sources?)$|.*\w: |\S+( \S+){5}", re.IGNORECASE)
 _LAST_ROWS = 8
 # No spreadsheet has more, and it is spreadsheets that add totals.
 _SHEET_ROWS = 2**20
@@ -35,12 +37,27 @@ def refuse_suspect_row(
             numerals.pc.equal(column, label).true_count < 2 for column in columns
         )
         is_note = len(row) > 1 == sum(map(bool, row)) and row[0] and _NOTE.match(label)
-        adds_up = any(_adds_up(x[index], x[:index] if index else x[1:]) for x in numbers)
-        if adds_up or (is_one_off and (is_note or _SUMMARY.fullmatch(label))):
-            raise DataError(
-                f"Row {index + 1} ({excerpt(', '.join(filter(None, row)))}) looks like a total, an "
-                "average or a note. Remove it or, if it is data, move it to the table's middle."
-            )
+        cells = [(x[index], x[:index] if index else x[1:]) for x in numbers]
+        is_sum = any(itertools.starmap(_adds_up, cells))
+        is_mean = sum(itertools.starmap(_is_mean, cells)) >= max(sum(x != 0 for x, _ in cells), 2)
+        if is_sum or is_mean or (is_one_off and (is_note or _SUMMARY.fullmatch(label))):
+            raise _suspect(index, row)
+
+
+def refuse_ragged_note(rows: list[Row], width: int) -> None:
+    """Refuse the first row of another width, if it is near the end and reads like a note."""
+    for index, row in itertools.islice((x for x in enumerate(rows) if len(x[1]) != width), 1):
+        is_last = sum(map(any, rows[index:])) <= _LAST_ROWS
+        is_alone = len(row) == 1 and numerals.is_word(row[0])
+        if is_last and (is_alone or _NOTE.match(row[0]) or _SUMMARY.fullmatch(row[0])):
+            raise _suspect(index, row)
+
+
+def _suspect(index: int, row: Row) -> DataError:
+    return DataError(
+        f"Row {index + 1} ({excerpt(', '.join(filter(None, row)))}) looks like a total, an "
+        "average or a note. Remove it or, if it is data, move it to the table's middle."
+    )
 
 
 def _numbers(text: pa.Array) -> np.ndarray:
@@ -60,4 +77,12 @@ def _adds_up(cell: float, others: np.ndarray) -> bool:
     stands_out = np.count_nonzero(others) > 5 and abs(cell) > 2 * np.abs(others).max()
     return bool(stands_out) and (
         cell == len(others) or math.isclose(cell, others.sum(), rel_tol=1e-3)
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _is_mean(cell: float, others: np.ndarray) -> bool:
+    """Tell whether a cell is the mean of the others, and not a design's centre, which recurs."""
+    return (
+        len(others) > 20 and abs(cell - others.mean()) < others.std() / 200 and cell not in others
     )
