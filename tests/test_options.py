@@ -61,6 +61,10 @@ def test_progress_can_be_switched_on_or_off(sleepstudy, sleep_ml, capsys, monkey
         fit = api.fit(sleep_ml.summary().model["formula"], sleepstudy, ml=True, progress=progress)
         assert fit.verdict == "ok"
         assert bool(capsys.readouterr().err) == progress
+        fit.predict(progress=progress)
+        assert ("Predicting" in capsys.readouterr().err) == progress
+    with pytest.raises(pw.ModelError, match="progress must be True, False or a function"):
+        sleep_ml.predict(progress="yes")
 
 
 def test_every_command_that_reads_a_table_takes_an_encoding_and_a_sheet():

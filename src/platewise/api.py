@@ -36,7 +36,7 @@ lazy from platewise.mixed.result import MixedFit
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
 lazy from platewise.report import saved
-lazy from platewise.report.progress import progress_bar
+lazy from platewise.report.progress import ProgressOption, reporting
 lazy from platewise.report.summary import Summary
 
 # The argument of `load` that takes the user's code, for each kind of fit.
@@ -83,7 +83,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     encoding: str | None = None,
     sheet: str | None = None,
     seed: int = 0,
-    progress: Callable[[str, int, int], None] | bool | None = None,
+    progress: ProgressOption = None,
 ) -> MixedFit | HierarchyFit | DeepFit:
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
@@ -163,8 +163,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         if isinstance(model, str):
             stack.enter_context(boundary)
         stack.enter_context(cluster.together())
-        if not callable(progress):
-            progress = stack.enter_context(progress_bar()) if progress else None
+        progress = stack.enter_context(reporting(progress))
         options |= {"progress": boundary.admitted(progress), "seed": seed}
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
@@ -183,7 +182,6 @@ def _require_types(options: dict[str, Any]) -> None:
     flag, none = bool | np.bool, type(None)
     kinds: list[tuple[str, Any, str]] = [
         ("prior_only ml reml", flag, "True or False"),
-        ("progress", flag | Callable | none, "True, False or a function"),
         ("link weight_type", str | none, "a name"),
         ("weights", str | none, "a column's name"),
         ("dispersion zero_inflation", str | none, "a formula such as '~ x'"),

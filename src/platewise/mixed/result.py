@@ -19,10 +19,10 @@ from platewise.mixed.averages import Average, Averages, By
 from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.leave_out import LeaveOut
-from platewise.mixed.prediction import Progress
 from platewise.mixed.predictor import GroupChoice, index_of
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
+from platewise.report.progress import ProgressOption, reporting
 from platewise.report.summary import Parameter, describe
 lazy from platewise.mixed import plots, pointwise
 
@@ -93,7 +93,7 @@ class MixedFit(Fit):
         scale: str = "response",
         observation: bool = False,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> pd.DataFrame:
         """Return the `mean` of each row's expected response, and its `lower` and `upper` limits.
 
@@ -122,20 +122,21 @@ class MixedFit(Fit):
         scale: str = "response",
         observation: bool = False,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> Iterator[pd.DataFrame]:
         """Yield the rows of `predict` in order, never holding all of a large Parquet file's."""
         require_whole_number("seed", seed, least=0)
         fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
-        for table in fitted.batches(data).each():
-            with usual_arithmetic():
-                parts = fitted.predictor, table, fitted.effects, fitted.coefficients
-                columns, unseen = prediction.predict(
-                    *parts, groups=groups, progress=progress, **how
-                )
-            frame = Frame(columns, index_of(table))
-            frame.attrs[UNSEEN] = unseen
-            yield frame
+        with reporting(progress) as report:
+            for table in fitted.batches(data).each():
+                with usual_arithmetic():
+                    parts = fitted.predictor, table, fitted.effects, fitted.coefficients
+                    columns, unseen = prediction.predict(
+                        *parts, groups=groups, progress=report, **how
+                    )
+                frame = Frame(columns, index_of(table))
+                frame.attrs[UNSEEN] = unseen
+                yield frame
 
     def simulate(
         self,

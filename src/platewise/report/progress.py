@@ -5,14 +5,28 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 lazy from rich.console import Console
 lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from platewise.errors import ModelError
+
+Report = Callable[[str, int, int], None]
+ProgressOption = Report | bool | None
 _QUIET_SECONDS = 5.0
 
 
+def reporting(progress: object) -> contextlib.AbstractContextManager[Report | None]:
+    """Give the callback that a user's `progress` stands for: their own, a bar's, or none."""
+    if callable(progress):
+        return contextlib.nullcontext(progress)  # pyright: ignore[reportReturnType]
+    if not isinstance(progress, bool | np.bool | None):
+        raise ModelError(f"progress must be True, False or a function, not {progress!r:.80}.")
+    return progress_bar(quiet=not progress)
+
+
 @contextlib.contextmanager
-def progress_bar(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar(*, quiet: bool = False) -> Iterator[Report | None]:
     """Yield the fit's callback. Without a terminal, a long fit prints a line for each stage."""
     if quiet or not sys.stderr.isatty():
         yield None if quiet else _stage_printer()
@@ -28,7 +42,7 @@ def progress_bar(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], N
         )
 
 
-def _stage_printer() -> Callable[[str, int, int], None]:
+def _stage_printer() -> Report:
     start, shown = time.monotonic(), ""
 
     def report(stage: str, _done: int, _total: int) -> None:
