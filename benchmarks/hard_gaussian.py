@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtr, softmax
 
 _NODES = {2: 61, 3: 35}
-_DRAWS, _TAILS = 32_000, 5
+_DRAWS, _MAX_ROUNDS, _TAILS = 32_000, 4, 5
 
 
 class _Model:
@@ -132,6 +132,21 @@ def _by_grid(model: _Model, mean: np.ndarray, sd: np.ndarray) -> Marginals:
     return Marginals.exact(columns)
 
 
+def _by_importance(
+    rng: np.random.Generator, model: _Model, mean: np.ndarray, cov: np.ndarray
+) -> Marginals:
+    draws, log_weights = [], []
+    for _ in range(_MAX_ROUNDS):
+        points, log_proposal = _student(rng, _DRAWS, mean, cov)
+        log_density, means, sds = model.given(points)
+        draws.append(np.c_[rng.normal(means, sds), model.reported(points)])
+        log_weights.append(log_density - log_proposal)
+        found = hard_marginals.of_draws(np.vstack(draws), softmax(np.hstack(log_weights)))
+        if found.is_precise:
+            break
+    return found
+
+
 def posterior(
     y: np.ndarray, x: np.ndarray, *groups: np.ndarray, effects: int = 1, lognormal: bool = False
 ) -> Marginals:
@@ -148,7 +163,4 @@ def posterior(
     mean, cov = _locate(rng, model)
     if len(mean) in _NODES:
         return _by_grid(model, mean, np.sqrt(cov.diagonal()))
-    points, log_proposal = _student(rng, _DRAWS, mean, cov)
-    log_density, means, sds = model.given(points)
-    draws = np.c_[rng.normal(means, sds), model.reported(points)]
-    return hard_marginals.of_draws(draws, softmax(log_density - log_proposal))
+    return _by_importance(rng, model, mean, cov)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LIMITS = np.array([0.025, 0.975])
-BATCHES = 16
+BATCHES, MIN_EFFECTIVE_DRAWS = 16, 1000
 
 
 class Marginals(NamedTuple):
@@ -34,6 +34,10 @@ class Marginals(NamedTuple):
     def effective_draws(self) -> float:
         """How many independent draws would know the worst known mean as well."""
         return float(np.min(self.sd / self.mean_error) ** 2)
+
+    @property
+    def is_precise(self) -> bool:
+        return bool(np.all(self.mean_error**2 * MIN_EFFECTIVE_DRAWS <= self.sd**2))
 
     def rounded(self) -> dict[str, Any]:
         digits = (7, 4, 7, 7, 2, 2, 2, 2, 2)

@@ -27,7 +27,8 @@ from scipy.stats import norm, rankdata
 CHAINS, LEAPS = 2 * hard_marginals.BATCHES, 10
 # Each window of the warm-up ends with a new mass matrix. Then the step alone is tuned.
 WINDOWS, LAST_WINDOW = (15, 15, 15, 20, 30, 40), 40
-ROUND, MAX_ROUNDS = 800, 5
+# Only chains that fail their checks go on past the usual rounds.
+ROUND, USUAL_ROUNDS, MAX_ROUNDS = 800, 5, 15
 ENOUGH_DRAWS, ENOUGH_WIDTH_ERROR = 4000, 0.03
 
 
@@ -144,8 +145,7 @@ class _Move:
     step: float = 0.05
 
 
-def _chains(problem: Problem) -> tuple[np.ndarray, hard_marginals.Marginals]:
-    """Return the parameters by chain and draw, and their marginals."""
+def _by_chains(problem: Problem) -> dict[str, Any]:
     recipe, y, x, groups = problem
     rng, sizes = np.random.default_rng(0), _sizes(recipe)
     columns = [
@@ -192,30 +192,30 @@ def _chains(problem: Problem) -> tuple[np.ndarray, hard_marginals.Marginals]:
             move.step = max(move.step, 0.1)
     tune(LAST_WINDOW)
     draws = []
-    for _ in range(MAX_ROUNDS):
+    for done in range(1, MAX_ROUNDS + 1):
         draws += [advance(move)[0] for move in itertools.islice(itertools.cycle(moves), ROUND)]
         found = hard_marginals.of_draws(np.concatenate(chains := np.stack(draws, axis=1)))
         is_close = np.all(found.width_error <= ENOUGH_WIDTH_ERROR * (found.upper - found.lower))
-        if is_close and found.effective_draws >= ENOUGH_DRAWS:
+        is_enough = (is_close and found.effective_draws >= ENOUGH_DRAWS) or done >= USUAL_ROUNDS
+        if is_enough and (checks := _checks(chains, found))["passed"]:
             break
-    return chains, found
+    return found.rounded() | checks
 
 
-def by_chains(problem: Problem) -> dict[str, Any]:
-    with jax.enable_x64():
-        chains, found = _chains(problem)
+def _checks(chains: np.ndarray, found: hard_marginals.Marginals) -> dict[str, Any]:
     flat = np.concatenate(chains)
     ranked = norm.ppf((rankdata(flat, axis=0) - 0.5) / len(flat)).reshape(chains.shape)
     r_hat, size = split_gelman_rubin(ranked).max(), found.effective_draws
-    checks = {"r_hat": round(float(r_hat), 3), "effective_draws": int(size)}
-    return found.rounded() | checks | {"passed": bool(r_hat <= 1.02 and size >= 1000)}
+    passed = bool(r_hat <= 1.02 and found.is_precise)
+    return {"r_hat": round(float(r_hat), 3), "effective_draws": int(size), "passed": passed}
 
 
 def posterior(problem: Problem) -> dict[str, Any]:
     """Return the `Marginals` as lists, any diagnostics, and whether those `passed`."""
     recipe, y, x, groups = problem
     if recipe.family not in ("gaussian", "lognormal"):
-        return by_chains(problem)
+        with jax.enable_x64():
+            return _by_chains(problem)
     lognormal = recipe.family == "lognormal"
     found = hard_gaussian.posterior(y, x, *groups, effects=recipe.effects, lognormal=lognormal)
-    return found.rounded() | {"passed": bool(np.all(found.mean_error**2 * 1000 <= found.sd**2))}
+    return found.rounded() | {"passed": found.is_precise}
