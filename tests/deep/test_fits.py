@@ -88,6 +88,13 @@ def test_every_plot_draws_something(fit, kind):
     assert axes.lines or axes.images or axes.collections
 
 
+def test_an_answers_progress_can_be_switched_on_or_off(fit, capsys, monkeypatch):
+    monkeypatch.setattr("platewise.report.progress._QUIET_SECONDS", -1)
+    for progress in False, True:
+        fit.embed(DIGITS[:2], progress=progress)
+        assert ("Annealing" in capsys.readouterr().err) == progress
+
+
 def test_a_saved_fit_gives_the_same_answers(fit, tmp_path):
     fit.save(tmp_path / "fit.pw")
     again = pw.load(tmp_path / "fit.pw")

@@ -1,7 +1,7 @@
 """Each example's log-likelihood by annealed importance sampling, and a check of its tightness."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,7 @@ import numpy as np
 from platewise.deep.decoder import Decoder
 from platewise.deep.scaling import Data
 from platewise.fitting.posteriors import Posterior
-
-Progress = Callable[[str, int, int], None]
+from platewise.report.progress import ProgressOption, reporting
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -68,14 +67,15 @@ class Inference(NamedTuple):
     typical: np.ndarray
     chains: int
     temperatures: int | None = None
-    progress: Progress | None = None
+    progress: ProgressOption = None
 
     def posteriors(self, rng: np.random.Generator, data: Data) -> Iterator[tuple[slice, Posterior]]:
-        for rows, batch in self.decoder.blocks(data):
-            if self.progress is not None:
-                self.progress("Annealing", rows.start, len(data.x))
-            seen = 1 - np.isnan(batch.x).mean(axis=0)
-            yield rows, Posterior.fit(rng, self.decoder, batch, self.typical, seen, self.chains)
+        with reporting(self.progress) as report:
+            for rows, batch in self.decoder.blocks(data):
+                if report is not None:
+                    report("Annealing", rows.start, len(data.x))
+                seen = 1 - np.isnan(batch.x).mean(axis=0)
+                yield rows, Posterior.fit(rng, self.decoder, batch, self.typical, seen, self.chains)
 
     def evaluate(self, rng: np.random.Generator, data: Data) -> Evaluation:
         """Evaluate in the model's units."""

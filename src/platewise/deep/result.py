@@ -11,7 +11,7 @@ import numpy as np
 lazy from matplotlib.figure import Figure
 
 from platewise.deep import evaluation, examples, storage
-from platewise.deep.evaluation import Bracket, Evaluation, Inference, Progress
+from platewise.deep.evaluation import Bracket, Evaluation, Inference
 from platewise.deep.model import Batch
 from platewise.deep.scaling import Data
 from platewise.deep.spectrum import Spectrum
@@ -23,6 +23,7 @@ from platewise.fitting.verdict import Verdict
 from platewise.io.archive import Contents, Destination
 from platewise.montecarlo.tempering import KEPT
 from platewise.report.fit import Rebuild, Savable
+from platewise.report.progress import ProgressOption
 lazy from platewise.deep import plots
 
 _ROUNDS = 2
@@ -34,7 +35,7 @@ class DeepFit(Savable):
 
     A method's `x` is any data that `fit` takes, seen before or not. Its `covariates` are needed if
     the fit had some, unless they are columns of `x`. Its `seed` seeds every draw, and its
-    `progress` is called as in `fit`. Each example's posterior comes from annealing and HMC,
+    `progress` is as in `fit`. Each example's posterior comes from annealing and HMC,
     whichever method trained the decoder.
     """
 
@@ -73,7 +74,7 @@ class DeepFit(Savable):
         chains: int | None = None,
         temperatures: int | None = None,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> Evaluation:
         """Estimate each example's log p(x) by annealed importance sampling, with its error."""
         inference, data = self._inference(chains, temperatures, progress), self._data(x, covariates)
@@ -93,7 +94,7 @@ class DeepFit(Savable):
         chains: int | None = None,
         temperatures: int | None = None,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> Bracket:
         """Measure how far below the truth `evaluate` may be, on examples drawn from the model."""
         inference, rng = self._inference(chains, temperatures, progress), _generator(seed)
@@ -105,7 +106,7 @@ class DeepFit(Savable):
 
     @jax.enable_x64(False)
     def embed(
-        self, x: Any, *, covariates: Any = None, seed: int = 0, progress: Progress | None = None
+        self, x: Any, *, covariates: Any = None, seed: int = 0, progress: ProgressOption = None
     ) -> np.ndarray:
         """Return each example's posterior mean of z, along the spectrum's axes in their order."""
         data = self._data(x, covariates)
@@ -120,7 +121,7 @@ class DeepFit(Savable):
         *,
         covariates: Any = None,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> np.ndarray:
         """Average E[x | z] over the posterior of z's first components, and the prior of the rest.
 
@@ -150,7 +151,7 @@ class DeepFit(Savable):
         *,
         covariates: Any = None,
         seed: int = 0,
-        progress: Progress | None = None,
+        progress: ProgressOption = None,
     ) -> np.ndarray:
         """Fill the NaN cells with their posterior means, or return a stack of `draws` fillings.
 
@@ -210,7 +211,7 @@ class DeepFit(Savable):
         return self.fitted.prepared(x, covariates)[1]
 
     def _inference(
-        self, chains: int | None, temperatures: int | None, progress: Progress | None
+        self, chains: int | None, temperatures: int | None, progress: ProgressOption
     ) -> Inference:
         chains = (4 if self._decoder.is_large else 16) if chains is None else chains
         require_whole_number("chains", chains, least=2, most=1024)
@@ -220,7 +221,7 @@ class DeepFit(Savable):
         return Inference(self._decoder, typical, chains, temperatures, progress)
 
     def _draws(
-        self, rng: np.random.Generator, data: Data, progress: Progress | None, fewest: int = 0
+        self, rng: np.random.Generator, data: Data, progress: ProgressOption, fewest: int = 0
     ) -> Iterator[tuple[slice, Batch, np.ndarray]]:
         """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
         inference = self._inference(self._decoder.drawing_chains, None, progress)

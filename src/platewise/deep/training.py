@@ -14,7 +14,6 @@ from platewise.deep import checkpoint as checkpoints
 from platewise.deep import examples, held_out, model, storage, summary
 from platewise.deep.checkpoint import Run
 from platewise.deep.decoder import Decoder
-from platewise.deep.evaluation import Progress
 from platewise.deep.held_out import HeldOut
 from platewise.deep.model import Marginals, Theta
 from platewise.deep.recipe import Recipe, Task
@@ -30,6 +29,7 @@ from platewise.fitting.stacks import SEGMENT
 from platewise.fitting.verdict import Problem
 from platewise.io.checkpoints import Checkpoint, fingerprint
 from platewise.io.resources import Resources
+from platewise.report.progress import Report
 
 _FIRST_CHECK_BY = 0.3
 
@@ -57,7 +57,7 @@ def fit(
     batch_size: int | None,
     budget: Budget,
     seed: int,
-    progress: Progress | None,
+    progress: Report | None,
 ) -> DeepFit:
     """Train, and return the last decoder, unless an earlier one was clearly better."""
     require_whole_number("seed", seed, least=0)
@@ -151,7 +151,7 @@ def _train(
     decoder: Decoder,
     batch_size: int,
     file: Checkpoint | None,
-    progress: Progress | None,
+    progress: Report | None,
     budget: Budget,
 ) -> None:
     ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline
