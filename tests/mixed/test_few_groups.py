@@ -6,6 +6,7 @@ The numbers for lmerTest are `coef(summary(lmer(formula, table)))`, from its ver
 import math
 from types import SimpleNamespace
 
+import few_groups
 import numpy as np
 import pandas as pd
 import pytest
@@ -223,3 +224,10 @@ def test_group_effects_follow_a_poorly_determined_scale():
     for limit, chance in ((found.lower, 0.025), (found.upper, 0.975)):
         below = stats.norm.cdf(limit.to_numpy()[:, None], means, np.sqrt(share / 10) * sigma + 1e-9)
         np.testing.assert_allclose(below.mean(axis=1), chance, atol=4 * math.sqrt(0.025 / 2048))
+
+
+@pytest.mark.slow
+def test_five_groups_are_mostly_ok_and_their_intervals_cover():
+    found = few_groups.study("gaussian-ml", sets=400)
+    assert found.ok.mean() >= 0.8
+    assert found[found.ok].mean().min() >= 0.9

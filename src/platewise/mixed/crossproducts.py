@@ -16,7 +16,7 @@ def totals[Piece](
     pieces: Pieces[Piece], sums: Callable[[Piece], list[np.ndarray]]
 ) -> list[np.ndarray]:
     """Add up each of some arrays over all the pieces."""
-    return [np.sum(each, axis=0) for each in zip(*pieces.over(sums), strict=True)]
+    return [np.add.reduce(each) for each in zip(*pieces.over(sums), strict=True)]
 
 
 def by_level(
