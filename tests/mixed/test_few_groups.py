@@ -231,3 +231,33 @@ def test_five_groups_are_mostly_ok_and_their_intervals_cover():
     found = few_groups.study("gaussian-ml", sets=400)
     assert found.ok.mean() >= 0.8
     assert found[found.ok].mean().min() >= 0.9
+
+
+def test_an_effect_that_few_of_many_groups_have_gets_their_degrees_of_freedom():
+    rng, g = np.random.default_rng(0), np.r_[np.repeat(np.arange(4), 25), 4 + np.arange(1100)]
+    table = pd.DataFrame({"g": g, "t": 1.0 * (g < 4)})
+    table["y"] = np.r_[-1.1, 0.2, 1.3, -0.3, np.zeros(1100)][g] + rng.normal(size=len(g))
+    found = pw.fit("y ~ t + (0 + t | g)", table, ml=True).summary().parameters["t"]
+    # The controls' mean adds a thousandth to the variance of the four treated groups' means.
+    error = table[table.t == 1].groupby("g").y.mean().sem()
+    assert found.upper - found.estimate == pytest.approx(stats.t.ppf(0.975, 3) * error, rel=0.02)
+
+
+def test_a_dispersion_that_four_of_many_rows_decide_is_allowed_for_or_doubted():
+    few = np.array([0.3, 1.9, -0.8, 1.1])
+    y, f = np.r_[np.random.default_rng(0).normal(size=50_100), few], ["a"] * 50_100 + ["b"] * 4
+    fit = pw.fit("y ~ 0 + f", {"y": y, "f": f}, dispersion="~ f", ml=True)
+    found = fit.summary().parameters["f[b]"]
+    reach = stats.t.ppf(0.975, 3) * stats.sem(few)
+    assert found.upper - found.estimate == pytest.approx(reach, rel=0.02)
+    table = {"y": np.exp(y[-400:] / 10), "f": f[-400:]}
+    [problem] = pw.fit("y ~ f", table, family="gamma", dispersion="~ f", ml=True).summary().problems
+    assert "about 4 of them" in problem.cause
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+def test_group_effects_follow_the_responses_unit_however_far_it_is_from_1(unit, sleep_ml, tmp_path):
+    table = SLEEP.assign(Reaction=SLEEP.Reaction * unit)
+    pw.fit("Reaction ~ Days + (1 + Days | Subject)", table, ml=True).save(tmp_path / "fit.pw")
+    found = pw.load(tmp_path / "fit.pw").predict(table) / unit
+    np.testing.assert_allclose(found, sleep_ml.predict(SLEEP), rtol=1e-3)

@@ -66,7 +66,7 @@ class Expanded:
     def joint(self, rng: np.random.Generator, count: int) -> Drawn:
         """Draw all groups together. Given theta they are independent, so each has its own noise."""
         _, groups, size = self.mean.shape
-        draws = np.empty((groups, size, count), np.float32)
+        draws = np.empty((groups, size, count), self.root.dtype)
         for region in np.unique(self.regions[:count]):
             members = np.flatnonzero(self.regions[:count] == region)
             shared = np.column_stack([np.ones(len(members)), self.deviations[members]]).T

@@ -52,7 +52,7 @@ def plan(
             found = result.factor_effects(seed, count)
         else:
             found = [np.concatenate(cluster.gather((loadings @ result.local_draws(seed, count)).T))]
-        return [Drawn((parameters.unit * each).astype(np.float32, copy=False)) for each in found]
+        return [Drawn(_compact(parameters.unit * each, parameters)) for each in found]
 
     return count, _once(drawn, cluster)
 
@@ -84,6 +84,11 @@ def _is_vague(loadings: np.ndarray) -> bool:
     return bool(np.any(sd.std(axis=0) > _VAGUE * sd.mean(axis=0)))
 
 
+def _compact(values: np.ndarray, parameters: Parameters) -> np.ndarray:
+    """Halve the memory, unless single precision could not hold the squares of the response."""
+    return values.astype(np.float32 if 1e-15 < parameters.unit < 1e15 else float, copy=False)
+
+
 def _once(known: Known, cluster: Cluster) -> Known:
     """Wait until they are needed, unless other processes have to take part."""
     known = functools.cache(known)
@@ -100,7 +105,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     loadings = parameters.unit * parameters.inner_loadings(draws)
     if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
-        own = (loadings @ z).transpose(2, 1, 0).astype(np.float32)
+        own = _compact((loadings @ z).transpose(2, 1, 0), parameters)
         return Drawn(np.concatenate(target.cluster.gather(own)))
 
     # The effects are far from linear in a scale that the data leave uncertain.
@@ -140,4 +145,4 @@ def _expand(
     slope = (modes[1:] - modes[0]).transpose(2, 1, 0) / step
     mean, root, skew = latents.moments(seed, target, centre, count)
     compact = slope, loadings[0] @ root.transpose(2, 0, 1), np.moveaxis(skew, -1, 0)
-    return [(loadings[0] @ mean).T, *(each.astype(np.float32) for each in compact)]
+    return [(loadings[0] @ mean).T, *(_compact(each, parameters) for each in compact)]

@@ -20,7 +20,7 @@ from platewise.fitting.settings import one_blas_thread
 from platewise.fitting.verdict import Problem
 from platewise.mixed import strata
 from platewise.mixed.coefficients import Coefficients, t_quantile
-from platewise.mixed.model import MixedModel
+from platewise.mixed.model import MixedModel, Rows
 from platewise.mixed.parameters import block_diagonal, pairs
 from platewise.mixed.strata import Stratum
 from platewise.montecarlo import lattice
@@ -29,7 +29,7 @@ lazy from platewise.mixed import restricted
 
 # With this many groups, in all and for each column, REML moves no limit by more than 0.5%.
 _MANY_GROUPS, _MANY_FOR_A_COLUMN = 1000, 100
-# This many rows leave no doubt of a dispersion formula.
+# Beyond this many rows, a dispersion formula that is well known everywhere is held fixed.
 _MANY_ROWS = 50_000
 _LEAST_COVERAGE = 0.9
 # In standard errors. The search stops far closer to its maximum than this.
@@ -65,16 +65,22 @@ class Sampling(NamedTuple):
 def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> Sampling:
     """`counts` has each factor's number of groups."""
     size, is_reml = len(model.parameters.origin), result.measure.startswith("restricted")
-    has_few = min(counts, default=0) < max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
-    effects = (strata.of if has_few else strata.without_reading)(model, counts)
+    many = max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
+    # An effect whose column is zero in most groups rests on few, and its error then shows it.
+    diagonal, error = (model.parameters.split(x)[1] for x in (result.centre, result.shape.sd))
+    reads = min(counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
+    effects = (strata.of if reads else strata.without_reading)(model, counts)
+    has_few = min((each.size for each in effects), default=0) < many
     by_factor = np.cumsum([0, *map(len, model.names.effects.values())])[:-1]
     df = max(_frequency(model, num_rows) - size - sum(effects[j].df for j in by_factor), 1)
     has_scale = any(extra.role == "dispersion" for extra in model.family.extras)
     within = Stratum(df, df + size, np.eye(size)) if has_scale else None
     found = _between_within(model, result, effects, within)
+    fewest = _fewest_rows_for_a_dispersion(model, num_rows) if has_scale else math.inf
     if not model.family.is_gaussian:
-        return found
-    holds = num_rows > _MANY_ROWS and not has_one_sigma(model)
+        return found._replace(problems=found.problems + _doubt_of_dispersion(fewest))
+    holds = num_rows > _MANY_ROWS and fewest > _MANY_GROUPS and not has_one_sigma(model)
+    has_few |= fewest <= _MANY_GROUPS
     if not (has_few or is_reml) or (holds and not counts):
         return found
     return _satterthwaite(model, found, holds_dispersion=holds, is_reml=is_reml)
@@ -85,6 +91,34 @@ def _frequency(model: MixedModel, num_rows: int) -> float:
     if model.rows.first.columns["observed"].weight is None:
         return num_rows
     return float(model.rows.total(lambda rows: rows.columns["observed"].weight.sum()))
+
+
+def _fewest_rows_for_a_dispersion(model: MixedModel, num_rows: int) -> float:
+    """Return how many rows in effect inform the least known one: the inverse of its leverage."""
+    roles = [extra.role for extra in model.family.extras]
+    if model.parts[at := roles.index("dispersion")].is_one_number:
+        return math.inf
+
+    def leverage(rows: Rows) -> float:
+        return np.sum(rows.columns["observed"].sides[at][0] ** 2, axis=1).max() / num_rows
+
+    return 1 / max(*model.rows.over(leverage), 1e-300)
+
+
+def _doubt_of_dispersion(count: float) -> list[Problem]:
+    """Pooled degrees of freedom make no allowance for a dispersion that a few rows decide."""
+    df = max(count - 1, 1e-3)
+    if count == math.inf or _coverage(math.inf, df, count) >= _LEAST_COVERAGE:
+        return []
+    cause = (
+        f"The dispersion of some rows rests on about {count:.0f} of them, too few for intervals."
+    )
+    return [Problem("caution", cause, "Fit the posterior instead, or simplify its formula.")]
+
+
+def _coverage(assumed_df: float, df: float, size: float) -> float:
+    """Return that of t limits, where a sum of squares of `df` was divided by `size`."""
+    return 2 * stdtr(df, t_quantile(assumed_df) * math.sqrt(df / size)) - 1
 
 
 def _between_within(
@@ -123,8 +157,7 @@ def _between_within(
 
 def _undercoverage(stratum: Stratum) -> list[Problem]:
     """Maximum likelihood shrinks a variance by df / size, which Student's t does not undo."""
-    reach = t_quantile(stratum.df) * math.sqrt(stratum.df / stratum.size)
-    if (coverage := 2 * stdtr(stratum.df, reach) - 1) >= _LEAST_COVERAGE:
+    if (coverage := _coverage(stratum.df, stratum.df, stratum.size)) >= _LEAST_COVERAGE:
         return []
     cause = (
         f"The fixed effects use up {stratum.size - stratum.df:.0f} of the {stratum.size:.0f} "
