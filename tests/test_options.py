@@ -63,8 +63,12 @@ def test_progress_can_be_switched_on_or_off(sleepstudy, sleep_ml, capsys, monkey
         assert bool(capsys.readouterr().err) == progress
         fit.predict(progress=progress)
         assert ("Predicting" in capsys.readouterr().err) == progress
-    with pytest.raises(pw.ModelError, match="progress must be True, False or a function"):
-        sleep_ml.predict(progress="yes")
+
+
+@pytest.mark.parametrize("name", ["progress", "observation"])
+def test_a_prediction_takes_no_word_for_a_flag(sleep_ml, name):
+    with pytest.raises(pw.ModelError, match=f"{name} must be True"):
+        sleep_ml.predict(**{name: "no"})
 
 
 def test_every_command_that_reads_a_table_takes_an_encoding_and_a_sheet():

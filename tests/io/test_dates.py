@@ -10,6 +10,7 @@ import pytest
 
 import platewise as pw
 from platewise.io.table import Table
+from platewise.mixed import design, formula
 
 DATES = [datetime.date(2024, 2, 2), datetime.date(1999, 9, 23)]
 DAYS = [(each - datetime.date(1970, 1, 1)).days for each in DATES]
@@ -72,3 +73,22 @@ def test_a_duration_is_days():
 def test_a_date_that_has_no_one_meaning_is_refused(values, message):
     with pytest.raises(pw.DataError, match=message):
         days(values)
+
+
+def test_new_rows_need_dates_durations_or_numbers_where_the_fitted_ones_had_them():
+    spellings = {
+        "dates": [DATES, ["02-Feb-24", "23-Sep-99"], [None, "2024-02-02"]],
+        "durations": [pd.to_timedelta([1, 2], unit="D"), ["3 days", "36:00:00"]],
+        "numbers": [[45324, 36426], ["45324.5", "36426"]],
+    }
+    parsed = formula.parse("y ~ center(x)")
+    for fitted, [first, *_] in spellings.items():
+        state = design.learn_state(parsed, Table.read({"x": first}, "x"))
+        for kind, columns in spellings.items():
+            for table in (Table.read({"x": each}, "x") for each in columns):
+                design.require_same_kinds(table.assigned("x", 19_000.0), state)
+                if kind == fitted:
+                    design.require_same_kinds(table, state)
+                    continue
+                with pytest.raises(pw.DataError, match=f"'x' held {fitted} in the fit"):
+                    design.require_same_kinds(table, state)

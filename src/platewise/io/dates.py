@@ -1,6 +1,7 @@
 """Dates and durations as days, whether they are typed or written. Dates count from 1970-01-01."""
 
 import contextlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,17 @@ _PER_DAY = {"s": 86_400.0, "ms": 8.64e7, "us": 8.64e10, "ns": 8.64e13}
 _LAST_SHORT_YEAR = 2039
 
 
+def kind(column: pa.Array) -> str:
+    """Tell from its type or its first text whether a column is dates, durations or numbers."""
+    if pa.types.is_temporal(column.type):
+        is_date = pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
+        return "dates" if is_date else "durations"
+    first = "".join(map(str, column.drop_null()[:1]))
+    if re.match(_DATE, first):
+        return "dates"
+    return "durations" if re.match(_DURATION, first) else "numbers"
+
+
 def typed(column: pa.Array) -> np.ndarray:
     """Return dates, instants, durations or times of day in days."""
     if pa.types.is_date(column.type):
@@ -36,10 +48,11 @@ def typed(column: pa.Array) -> np.ndarray:
     return ticks.to_numpy(zero_copy_only=False) / _PER_DAY[column.type.unit]
 
 
-def written(text: pa.Array) -> np.ndarray:
-    """Return text in days. Raise ValueError unless it can be read in one way and in no other."""
+def written(text: pa.Array) -> np.ndarray | None:
+    """Return text in days, if it can be read in one way and in no other."""
     encoded = text.dictionary_encode()
-    return pa.array(_days(encoded.dictionary)).take(encoded.indices).to_numpy(False)
+    with contextlib.suppress(ValueError, OverflowError):
+        return pa.array(_days(encoded.dictionary)).take(encoded.indices).to_numpy(False)
 
 
 def _days(text: pa.Array) -> np.ndarray:

@@ -31,6 +31,7 @@ class Source(NamedTuple):
         decimal: The decimal mark that the file's style implies, if it implies one.
         stored_as_numbers: The columns of text that a workbook held as numbers, with no spelling.
         unordered: The categorical columns whose file has lost the order of their levels.
+        assigned: The columns that were set for a question, in which a date is already days.
         notes: What the reading assumed.
         row_numbers: If these are only some of a table's rows, their numbers there, from 0.
         index: That of a pandas frame, or of a dictionary's Series, for results by row.
@@ -43,6 +44,7 @@ class Source(NamedTuple):
     decimal: Literal[".", ","] | None = "."
     stored_as_numbers: frozenset[str] = frozenset()
     unordered: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     row_numbers: Any = None
     index: Any = None

@@ -99,7 +99,8 @@ class Table:
         whole = np.full(self.source.num_rows, given[0], given.dtype)
         whole[self.rows] = given
         self._column(name)
-        source = self.source._replace(columns=self.source.columns | {name: pa.array(whole)})
+        columns = self.source.columns | {name: pa.array(whole)}
+        source = self.source._replace(columns=columns, assigned=self.source.assigned | {name})
         cells, parsed = (
             {key: x for key, x in each.items() if key != name} for each in self._caches
         )
@@ -128,6 +129,10 @@ class Table:
         if self._is_written(name):
             return all(_all_match(cells, BOOLEAN) for cells in (column.drop_null()[:64], column))
         return pa.types.is_boolean(column.type)
+
+    def kind(self, name: str) -> str:
+        """Tell whether a column's `numbers` come from dates, durations or numbers."""
+        return dates.kind(self._column(name))
 
     def declares_order(self, name: str) -> bool:
         return pa.types.is_dictionary(self._column(name).type)
@@ -271,8 +276,8 @@ class Table:
         if _any_match(text.drop_null()[:8], dates.WRITTEN):
             stray = pc.invert(_matches(text, dates.WRITTEN))
             self._refuse(name, stray, f"which is not a date or a duration. {advice}")
-            with contextlib.suppress(ValueError, OverflowError):
-                return dates.written(text)
+            if (days := dates.written(text)) is not None:
+                return days
             why = "and its dates could be read in several ways, or in none, unlike 2024-12-31."
             self._refuse(name, text.is_valid(), f"{why} {advice}")
         if not _all_match(text, NUMBER):

@@ -83,6 +83,5 @@ def _adds_up(cell: float, others: np.ndarray) -> bool:
 @np.errstate(over="ignore", invalid="ignore")
 def _is_mean(cell: float, others: np.ndarray) -> bool:
     """Tell whether a cell is the mean of the others, and not a design's centre, which recurs."""
-    return (
-        len(others) > 20 and abs(cell - others.mean()) < others.std() / 200 and cell not in others
-    )
+    is_new = len(others) > 20 and cell != 0 and cell not in others
+    return is_new and abs(cell - others.mean()) < others.std() / 200

@@ -23,6 +23,8 @@ from platewise.mixed.formula import NO_TERMS, Formula, Side
 from platewise.mixed.groupings import Grouping as Grouping
 from platewise.mixed.groupings import groups_in as groups_in
 
+_KINDS = "~kinds"
+
 
 class Matrix(NamedTuple):
     """Columns with their names."""
@@ -167,7 +169,16 @@ def learn_state(formula: Formula, table: Table) -> State:
         for each in (*formula.variables, *formula.offsets):
             if not isinstance(each.node, ast.Name):
                 _values(each, table, state)
-    return state
+    numeric = [x for x in formula.variables if "levels" not in state.get(x.text, {})]
+    names = [name for each in (*numeric, *formula.offsets) for name in each.columns]
+    return state | {_KINDS: {name: table.kind(name) for name in names}}
+
+
+def require_same_kinds(table: Table, state: State) -> None:
+    """Refuse numbers for dates or the reverse, since spreadsheets count days from another year."""
+    for name, kind in state.get(_KINDS, {}).items():
+        if name not in table.source.assigned and table.kind(name) != kind:
+            raise DataError(f"Column {name!r} held {kind} in the fit, so give it as {kind} here.")
 
 
 @np.errstate(all="ignore")

@@ -207,6 +207,7 @@ class Predictor:
             table = weights.positive_rows(name, table)
         if not len(table):
             return None
+        design.require_same_kinds(table, self.state)
         matrices = design.matrices(self.formula, table, self.state)
         sides = [matrices.mean, *(matrices.sides.get(str(x.role)) for x in self.family.extras)]
         columns = [x and own.columns(x, table) for own, x in zip(self.linears, sides, strict=True)]

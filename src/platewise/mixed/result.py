@@ -126,6 +126,8 @@ class MixedFit(Fit):
     ) -> Iterator[pd.DataFrame]:
         """Yield the rows of `predict` in order, never holding all of a large Parquet file's."""
         require_whole_number("seed", seed, least=0)
+        if not isinstance(observation, bool | np.bool):
+            raise ModelError(f"observation must be True or False, not {observation!r:.80}.")
         fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
         with reporting(progress) as report:
             for table in fitted.batches(data).each():
