@@ -28,10 +28,12 @@ def refuse_suspect_row(
     columns: list[pa.Array], num_rows: int, opening: list[Row], closing: list[Row]
 ) -> None:
     """Check the first row and the last few. `opening` and `closing` have all their cells."""
-    numbers = [_numbers(x) for x in columns] if num_rows <= _SHEET_ROWS else []
     closing = closing[max(len(closing) - num_rows, 0) :]
     last = [(j, row) for j, row in enumerate(closing, num_rows - len(closing)) if any(row)]
-    for index, row in [*last[-_LAST_ROWS:], *enumerate(opening[: min(num_rows, 1)])]:
+    rows = [*last[-_LAST_ROWS:], *enumerate(opening[: min(num_rows, 1)])]
+    numeric = (x for x in columns if any(numerals.is_number(x[j].as_py() or "") for j, _ in rows))
+    numbers = list(map(_numbers, numeric)) if num_rows <= _SHEET_ROWS else []
+    for index, row in rows:
         label = next(filter(numerals.is_word, row), "")
         is_one_off = sum(label in each for each in (closing if index else opening)) == 1 and all(
             numerals.pc.equal(column, label).true_count < 2 for column in columns
