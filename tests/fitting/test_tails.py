@@ -1,5 +1,7 @@
 """Every tier of the sampler of theta, on densities whose spreads are known exactly."""
 
+import hard_gaussian
+import hard_scores
 import numpy as np
 import pytest
 from scipy import stats
@@ -94,3 +96,15 @@ def test_a_fixed_factor_of_260_levels_has_the_exact_spreads():
     sd = np.array([each.sd for each in summary.parameters.values()])[1:260]
     assert summary.verdict == "ok"
     np.testing.assert_allclose(sd, summary.parameters["sigma"].estimate / np.sqrt(3), rtol=0.1)
+
+
+@pytest.mark.slow
+def test_three_correlated_effects_of_five_groups_have_the_exact_widths():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(5), 40)
+    x = np.c_[np.ones(200), rng.normal(size=(200, 2))]
+    y = np.sum(x * rng.normal(size=(5, 3))[group], axis=1) + rng.normal(size=200)
+    table = {"y": y, "a": x[:, 1], "b": x[:, 2], "g": group}
+    summary = pw.fit("y ~ a + b + (a + b | g)", table).summary()
+    exact = hard_gaussian.posterior(y, x, group, effects=3)
+    assert summary.verdict == "ok"
+    assert hard_scores.compare(summary.parameters, exact).are_exact

@@ -20,6 +20,7 @@ SMALL = 12
 
 _CHAINS = 512
 _SHARING = 32
+_MAX_SLOPE = 1e4
 _POOL, _BATCH = 16_384, 256
 _FEWEST_IN_A_ROUND = 128
 # Every fourth point is moved this much further out, so that the tails are learned too.
@@ -56,7 +57,9 @@ def emulate(
         # More particles are the other thing that a surrogate which keeps failing may need.
         count = fewer(peak.particles, target.surface).number << max(number // 3 - 1, 0)
         values, slopes = _sweeps(rng, target, anchor, new, count, gradient=True)
-        if (finite := np.isfinite(values))[typical].mean() <= 0.9:
+        # A point against a wall of the density would overflow the regression.
+        finite = np.isfinite(values) & (np.abs(slopes @ root).max(axis=1) < _MAX_SLOPE)
+        if finite[typical].mean() <= 0.9:
             break
         gaps = None if model is None else (values - model.log_density(new))[typical & finite]
         points, gradients = np.r_[points, new[finite]], np.r_[gradients, slopes[finite]]

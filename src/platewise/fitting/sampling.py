@@ -17,6 +17,8 @@ NEXT_STEP = "Simplify the model, or give it more informative priors."
 # An interval is to be right within 12%, which is then over two standard errors.
 _MAX_WIDTH_ERROR = 0.055
 _MANY_DEAR_DRAWS = 1500
+# A proposal that wastes most of its draws seldom reaches some tails, and no error shows that.
+_EFFICIENT, _WANTED_IF_INEFFICIENT = 0.5, 4000
 
 
 class Roles(NamedTuple):
@@ -89,7 +91,7 @@ class Standardised(NamedTuple):
         have been spent on it.
         """
         if not self.surface.is_cheap:
-            return errors.width <= (0.05 if num_draws >= _MANY_DEAR_DRAWS else 0.035)
+            return errors.width <= (0.04 if num_draws >= _MANY_DEAR_DRAWS else 0.035)
         return errors.width <= 0.035 if num_draws >= NUM_DRAWS else max(errors) <= 0.03
 
 
@@ -109,16 +111,22 @@ class Weighted(NamedTuple):
         errors = spread.errors(target.reported(points), shares)
         return Weighted(points, log_weights, shares, shape, weights.effective_size(shares), errors)
 
-    def is_reliable(self, wanted: int) -> bool:
+    def wanted(self, target: Standardised) -> int:
+        is_efficient = self.size >= _EFFICIENT * len(self.points)
+        return target.wanted_draws if is_efficient else _WANTED_IF_INEFFICIENT
+
+    def is_reliable(self, target: Standardised) -> bool:
         # Pareto k ignores scale, and can be high for weights that are all but equal.
+        wanted = self.wanted(target)
         tame = self.size >= 2 * wanted and weights.normalise(self.log_weights).max() <= 0.002
-        return tame or (self.size >= wanted and self.pareto_k <= 0.7)
+        passes = tame or (self.size >= wanted and self.pareto_k <= 0.7)
+        return passes and bool(self.log_weights.max() > -np.inf)
 
     def is_finished(self, target: Standardised) -> bool:
         """Tell whether the draws are enough, or the budget could not make them so."""
-        wanted, spent = target.wanted_draws, len(self.points) / target.effort.importance_draws
-        hopeless = spent >= 1 / 4 and self.size < wanted * spent / 2
-        enough = self.is_reliable(wanted) and target.is_precise(self.errors, len(self.points))
+        spent = len(self.points) / target.effort.importance_draws
+        hopeless = spent >= 1 / 4 and self.size < self.wanted(target) * spent / 2
+        enough = self.is_reliable(target) and target.is_precise(self.errors, len(self.points))
         return enough or hopeless or spent >= 1
 
     def posterior(
@@ -129,7 +137,7 @@ class Weighted(NamedTuple):
         particles: Particles,
     ) -> Posterior:
         problems = width_problems(self.errors.width)
-        if not self.is_reliable(target.wanted_draws):
+        if not self.is_reliable(target):
             found = f"Pareto k {self.pareto_k:.2f}, {self.size:.0f} effective draws"
             problems = [Problem("unreliable", f"Importance sampling failed: {found}.", NEXT_STEP)]
         diagnostics = {"pareto_k": max(self.pareto_k, -1.0), "effective_draws": self.size}

@@ -11,13 +11,16 @@ from platewise.montecarlo.skewed import Matrix, Skewed, Values, Vector
 _DIFFERENCE = 0.1
 # The squares of the changes in log precision, summed, that a fixed Gaussian can bear.
 _NEGLIGIBLE = 0.1
+# More scales take thousands of gradients to follow. If those are dear, that is kept for funnels
+# whose fourth powers sum to more than this, and milder ones are left to the samplers.
+_FEW_SCALES, _STRONG = 8, 2.0
 # An axis whose log precision changes by more than this may also turn.
-_GOVERNED = 0.3
+_GOVERNED = 0.25
 _ROUNDS, _REFINEMENTS, _CENTRINGS = 3, 4, 6
-_OUTWARD = 1.7
 # Scales this many nats below the best hold no mass that matters.
 _IRRELEVANT = 14.0
-_MAX_DEAR_SCALES = 8
+# Below this many effective points, weights say too little to move a proposal, and gradients do.
+_MIN_WEIGHTED = 8
 
 
 def learn(
@@ -45,18 +48,35 @@ def learn(
         return Conditional(order, mode[:size], root @ rotation, rotation, dense, moments)
 
     found, proposal = fixed(np.eye(size)), skewed.symmetric(mode[size:], of_scales)
-    if size and (is_cheap or len(of_scales) <= _MAX_DEAR_SCALES):
-        # Unequal steps set apart the directions that different scales govern.
-        steps = np.minimum(proposal.scale, 1) * np.linspace(2, 1.3, len(of_scales))
-        ratios, rotation = np.linalg.eigh(_precision(target, found, mode[size:] + steps))
-        changes = np.abs(np.log(np.maximum(ratios, 1e-9)))
-        # Correlated effects have at least three scales.
-        dense = min(int(np.sum(changes > _GOVERNED)), 6 if is_cheap else 2) * (len(steps) > 2)
-        found = fixed(rotation[:, np.argsort(-changes)], dense * (dense > 1))
+    if size:
+        rotation, dense, squares = _axes(target, found, proposal)
+        found = fixed(rotation, dense)
         proposal = _centred(rng, target, found, proposal)
-        if changes @ changes > _NEGLIGIBLE * (1 if is_cheap else 3):
+        if is_cheap or len(of_scales) <= _FEW_SCALES:
+            is_worthwhile = squares.sum() > _NEGLIGIBLE
+        else:
+            is_worthwhile = squares @ squares > _STRONG
+        if is_worthwhile:
             found, proposal = _follow_scales(rng, target, found, proposal)
     return found, skewed.after_standard(size, proposal)
+
+
+def _axes(
+    target: Target, conditional: Conditional, proposal: Skewed
+) -> tuple[np.ndarray, int, np.ndarray]:
+    """Return axes that the scales stretch, how many of the first they also turn, and how far."""
+    count = len(proposal.mean)
+    # Unequal steps set apart the directions that different scales govern.
+    step = np.minimum(proposal.scale, 1) * np.linspace(2, 1.3, count)
+    # Correlated effects have at least three scales, whose changes can cancel in any one step.
+    signs = [1, (-1) ** np.arange(count), (-1) ** (np.arange(count) // 2)] if count > 2 else [1]
+    logs = [_log_precision(target, conditional, proposal.location + x * step) for x in signs]
+    squares, axes = np.linalg.eigh(np.mean([each @ each for each in logs], axis=0))
+    governed = int(np.sum(squares > _GOVERNED**2))
+    dense = min(governed, 6 if count < 7 else 14) if count > 2 and governed > 1 else 0
+    turned, rest = np.split(axes[:, ::-1], [dense], axis=1)
+    rest = rest @ np.linalg.eigh(rest.T @ logs[0] @ rest)[1]
+    return np.hstack([turned, rest]), dense, squares
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:
@@ -66,14 +86,15 @@ def _root(covariance: np.ndarray) -> np.ndarray:
     return sd[:, None] * (vectors * np.sqrt(np.maximum(values, 1e-14)) @ vectors.T)
 
 
-def _precision(target: Target, conditional: Conditional, scales: np.ndarray) -> np.ndarray:
-    """Measure the precision along the axes at some scales, by differences of the gradient."""
+def _log_precision(target: Target, conditional: Conditional, scales: np.ndarray) -> np.ndarray:
+    """Measure the log of the precision along the axes at some scales, by differences of the gradient."""
     size = len(conditional.centre)
     steps = _DIFFERENCE * np.eye(size + 1, size, -1)
     theta = conditional.theta(steps, np.tile(scales, (size + 1, 1)))
     slopes = conditional.split(target(theta)[1])[0] @ conditional.axes
     change = (slopes[0] - slopes[1:]) / _DIFFERENCE
-    return (change + change.T) / 2
+    values, vectors = np.linalg.eigh((change + change.T) / 2)
+    return vectors * np.log(np.maximum(values, 1e-4)) @ vectors.T
 
 
 def _design(dense: int, size: int) -> np.ndarray:
@@ -170,16 +191,34 @@ def _follow_scales(
 ) -> tuple[Conditional, Skewed]:
     """Regress the moments on scales that reach well into the tails, and adapt their proposal."""
     size, rounds = len(proposal.mean), []
-    for _ in range(_ROUNDS):
+    outward = 1 + 1 / np.sqrt(size)
+    for _ in range(_ROUNDS + (size > 6)):
         standard = lattice.normal_points(rng, min(16 + 8 * size, 64), size)
-        scales, log_volume = skewed.bend(proposal, _OUTWARD * standard)
-        moments, values, _ = _measure(rng, target, conditional, scales)
-        if np.isfinite(values).sum() <= size + 2:
+        scales, log_volume = skewed.bend(proposal, outward * standard)
+        moments, values, gradients = _measure(rng, target, conditional, scales)
+        if (finite := np.isfinite(values)).sum() <= size + 2:
             break
         rounds.append((scales, moments, values))
-        log_weights = values + log_volume + np.sum(standard**2, axis=1) / 2
-        proposal = skewed.refit(proposal, scales, weights.normalise(log_weights))
+        shares = weights.normalise(values + log_volume + np.sum(standard**2, axis=1) / 2)
+        if weights.effective_size(shares) >= _MIN_WEIGHTED:
+            proposal = skewed.refit(proposal, scales, shares)
+        else:
+            proposal = _by_gradients(proposal, scales[finite], gradients[finite])
         scales, moments, values = map(np.concatenate, zip(*rounds, strict=True))
         kept = values >= min(values.max() - _IRRELEVANT - size, np.median(values[values > -np.inf]))
         conditional = conditional._replace(moments=smoothing.fit(scales[kept], moments[kept]))
     return conditional, proposal
+
+
+def _by_gradients(proposal: Skewed, scales: Scales, gradients: Scales) -> Skewed:
+    """Take a bounded step towards the Gaussian whose gradient fits these best."""
+    root, centre = proposal.scale[:, None] * proposal.factor, scales.mean(axis=0)
+    standard, slopes = np.linalg.solve(root, (scales - centre).T).T, gradients @ root
+    # A few points lie against a wall of the density, and would decide the fit.
+    lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
+    slopes = slopes / np.maximum(lengths / (2 * np.median(lengths)), 1)
+    hessian = np.linalg.lstsq(standard, slopes - slopes.mean(axis=0))[0]
+    values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)
+    covariance = vectors / np.clip(values, 0.3, 4) @ vectors.T
+    step = np.clip(covariance @ slopes.mean(axis=0), -2, 2)
+    return skewed.symmetric(centre + root @ step, root @ covariance @ root.T)

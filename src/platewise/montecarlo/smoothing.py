@@ -8,7 +8,7 @@ from jaxtyping import Float
 Inputs = Float[np.ndarray, "points inputs"]
 Outputs = Float[np.ndarray, "points outputs"]
 
-_PENALTIES = np.logspace(-6, 3, 10)
+_PENALTIES = np.logspace(-9, 3, 13)
 
 
 class Smooth(NamedTuple):
@@ -49,8 +49,10 @@ def linear(origin: Float[np.ndarray, " inputs"], slopes: Float[np.ndarray, "inpu
 
 def fit(x: Inputs, y: Outputs) -> Smooth:
     """Put a knot at each point, and give each output the penalty of least leave-one-out error."""
-    scale = x.std(axis=0) + 1e-300
-    blank = Smooth(x.min(axis=0), x.max(axis=0), scale, x / scale, np.empty(0), np.empty((0, 0)))
+    sd, reach = x.std(axis=0) + 1e-300, x.shape[1] ** 0.7
+    # Points lie further apart among more inputs, so the basis functions must be broader.
+    scale, empty = reach * sd, np.empty((0, 0))
+    blank = Smooth(x.min(axis=0) - sd, x.max(axis=0) + sd, scale, x / scale, np.empty(0), empty)
     # Scaling the linear features up spares them most of the penalty.
     stretch = np.repeat([10.0, 1.0], x.shape[::-1])
     features = np.hstack(blank._features(x)) * stretch

@@ -56,6 +56,7 @@ def emphasis(values: Draws, weights: Weights) -> Weights:
     return 0.7 * need / need.sum() + 0.3 * weights
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _influences(values: Draws, weights: Weights) -> tuple[Draws, Draws, Draws]:
     """Return each draw's influence on the two limits, over the width, and on the log of the sd."""
     # A draw of no weight may have overflowed.

@@ -31,7 +31,8 @@ def jackknife_error(log_weights: Float[np.ndarray, "draws *rest"]) -> Any:
 
 
 def normalise(log_weights: Float[np.ndarray, "draws *rest"]) -> Float[np.ndarray, "draws *rest"]:
-    """Return weights that sum to one over the draws."""
+    """Return weights that sum to one over the draws. They are equal if none has any."""
+    log_weights = np.maximum(log_weights, -1e300)
     weights = np.exp(log_weights - log_weights.max(axis=0))
     return weights / weights.sum(axis=0)
 
