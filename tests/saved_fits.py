@@ -64,6 +64,17 @@ def numpyro_model(spread=1.0, noise=dist.Normal):
     return pw.from_numpyro(model, "groups", index="group", rows=["x", "y"])
 
 
+def scaled(group, y):
+    with numpyro.handlers.scale(scale=3.0):
+        spread = numpyro.sample("spread", dist.HalfNormal(1))
+    with numpyro.plate("groups", len(np.unique(group))):
+        z = numpyro.sample("z", dist.Normal(1, spread))
+    numpyro.sample("y", dist.Normal(z[group], 1.0), obs=y)
+
+
+SCALED = pw.from_numpyro(scaled, "groups", index="group", rows=["y"])
+
+
 def arguments(rows=slice(None)):
     return {"group": GROUP[rows], "x": X[rows], "y": Y[rows], "weights": np.array([0.3125, 0.6875])}
 
@@ -78,6 +89,7 @@ def code_of(kind):
         "module": lambda: {"decoder": decoder(seed=1)},
         "hierarchy": lambda: {"model": HIERARCHY},
         "numpyro": lambda: {"model": numpyro_model()},
+        "scaled": lambda: {"model": SCALED},
     }.get(kind, dict)()
 
 
@@ -91,6 +103,7 @@ def fitted(kind):
         "module": lambda: pw.fit(pw.DeepLatent(2, decoder=decoder()), CELLS, epochs=30),
         "hierarchy": lambda: pw.fit(HIERARCHY, groups()),
         "numpyro": lambda: pw.fit(numpyro_model(), arguments()),
+        "scaled": lambda: pw.fit(SCALED, {"group": GROUP, "y": Y}),
     }[kind]()
 
 

@@ -144,6 +144,7 @@ class Outline(NamedTuple):
             run = Run(
                 lambda name, shape, _: point.get(f"latent.{name}", jnp.zeros(shape)).reshape(shape),
                 dict.fromkeys(self.cut.plates, 1),
+                is_probe=True,
             )
             values = run.through(function, arguments.keywords(data | concrete)).values
             terms = {name: jnp.sum(x) for (kind, name), x in values.items() if kind == "term"}

@@ -92,10 +92,11 @@ class Run(Messenger):
             how many entries are `outside` its support, and a sum of that support's `bounds`.
     """
 
-    def __init__(self, choose: Choose, sizes: dict[str, int]) -> None:
+    def __init__(self, choose: Choose, sizes: dict[str, int], *, is_probe: bool = False) -> None:
+        """The probes of the file format have each Jacobian whole, whatever scales its site."""
         super().__init__()
         self._choose, self._whole_plates = choose, _WholePlates(sizes)
-        self._jacobian_of: str | None = None
+        self._is_probe, self._jacobian_of = is_probe, ""
         self.sites: dict[str, Site] = {}
         self.plates = self._whole_plates.given
         self.values: Values = {}
@@ -143,7 +144,7 @@ class Run(Messenger):
         scale = 1.0 if msg["scale"] is None else msg["scale"] * shares
         if not (isinstance(scale, float) and math.isclose(scale, 1, rel_tol=1e-12)):
             term = term * (float(f"{scale:.14g}") if isinstance(scale, float) else scale)
-        if self._jacobian_of is not None:
+        if self._jacobian_of:
             self.values["jacobian", self._jacobian_of] = term
             return
         is_latent = ("free", name) in self.values
@@ -175,10 +176,12 @@ class Run(Messenger):
         self.values["free", name] = free
         jacobian = jnp.asarray(transform.log_abs_det_jacobian(free, value))
         event = tuple(range(value.ndim - fn.event_dim, jacobian.ndim))
-        # For NUTS the Jacobian is a factor, which the site's scale and mask handlers also reach.
-        self._jacobian_of = name
-        numpyro.factor(f"_{name}_log_det", jnp.sum(jacobian, event))
-        self._jacobian_of = None
+        self.values["jacobian", name] = jacobian = jnp.sum(jacobian, event)
+        if not self._is_probe:
+            # For NUTS it is a factor, which the site's scale and mask handlers also reach.
+            self._jacobian_of = name
+            numpyro.factor(f"_{name}_log_det", jacobian)
+            self._jacobian_of = ""
         return value
 
     def _plate(self, frame: str) -> str:
