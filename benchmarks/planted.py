@@ -47,7 +47,7 @@ def run_here(copy: Path, tests: list[str]) -> dict[str, str]:
     sys.dont_write_bytecode = True
     outcomes = Outcomes()
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        options = ["-n", "0", "--tb=no", "--assert=plain", "-p", "no:cacheprovider"]
+        options = ["-n", "0", "-m", "", "--tb=no", "--assert=plain", "-p", "no:cacheprovider"]
         pytest.main([*options, *(f"tests/{test}" for test in tests)], [outcomes])
     if not Path(sys.modules["platewise"].__file__ or "").is_relative_to(copy):
         raise RuntimeError("The tests did not import the copy.")

@@ -163,6 +163,7 @@ def test_a_start_cannot_pass_off_its_training_examples_as_held_out(fit):
     assert "may have seen the held-out" in repr(pw.fit(MODEL, DIGITS[::-1], start=fit, epochs=20))
 
 
+@pytest.mark.slow
 def test_a_poisson_model_gets_no_credit_for_overdispersion():
     x = np.random.default_rng(0).negative_binomial(0.5, 0.02, (400, 6))
     assert pw.fit(pw.DeepLatent(2, (8,), "poisson"), x, epochs=30).verdict == "unreliable"
@@ -175,6 +176,7 @@ def test_steps_that_diverge_are_rejected_and_counted():
     assert np.isfinite(weights(fit)).all()
 
 
+@pytest.mark.slow
 def test_a_gradient_that_overflows_never_reaches_the_weights(tmp_path):
     fit = pw.fit(
         pw.DeepLatent(2, (8,), "poisson"), DIGITS, method="vae", epochs=9, learning_rate=50
@@ -245,6 +247,7 @@ class Encoder(eqx.Module):
         return mean, log_sd
 
 
+@pytest.mark.slow
 def test_a_convolutional_pair_trains_saves_and_opens(tmp_path):
     keys = jax.random.split(jax.random.key(0), 4)
     decoder = Decoder(

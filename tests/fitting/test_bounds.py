@@ -129,6 +129,7 @@ def test_both_drivers_reach_the_same_maximum(method):
     ],
     ids=lambda each: f"{each.name}-{each.proposal}",
 )
+@pytest.mark.slow
 def test_a_bounds_own_draws_of_z_follow_their_posterior(method, monkeypatch):
     monkeypatch.setattr("platewise.fitting.job._MOST_LAPLACE_SIZE", 0)
     data = examples.linear_data([1, 2, 3] * 2)

@@ -31,7 +31,14 @@ METHODS = [
 pytestmark = pytest.mark.usefixtures("double_precision")
 
 
-@pytest.fixture(scope="module", params=METHODS, ids=lambda each: f"{each.name}-{each.proposal}")
+def case(method):
+    """The gate takes every bound with one proposal, and every proposal with one bound."""
+    is_in_gate = method.proposal == "diagonal" or isinstance(method, pw.LocalIW)
+    marks = [] if is_in_gate else [pytest.mark.slow]
+    return pytest.param(method, id=f"{method.name}-{method.proposal}", marks=marks)
+
+
+@pytest.fixture(scope="module", params=list(map(case, METHODS)))
 def method(request):
     return request.param
 

@@ -65,6 +65,7 @@ def test_groups_with_two_modes():
     assert_matches_quadrature(model, pw.Groups(y, group))
 
 
+@pytest.mark.slow
 def test_groups_with_heavy_tails_and_outliers():
     rng, group = np.random.default_rng(0), np.repeat(np.arange(40), [1, 2] * 20)
     y = rng.standard_t(2, 40)[group] + 0.5 * rng.standard_cauchy(60)
@@ -120,6 +121,7 @@ def test_a_large_z_goes_to_joint_chains_and_matches_the_exact_posterior():
     examples.assert_standard(np.sqrt(2) * centred.reshape(1000, -1), 500)
 
 
+@pytest.mark.slow
 def test_joint_chains_do_not_say_ok_of_one_mode_out_of_two():
     y = np.random.default_rng(0).normal(4, 0.3, (3, 33))
     model = pw.Hierarchy(

@@ -40,6 +40,7 @@ def test_a_group_with_little_data_gets_more_particles_than_the_fitted_ones_neede
     assert_standard_normal(stats.norm.ppf(levels).reshape(len(theta), 1, -1))
 
 
+@pytest.mark.slow
 def test_chains_follow_a_z_whose_scale_changes_with_theta():
     rng = np.random.default_rng(0)
     y, log_sd = rng.normal(size=(3, 40)) * [[1], [5], [2]], rng.normal(-1, 1, 300)

@@ -20,7 +20,10 @@ from platewise.mixed.blocks import Block
 from platewise.mixed.design import Matrices, Matrix, Regression
 
 
-@pytest.mark.parametrize("name", real_data.REFERENCES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x == "guImmun")) for x in real_data.REFERENCES],
+)
 def test_the_default_posterior_matches_long_nuts(name):
     summary, (mean, sd, limit) = real_data.errors(name, seed=0)
     assert summary.parameters.keys() == real_data.REFERENCES[name]["posterior"].keys()
