@@ -87,7 +87,7 @@ def _root(covariance: np.ndarray) -> np.ndarray:
 
 
 def _log_precision(target: Target, conditional: Conditional, scales: np.ndarray) -> np.ndarray:
-    """Measure the log of the precision along the axes at some scales, by differences of the gradient."""
+    """Measure the log precision along the axes at some scales, by differences of the gradient."""
     size = len(conditional.centre)
     steps = _DIFFERENCE * np.eye(size + 1, size, -1)
     theta = conditional.theta(steps, np.tile(scales, (size + 1, 1)))
