@@ -77,13 +77,25 @@ def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> S
     within = Stratum(df, df + size, np.eye(size)) if has_scale else None
     found = _between_within(model, result, effects, within)
     fewest = _fewest_rows_for_a_dispersion(model, num_rows) if has_scale else math.inf
-    if not model.family.is_gaussian:
-        return found._replace(problems=found.problems + _doubt_of_dispersion(fewest))
     holds = num_rows > _MANY_ROWS and fewest > _MANY_GROUPS and not has_one_sigma(model)
     has_few |= fewest <= _MANY_GROUPS
-    if not (has_few or is_reml) or (holds and not counts):
-        return found
-    return _satterthwaite(model, found, holds_dispersion=holds, is_reml=is_reml)
+    if not model.family.is_gaussian:
+        found = found._replace(problems=found.problems + _doubt_of_dispersion(fewest))
+    elif (has_few or is_reml) and (counts or not holds):
+        found = _satterthwaite(model, found, holds_dispersion=holds, is_reml=is_reml)
+    return found._replace(effects=_effective(model, found))
+
+
+def _effective(model: MixedModel, sampling: Sampling) -> list[Stratum]:
+    """Return the strata for the limits of their own variances."""
+    size, to_user = len(model.parameters.origin), np.linalg.inv(model.parameters.group_triangle)
+    loadings = to_user @ model.parameters.inner_loadings(sampling.centre)
+    changes = to_user @ model.parameters.inner_loadings(sampling.root.T[size:])
+    found = []
+    for j, (stratum, row) in enumerate(zip(sampling.effects, loadings, strict=True)):
+        sd, error = np.linalg.norm(row), np.linalg.norm(changes[:, j] @ _unit(row))
+        found.append(strata.effective(stratum, float(sd), float(error)))
+    return found
 
 
 def _frequency(model: MixedModel, num_rows: int) -> float:
@@ -127,19 +139,22 @@ def _between_within(
     """Give each stratum's part of the covariance the error of a chi-square variable."""
     size, root = len(model.parameters.origin), _upper_root(result.shape.root)
     own, ends = _upper_root(root[:size]), itertools.accumulate(model.parameters.blocks, initial=0)
+    variances = strata.own_variances(model, result.centre)
+    weighed = [strata.weighed(x, own, v) for x, v in zip(effects, variances, strict=True)]
     # Correlated effects are estimated from the same groups, so they share one error.
-    blocks = [(effects[at:end], at) for at, end in itertools.pairwise(ends)]
-    blocks.sort(key=lambda block: min(each.df for each in block[0]))
+    blocks = [(weighed[at:end], at) for at, end in itertools.pairwise(ends)]
+    blocks.sort(key=lambda block: min(each.df for each, _ in block[0]))
     if within is not None and model.parts[0].names:
-        blocks.append(([within], len(root) - size - len(model.parameters.extra_origin)))
-    left, slopes, errors, problems = np.eye(size), [], [], []
+        at = len(root) - size - len(model.parameters.extra_origin)
+        blocks.append(([strata.weighed(within, own, 0.0)], at))
+    roots, taken, slopes, errors, problems = [], 0, [], [], []
     for members, at in blocks:
-        stratum = min(members, key=lambda each: each.df)
-        spanned = [np.linalg.qr(np.linalg.solve(own, each.directions)).Q for each in members]
-        axes, lengths, _ = np.linalg.svd(left @ np.hstack(spanned), full_matrices=False)
-        projection = (new := axes[:, lengths > 1e-3]) @ new.T
-        left = left - projection
-        slopes.append(math.sqrt(2 / stratum.df) * projection)
+        stratum = min((each for each, _ in members), key=lambda each: each.df)
+        # Odds add up, so each block takes its share of what those with fewer groups have left.
+        roots += [odds for _, odds in members]
+        axes, lengths, _ = np.linalg.svd(np.hstack(roots), full_matrices=False)
+        before, taken = taken, axes * (lengths**2 / (1 + lengths**2)) @ axes.T
+        slopes.append(math.sqrt(2 / stratum.df) * (taken - before))
         errors.append(_unit(root[size + at, size:]) * np.sign(result.centre[size + at] or 1))
         problems += _undercoverage(stratum)
     slopes = np.reshape(slopes, (len(blocks), size, size))
@@ -148,7 +163,7 @@ def _between_within(
         root=root,
         coefficients=Coefficients(result.centre[:size], own, slopes),
         errors=np.reshape(errors, (len(blocks), len(root) - size)),
-        effects=effects,
+        effects=[each for each, _ in weighed],
         residual_df=math.inf if within is None else within.df,
         method="t, with between-within degrees of freedom" if blocks else "normal",
         problems=problems[:1],
