@@ -17,6 +17,7 @@ _FEW_SCALES, _STRONG = 8, 2.0
 # An axis whose log precision changes by more than this may also turn.
 _GOVERNED = 0.25
 _ROUNDS, _REFINEMENTS, _CENTRINGS = 3, 4, 6
+_UNSETTLED = 0.15
 # Scales this many nats below the best hold no mass that matters.
 _IRRELEVANT = 14.0
 # Below this many effective points, weights say too little to move a proposal, and gradients do.
@@ -151,11 +152,16 @@ def _refined(
 
 def _measure(
     rng: np.random.Generator, target: Target, conditional: Conditional, scales: Scales
-) -> tuple[Float[np.ndarray, "points moments"], Values, Scales]:
-    """Return the moments at some scales, and their marginal log density with its gradient."""
+) -> tuple[Float[np.ndarray, "points moments"], Values, Scales, bool]:
+    """Return the moments at some scales, and their marginal log density with its gradient.
+
+    Also tell whether the moments are noisy. Two Newton steps settle any that are Gaussian.
+    """
     gaussians, active = conditional.given(scales), np.arange(len(scales))
     values, gradients = np.empty(len(scales)), np.empty_like(scales)
-    for _ in range(_REFINEMENTS):
+    is_noisy = False
+    for number in range(_REFINEMENTS):
+        is_noisy |= number >= 2 and len(active) > _UNSETTLED * len(scales)
         old = Gaussians(*(each[active] for each in gaussians))
         new, values[active], gradients[active], moved = _refined(
             rng, target, conditional, scales[active], old
@@ -164,7 +170,7 @@ def _measure(
             whole[active] = part
         if not len(active := active[(moved > 0.15) & np.isfinite(values[active])]):
             break
-    return gaussians.flat(), values, gradients
+    return gaussians.flat(), values, gradients, is_noisy
 
 
 def _centred(
@@ -172,13 +178,13 @@ def _centred(
 ) -> Skewed:
     """Move towards the scales' marginal mode. Many coefficients put the joint one far from it."""
     root, here = proposal.scale[:, None] * proposal.factor, proposal.location
-    _, [value], [gradient] = _measure(rng, target, conditional, here[None])
+    _, [value], [gradient], _ = _measure(rng, target, conditional, here[None])
     step = root.T @ gradient
     for _ in range(_CENTRINGS):
         if np.abs(step).max() < 0.5:
             break
         there = here + root @ step / max(np.abs(root @ step).max(), 1)
-        _, [new], [gradient] = _measure(rng, target, conditional, there[None])
+        _, [new], [gradient], _ = _measure(rng, target, conditional, there[None])
         if new > value:
             here, value, step = there, new, root.T @ gradient
         else:
@@ -195,7 +201,7 @@ def _follow_scales(
     for _ in range(_ROUNDS + (size > 6)):
         standard = lattice.normal_points(rng, min(16 + 8 * size, 64), size)
         scales, log_volume = skewed.bend(proposal, outward * standard)
-        moments, values, gradients = _measure(rng, target, conditional, scales)
+        moments, values, gradients, is_noisy = _measure(rng, target, conditional, scales)
         if (finite := np.isfinite(values)).sum() <= size + 2:
             break
         rounds.append((scales, moments, values))
@@ -206,7 +212,8 @@ def _follow_scales(
             proposal = _by_gradients(proposal, scales[finite], gradients[finite])
         scales, moments, values = map(np.concatenate, zip(*rounds, strict=True))
         kept = values >= min(values.max() - _IRRELEVANT - size, np.median(values[values > -np.inf]))
-        conditional = conditional._replace(moments=smoothing.fit(scales[kept], moments[kept]))
+        smooth = smoothing.fit(scales[kept], moments[kept], is_noisy=is_noisy)
+        conditional = conditional._replace(moments=smooth)
     return conditional, proposal
 
 

@@ -9,6 +9,7 @@ Inputs = Float[np.ndarray, "points inputs"]
 Outputs = Float[np.ndarray, "points outputs"]
 
 _PENALTIES = np.logspace(-9, 3, 13)
+_MIN_IF_NOISY = 0.5
 
 
 class Smooth(NamedTuple):
@@ -47,8 +48,12 @@ def linear(origin: Float[np.ndarray, " inputs"], slopes: Float[np.ndarray, "inpu
     return Smooth(-np.inf * ones, np.inf * ones, ones, no_knots, -origin @ slopes, slopes)
 
 
-def fit(x: Inputs, y: Outputs) -> Smooth:
-    """Put a knot at each point, and give each output the penalty of least leave-one-out error."""
+def fit(x: Inputs, y: Outputs, *, is_noisy: bool = False) -> Smooth:
+    """Put a knot at each point, and give each output the penalty of least leave-one-out error.
+
+    Noise that neighbours share would pass for signal, so noisy outputs get only a gentle curve.
+    """
+    penalties = _PENALTIES[is_noisy * _MIN_IF_NOISY <= _PENALTIES]
     sd, reach = x.std(axis=0) + 1e-300, x.shape[1] ** 0.7
     # Points lie further apart among more inputs, so the basis functions must be broader.
     scale, empty = reach * sd, np.empty((0, 0))
@@ -58,10 +63,10 @@ def fit(x: Inputs, y: Outputs) -> Smooth:
     features = np.hstack(blank._features(x)) * stretch
     centre, mean = features.mean(axis=0), y.mean(axis=0)
     left, singular, right = np.linalg.svd(features - centre, full_matrices=False)
-    projected, shrunk = left.T @ (y - mean), singular**2 / (singular**2 + _PENALTIES[:, None])
+    projected, shrunk = left.T @ (y - mean), singular**2 / (singular**2 + penalties[:, None])
     residuals = y - mean - (left * shrunk[:, None]) @ projected
     leverage = 1 / len(x) + shrunk @ (left**2).T
     errors = np.abs(residuals / np.maximum(1 - leverage, 1e-12)[:, :, None]).mean(axis=1)
-    penalty = _PENALTIES[errors.argmin(axis=0)]
+    penalty = penalties[errors.argmin(axis=0)]
     weights = right.T @ (projected * singular[:, None] / (singular[:, None] ** 2 + penalty))
     return blank._replace(level=mean - centre @ weights, weights=stretch[:, None] * weights)
