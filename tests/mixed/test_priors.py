@@ -2,8 +2,10 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
+from unfitted import model_of
 
 import platewise as pw
+from platewise.mixed import estimates
 
 RNG = np.random.default_rng(0)
 DATA = {"y": RNG.poisson(3, 60), "x": RNG.normal(5, 2, 60), "g": np.arange(60) % 6}
@@ -104,3 +106,32 @@ def test_the_posterior_and_evidence_under_given_priors_match_a_grid():
 def test_a_bad_prior_is_refused(priors, message):
     with pytest.raises(pw.ModelError, match=message):
         pw.fit("y ~ x + (1 + x | g)", DATA, priors=priors)
+
+
+@pytest.mark.parametrize(
+    ("priors", "name", "centre"),
+    [
+        ({"x": "StudentT(7, 0.3, 0.001)"}, "x", 0.3),
+        ({"x": dist.Cauchy(0.3, 0.001)}, "x", 0.3),
+        ({"sd": "HalfCauchy(0.001)"}, "sd(Intercept|g)", 0.001),
+        ({"sd": dist.FoldedDistribution(dist.StudentT(3, 0, 0.001))}, "sd(Intercept|g)", 0.001),
+        ({"x": "Cauchy(0, 2.5)", "sd": "HalfCauchy(1)"}, None, None),
+        ({}, None, None),
+    ],
+)
+def test_a_search_also_starts_at_a_heavy_tailed_prior_that_is_far_off(priors, name, centre):
+    model = model_of("y ~ x + (1 | g)", DATA, family="poisson", priors=priors)
+    values = estimates.reported(model, model.parameters.natural(np.array(model.starts)))
+    found = [dict(zip(model.names.every, row, strict=True))[name] for row in values[1:]]
+    assert found == pytest.approx([centre] if name else [])
+
+
+@pytest.mark.slow
+def test_a_second_mode_at_a_tight_prior_is_not_passed_over():
+    rng, n = np.random.default_rng(0), 5000
+    x, noise = np.linalg.qr(np.c_[np.ones(n), rng.normal(size=(n, 2))]).Q.T[1:] * n**0.5
+    error = n**-0.5
+    # By quadrature, the mode at the prior has 27% of the mass, 8 errors from the other.
+    priors = {"x": f"StudentT(7, 0, {0.04 * error})"}
+    summary = pw.fit("y ~ x", {"x": x, "y": 8 * error * x + noise}, priors=priors).summary()
+    assert any("two separate peaks" in problem.cause for problem in summary.problems)

@@ -86,6 +86,15 @@ class Cut(NamedTuple):
         values = ", ".join(f"{float(getattr(self.distribution, each)):.6g}" for each in fields)
         return f"{name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
 
+    @property
+    def heavy_tailed_core(self) -> tuple[float, float] | None:
+        """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
+        base = getattr(self.distribution, "base_dist", self.distribution)
+        heavy = distributions.StudentT, distributions.Cauchy, distributions.HalfCauchy
+        if not isinstance(base, heavy):
+            return None
+        return float(getattr(base, "loc", 0)), float(base.scale)
+
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         with jax.enable_x64(), jax.threefry_partitionable(True):
             key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")

@@ -65,7 +65,8 @@ class MixedModel(NamedTuple):
         far_from_zero: The group slopes whose columns lie many sd from zero, unless the
             priors are for those columns centred.
         starts: Where to search from. Such a slope can give two peaks: one where it hardly varies,
-            and one where it does and the intercepts at zero are far apart.
+            and one where it does and the intercepts at zero are far apart. So can a heavy-tailed
+            prior that is far from the data.
     """
 
     family: Family
@@ -217,7 +218,9 @@ def build(
     rows, constant = _rows(blocks, family, parts, units.unit)
     likelihood.check(family, rows.first.columns["observed"], parameters.split(vectors[0])[3])
     is_single = is_single and _suits_single_precision(standard.plain, family)
-    rest = fixed, parts, constant, is_single, far, vectors if far else vectors[:1]
+    vectors = vectors if far else vectors[:1]
+    vectors += priors.starts(terms, parameters, vectors[0], standard.num_rows)
+    rest = fixed, parts, constant, is_single, far, vectors
     return MixedModel(family, rows, parameters, names, terms, *rest)
 
 

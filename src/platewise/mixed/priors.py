@@ -25,6 +25,11 @@ WIDTH = 2.5
 AT_MEANS = " (at the columns' means)"
 _AT_FAR_MEANS = " (at the means of the columns far from zero)"
 _LKJ = 2
+# Data that are within this many of a Student-t's scales cannot make a second mode.
+_SCALES_APART = 5
+# On a link's scale or in residual sd. A start any further off could overflow.
+_MAX_MOVE = 10
+_MAX_STARTS = 8
 
 
 class Term(NamedTuple):
@@ -224,11 +229,38 @@ class Prior:
 
 
 def _linear_map(terms: list[Term], parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
-    combinations = np.zeros((len(terms), len(terms)))
+    matrix, origin = parameters.linear_map()
+    combinations = np.zeros((len(terms), len(origin)))
     for row, term in zip(combinations, terms, strict=True):
         row[list(term.combination)] = list(term.combination.values())
-    matrix, origin = parameters.linear_map()
     return combinations @ matrix, combinations @ origin + [term.offset for term in terms]
+
+
+def starts(
+    terms: list[Term], parameters: Parameters, first: np.ndarray, num_rows: int
+) -> list[np.ndarray]:
+    """Move the first start to the centre of each heavy-tailed prior that is far from it.
+
+    The posterior can have one mode there and another at the data. Of many such starts, keep those
+    where the log density that the prior gains is most like what the likelihood roughly loses.
+    """
+    found = []
+    for term in terms:
+        prior = term.distribution
+        if not isinstance(prior, Cut) or (core := prior.heavy_tailed_core) is None:
+            continue
+        (location, scale), (low, high), link = core, prior.limits, LINKS[term.link]
+        row, shift = (each[0] for each in _linear_map([term], parameters))
+        now, centre = row @ first + shift, np.clip(location, low + scale, high - scale)
+        if (apart := abs(link.inverse(now) - centre) / scale) < _SCALES_APART:
+            continue
+        # In the orthonormal design, the shortest move is the one that changes the fit least.
+        move = row * (link.forward(centre) - now) / (row @ row)
+        # The likelihood levels off as a group sd goes to zero.
+        if term.kind == "sd" or np.linalg.norm(move) < _MAX_MOVE:
+            mismatch = abs(math.log(num_rows * (move @ move) / (8 * math.log(apart))))
+            found.append((0 if term.kind == "sd" else mismatch, first + move))
+    return [start for _, start in sorted(found, key=lambda each: each[0])[:_MAX_STARTS]]
 
 
 def draws(rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int) -> Any:
