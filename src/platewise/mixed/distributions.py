@@ -89,9 +89,8 @@ class Cut(NamedTuple):
     @property
     def heavy_tailed_core(self) -> tuple[float, float] | None:
         """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
-        base = getattr(self.distribution, "base_dist", self.distribution)
-        heavy = distributions.StudentT, distributions.Cauchy, distributions.HalfCauchy
-        if not isinstance(base, heavy):
+        base: Any = getattr(self.distribution, "base_dist", self.distribution)
+        if type(base).__name__ not in ("StudentT", "Cauchy", "HalfCauchy"):
             return None
         return float(getattr(base, "loc", 0)), float(base.scale)
 

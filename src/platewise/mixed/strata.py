@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-lazy from scipy.optimize import brentq
+lazy from scipy.optimize import root_scalar
 
 from platewise.fitting.marginal import Vector
 from platewise.mixed import crossproducts
@@ -162,9 +162,10 @@ def effective(stratum: Stratum, sd: float, error: float) -> Stratum:
     def weights(log_noise: float) -> np.ndarray:
         return (sizes / (sizes + np.exp(log_noise))) ** 2
 
-    ends = 30.0, -30.0
-    total = np.clip((sd / error) ** 2 / 2, *(counts @ weights(end) for end in ends))
-    w = weights(brentq(lambda x: counts @ weights(x) - total, *ends, xtol=1e-4))
+    ends = -30.0, 30.0
+    total = np.clip((sd / error) ** 2 / 2, *(counts @ weights(end) for end in ends[::-1]))
+    search = root_scalar(lambda x: counts @ weights(x) - total, bracket=ends, xtol=1e-4)
+    w = weights(search.root)
     fraction = (counts @ w) ** 2 / (counts @ w**2) / counts.sum()
     fraction = max(float(fraction), 1 / stratum.df)
     return stratum._replace(df=stratum.df * fraction, size=stratum.size * fraction)
