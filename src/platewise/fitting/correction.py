@@ -80,7 +80,7 @@ def correct(
             break
         particles = fresh(rng, 4 * particles.number)
     lost = posterior.diagnostics["failed_share"]
-    if posterior.problems and effort.chain_iterations:
+    if posterior.problems and effort.chain_iterations and roles.is_identified:
         posterior = _chains(rng, standardised, proposal, posterior)
         offset, noise = _particle_error(rng, target, posterior, peak, top)
     cause = f"The density could not be computed at {lost:.0%} of the values tried."

@@ -28,10 +28,12 @@ class Roles(NamedTuple):
         num_coefficients: How many leading entries are nearly Gaussian given the others. If this
             is not known, probes of the density pick such entries out.
         reported: Maps draws to the parameters whose intervals the user will read.
+        is_identified: If not, the fit cannot be `ok`, and minutes of chains are not spent on it.
     """
 
     num_coefficients: int | None = None
     reported: Callable[[Positions], np.ndarray] = np.asarray
+    is_identified: bool = True
 
 
 class Posterior(NamedTuple):

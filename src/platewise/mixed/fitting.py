@@ -112,7 +112,7 @@ def fit(
         found |= {"inference": "prior", "diagnostics": {}, "problems": []}
     else:
         unidentified = identification.problems(mixed)
-        result = _run(mixed, options.reml, seed, how)
+        result = _run(mixed, options.reml, seed, how, is_identified=not unidentified)
         if ml:
             spread = sampling.of(mixed, result, list(counts.values()), training.num_rows)
             drawn = sampling.draws(stream(seed, "sampling"), mixed, spread)
@@ -208,10 +208,14 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
     return family
 
 
-def _run(mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]) -> Result:
+def _run(
+    mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any], *, is_identified: bool
+) -> Result:
     ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
     roles = Roles(
-        len(mixed.fixed.mean), lambda x: estimates.reported(mixed, mixed.parameters.natural(x))
+        num_coefficients=len(mixed.fixed.mean),
+        reported=lambda x: estimates.reported(mixed, mixed.parameters.natural(x)),
+        is_identified=is_identified,
     )
     if factors > 1 or reml:
         result = driver.fit(
