@@ -13,7 +13,7 @@ class _StopError(pw.PlatewiseError):
 
 
 def model_of(formula, table, **options):
-    def stop(mixed, *_):
+    def stop(mixed, *_, **options):
         raise _StopError(mixed)
 
     with mock.patch.object(fitting, "_run", stop), pytest.raises(_StopError) as stopped:
