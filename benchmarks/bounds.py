@@ -68,9 +68,10 @@ def bounds(case: str, name: str, count: int, folder: str | None) -> dict[str, An
     import jax
     import numpy as np
 
-    from platewise.fitting import by_bound, methods, minibatch
-    from platewise.fitting.job import Job
-    from platewise.fitting.peak import Effort
+    from platewise.inference import methods
+    from platewise.inference.job import Job
+    from platewise.inference.optimise.mode_search import Effort
+    from platewise.inference.stochastic import bound_fit, minibatch
     from platewise.model.hierarchy import densities
 
     model, data = problem(case, folder)
@@ -79,7 +80,7 @@ def bounds(case: str, name: str, count: int, folder: str | None) -> dict[str, An
     def train(seed: int, steps: int) -> tuple[float, Any]:
         method = methods.named(name)(count, covariance="diagonal", steps=steps)
         start = time.process_time()
-        learner = by_bound.trained(np.random.default_rng(seed), job, method)[0]
+        learner = bound_fit.trained(np.random.default_rng(seed), job, method)[0]
         return time.process_time() - start, learner
 
     with jax.enable_x64():

@@ -23,10 +23,10 @@ import optax
 
 import platewise as pw
 from platewise.deep import examples, model, networks
-from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
-from platewise.fitting.ascent import State
-from platewise.fitting.budget import Budget
+from platewise.deep.train.recipe import Recipe, Task
+from platewise.inference.budget import Budget
+from platewise.inference.stochastic.ascent import State
 
 SIZES, LEAPFROG_STEPS, STEPS_A_TURN = (100, 800, 800, 784), 10, 6
 WEIGHTS = sum(rows * columns for rows, columns in itertools.pairwise(SIZES))

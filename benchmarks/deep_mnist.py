@@ -14,8 +14,8 @@ import digits
 import numpy as np
 
 import platewise as pw
-from platewise.deep import plots
-from platewise.deep.evaluation import standard_error
+from platewise.deep.postfit import plots
+from platewise.deep.postfit.evaluation import standard_error
 
 EPOCHS, TEST_IMAGES, SIMULATED = 30, 256, 128
 PLAIN = {"method": pw.MCMCEM(10, step_size=0.1), "learning_rate": 1e-3, "batch_size": 250}

@@ -72,8 +72,8 @@ CASES = {
 
 
 def contest(name: str, folder: Path, options: dict[str, Any], started: float, path: Path) -> None:
-    from platewise.deep.recipe import Recipe
-    from platewise.deep.training import examined
+    from platewise.deep.fitting import examined
+    from platewise.deep.train.recipe import Recipe
 
     case, copies, advance = CASES[name], [], Recipe.advance
     train, validation, test = case.splits(folder)
@@ -110,7 +110,7 @@ def contest(name: str, folder: Path, options: dict[str, Any], started: float, pa
 def report(results: dict[str, dict[str, Any]], figure: Path | None) -> None:
     from matplotlib.figure import Figure
 
-    from platewise.deep.evaluation import standard_error
+    from platewise.deep.postfit.evaluation import standard_error
 
     print("| Fit | Seconds | Epochs | Used | Test log-likelihood | The default's lead | Verdict |")
     print("|---" * 7 + "|")

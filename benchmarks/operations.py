@@ -33,7 +33,7 @@ from race import timed
 
 Outcome = dict[str, Any]
 RESULTS = Path(tempfile.gettempdir(), "platewise-operations.jsonl")
-MOST_SECONDS, LARGE_PEERS = 60, 2
+MAX_SECONDS, LARGE_PEERS = 60, 2
 KEPT = ("inside", "verdict", "bound", "log_likelihood", "effective_draws")
 # `timed` wants JSON and an empty cache, so a shell prints the one, and points PyTensor and Numba
 # at the other. It then becomes the command, whose output goes to two files.
@@ -94,7 +94,7 @@ class Bench:
         job = self.job(case, size, case.job) | {"needs": case.needs}
         commands = {"Python": cases.in_python(job), "command": cases.on_command_line(job)}
         ours = {
-            interface: self.attempt("platewise", case, size, command, MOST_SECONDS)
+            interface: self.attempt("platewise", case, size, command, MAX_SECONDS)
             for interface, command in commands.items()
             if command and (self.options.thorough or interface in case.interfaces)
         }
@@ -150,7 +150,7 @@ class Bench:
         jobs = [self.job(case, size, SAVED[name]) | {"keep": name} for name in missing]
         is_ours = tool == "platewise"
         command = cases.in_python(*jobs) if is_ours else cases.in_peer(tool, sys.executable, *jobs)
-        outcome = execute(command, MOST_SECONDS)
+        outcome = execute(command, MAX_SECONDS)
         if outcome["status"] != "finished":
             return {
                 "status": "failed",

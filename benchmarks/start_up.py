@@ -18,7 +18,7 @@ FAMILIES = "gaussian", "poisson", "bernoulli", "beta", "hurdle_negative_binomial
 
 def stages(data: str, formula: str | None, options: dict[str, Any]) -> list[float]:
     marks = [time.perf_counter()]
-    importlib.import_module("platewise.mixed.fitting" if formula else "platewise.deep.training")
+    importlib.import_module("platewise.mixed.fitting" if formula else "platewise.deep.fitting")
     import platewise as pw
 
     for _ in range(2):

@@ -7,9 +7,9 @@ import numpy as np
 import regression
 
 import platewise as pw
-from platewise.fitting.learner import Learner, Plan
-from platewise.fitting.stacks import SEGMENT
+from platewise.inference.stochastic.learner import Learner, Plan
 from platewise.model.hierarchy import densities
+from platewise.runtime.stacks import SEGMENT
 
 GROUPS = (1000, 10_000, 100_000, 1_000_000)
 METHODS = {

@@ -8,9 +8,9 @@ from jax.scipy.stats import norm
 from scipy import special, stats
 
 import platewise as pw
-from platewise.fitting.job import Job
-from platewise.fitting.marginal import Marginal
-from platewise.fitting.peak import Effort
+from platewise.inference.job import Job
+from platewise.inference.optimise.mode_search import Effort
+from platewise.integrate.grouped.marginal import Marginal
 from platewise.model.hierarchy import densities
 
 NOISE = 0.7

@@ -19,7 +19,7 @@ import saved_fits
 
 import platewise as pw
 from platewise.cli import main
-from platewise.io import archive
+from platewise.io.archive import container
 
 FILES = sorted(Path(__file__).parent.rglob("stored/*.pw"))
 
@@ -28,15 +28,15 @@ _VALUES += ["x", "\ud800\x1b[2J", "ordinal", "deep", "mixed", "numpyro", "hierar
 _VALUES += [[], {}, [[]], [None], [0], [65536] * 3, ["a", "b"], {"a": {}}, ["array", 99]]
 _DTYPES = [bool, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64, np.complex64]
 
-contents, _code_of = functools.cache(archive.read), functools.cache(saved_fits.code_of)
+contents, _code_of = functools.cache(container.read), functools.cache(saved_fits.code_of)
 
 
-def sealed(document, arrays, version=archive.VERSION):
+def sealed(document, arrays, version=container.VERSION):
     """Return a file with a correct checksum, whatever it holds."""
     text = document.decode() if isinstance(document, bytes) else json.dumps(document)
     metadata = {"format": "platewise", "version": str(version), "document": text}
     arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(arrays, metadata | {"sha256": archive.digest(metadata, arrays)})
+    return safetensors.numpy.save(arrays, metadata | {"sha256": container.digest(metadata, arrays)})
 
 
 def by_bytes(rng, source):
@@ -118,7 +118,7 @@ def run(spoil, count, folder, files=FILES):
             assert path.name in str(error), error  # noqa: PT017
             raise
         if spoil is by_bytes:
-            np.testing.assert_equal(archive.read(path), contents(source))
+            np.testing.assert_equal(container.read(path), contents(source))
 
     def load(source):
         repr(pw.load(path, **_code_of(saved_fits.kind_of(source))))

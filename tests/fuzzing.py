@@ -12,11 +12,13 @@ import warnings
 import numpy as np
 
 import platewise as pw
-from platewise.fitting.cluster import ALONE
 from platewise.io.pieces import Pieces
-from platewise.io.table import Table
-from platewise.mixed import blocks, design, distributions, families, formula, sizes
+from platewise.io.tables.table import Table
+from platewise.mixed import families
+from platewise.mixed.build import blocks, distributions
+from platewise.mixed.formula import design, parser, sizes
 from platewise.mixed.predictor import OF_RESPONSE
+from platewise.runtime.cluster import ALONE
 
 _RNG = np.random.default_rng(0)
 TABLE = {
@@ -112,7 +114,7 @@ def random_formula(rng):
 
 def build(texts):
     """Go as far as a fit does before it compiles."""
-    parsed, family = formula.parse(**texts), families.named("gaussian", None, inflated=False)
+    parsed, family = parser.parse(**texts), families.named("gaussian", None, inflated=False)
     parsed = parsed.for_columns(list(TABLE))
     training = design.training_rows(parsed, Pieces.of(Table.read(TABLE, " ".join(texts.values()))))
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}

@@ -14,13 +14,13 @@ import pandas as pd
 import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals
-from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
-from platewise.fitting import stacks
-from platewise.fitting.budget import Budget
-from platewise.fitting.cluster import ALONE
-from platewise.fitting.marginal import Marginal, Particles
+from platewise.deep.train.recipe import Recipe, Task
+from platewise.inference.budget import Budget
+from platewise.integrate.grouped.marginal import Marginal, Particles
 from platewise.model import layout
+from platewise.runtime import stacks
+from platewise.runtime.cluster import ALONE
 
 FORMULA = "y ~ center(x) + f + (1 | g)"
 # The table of the test then has four pieces, for one process or for two.

@@ -11,7 +11,14 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from beartype import beartype
 from jaxtyping import jaxtyped
 
-PACKAGES = "platewise.montecarlo.", "platewise.model.", "platewise.local."
+PACKAGES = tuple(
+    f"platewise.{name}"
+    for name in (
+        *("montecarlo.", "model.", "inference.posterior.proposal.", "inference.posterior.chains"),
+        *(f"integrate.grouped.{x}" for x in ("importance", "laplace", "matrices", "mixture")),
+        *(f"inference.stochastic.{x}" for x in ("proposal", "encoder", "local_bounds", "persist")),
+    )
+)
 
 
 def checked(function):

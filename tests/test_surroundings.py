@@ -14,7 +14,7 @@ import surroundings
 import threadpoolctl
 
 import platewise as pw
-from platewise.fitting.settings import one_blas_thread
+from platewise.runtime.settings import one_blas_thread
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, surroundings

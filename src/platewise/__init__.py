@@ -10,20 +10,20 @@ from platewise.errors import (
     ModelError,
     PlatewiseError,
 )
-from platewise.io.demo import demo_digits, demo_table
-from platewise.io.mnist import mnist
-from platewise.io.table_file import TableFile
+from platewise.io.datasets.demo import demo_digits, demo_table
+from platewise.io.datasets.mnist import mnist
+from platewise.io.tables.table_file import TableFile
 lazy from platewise.deep.result import DeepFit
-lazy from platewise.fitting.cluster import Cluster
-lazy from platewise.fitting.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
-lazy from platewise.interop.numpyro_model import NumPyroModel, from_numpyro
+lazy from platewise.inference.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, LocalAIS, LocalIW
+lazy from platewise.interop.numpyro.numpyro_model import NumPyroModel, from_numpyro
 lazy from platewise.interop.result import HierarchyFit
-lazy from platewise.mixed.comparison import compare
 lazy from platewise.mixed.families import Extra, Family
+lazy from platewise.mixed.postfit.comparison import compare
 lazy from platewise.mixed.result import MixedFit
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
 lazy from platewise.report.summary import Summary
+lazy from platewise.runtime.cluster import Cluster
 
 __all__ = [
     "ELBO",

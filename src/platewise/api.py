@@ -12,32 +12,35 @@ lazy import numpy as np
 
 from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError, PlatewiseError
-from platewise.fitting.budget import Budget
-from platewise.fitting.settings import patient_collector, usual_arithmetic
+from platewise.inference.budget import Budget
 from platewise.io import files
-from platewise.io.table_file import TableFile
+from platewise.io.tables.table_file import TableFile
+from platewise.runtime.settings import patient_collector, usual_arithmetic
+lazy from platewise.deep import fitting as training
 lazy from platewise.deep import storage as deep_storage
-lazy from platewise.deep import training
 lazy from platewise.deep.result import DeepFit
 lazy from platewise.deep.summary import DeepSummary
-lazy from platewise.fitting.cluster import ALONE, Cluster
-lazy from platewise.fitting.methods import AnyMethod
-lazy from platewise.interop import hierarchy, numpyro_model
-lazy from platewise.interop.numpyro_model import NumPyroModel
+lazy from platewise.inference.methods import AnyMethod
+lazy from platewise.interop import hierarchy
+lazy from platewise.interop.numpyro import numpyro_model
+lazy from platewise.interop.numpyro.numpyro_model import NumPyroModel
 lazy from platewise.interop.result import HierarchyFit
-lazy from platewise.io import archive, batches
-lazy from platewise.io.archive import Contents
+lazy from platewise.io import batches
+lazy from platewise.io.archive import container
+lazy from platewise.io.archive.container import Contents
 lazy from platewise.io.files import PathLike
 lazy from platewise.io.resources import Resources
-lazy from platewise.mixed import fitting, formula
+lazy from platewise.mixed import fitting
 lazy from platewise.mixed import storage as mixed_storage
 lazy from platewise.mixed.families import Family
+lazy from platewise.mixed.formula import parser
 lazy from platewise.mixed.result import MixedFit
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
 lazy from platewise.report import saved
 lazy from platewise.report.progress import ProgressOption, reporting
 lazy from platewise.report.summary import Summary
+lazy from platewise.runtime.cluster import ALONE, Cluster
 
 # The argument of `load` that takes the user's code, for each kind of fit.
 _CODE = {"mixed": "family", "deep": "decoder", "hierarchy": "model", "numpyro": "model"}
@@ -247,7 +250,7 @@ def _fit_formula(
     with ThreadPoolExecutor(1) as thread:
         read = functools.partial(batches.read, data, " ".join([text, *texts.values()]))
         pending = thread.submit(read)
-        parsed, options = formula.parse(text, **texts), fitting.Options(**own)
+        parsed, options = parser.parse(text, **texts), fitting.Options(**own)
     table = pending.result()
     if not fitting.takes_pieces(parsed, options, how):
         resources.refuse()
@@ -317,8 +320,8 @@ def saved_summary(path: PathLike) -> Summary | DeepSummary:
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Contents]:
-    contents = archive.read(path)
+    contents = container.read(path)
     if contents.document["kind"] == "checkpoint":
         raise FileError(f"{str(path)!r} is a checkpoint. Repeat its run to finish the fit.")
-    with archive.explaining(f"Cannot open {str(path)!r}"):
+    with container.explaining(f"Cannot open {str(path)!r}"):
         yield contents

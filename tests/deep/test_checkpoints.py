@@ -11,8 +11,9 @@ import pytest
 from saved_fits import CELLS, decoder
 
 import platewise as pw
-from platewise.deep import held_out, networks
-from platewise.io import archive, checkpoints
+from platewise.deep import networks
+from platewise.deep.train import held_out
+from platewise.io.archive import checkpoints, container
 
 ENCODER = eqx.nn.MLP(3, 4, 4, 1, jax.nn.silu, key=jax.random.key(0))
 MODULES = pw.DeepLatent(2, decoder=decoder(), encoder=ENCODER)
@@ -22,7 +23,7 @@ OPTIONS = {"method": "vae", "epochs": 20, "held_out": 0, "learning_rate": lambda
 @pytest.fixture(scope="module", autouse=True)
 def _keep_every_segment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoints, "_LEAST_SECONDS", 0)
+        patch.setattr(checkpoints, "_MIN_SECONDS", 0)
         patch.setattr(checkpoints, "_SHARE_OF_TIME", 1e9)
         yield
 
@@ -94,7 +95,7 @@ def test_a_run_stopped_three_times_ends_in_the_very_same_fit(method, model, tmp_
     whole = pw.fit(model, CELLS, **options)
     for share in (0.05, 0.45, 0.8):
         stop(share, model, checkpoint=tmp_path / "run", **options)
-        assert share < archive.read(tmp_path / "run").document["place"][1] < 1
+        assert share < container.read(tmp_path / "run").document["place"][1] < 1
     resumed = pw.fit(model, CELLS, checkpoint=tmp_path / "run", **options)
     np.testing.assert_equal(*(jax.tree.leaves(x.fitted.decoder.theta) for x in (resumed, whole)))
     assert resumed.summary().held_out == whole.summary().held_out

@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.deep import networks
-from platewise.io import checkpoints
+from platewise.io.archive import checkpoints
 
 DIGITS = pw.demo_digits()[:400]
 MODEL = pw.DeepLatent(2, (32,), "bernoulli", binarise=True)
@@ -111,7 +111,7 @@ def test_a_fit_of_format_version_1_opens():
 
 @pytest.mark.parametrize("share", [0.1, 0.5], ids=["in the opening", "after it"])
 def test_a_killed_run_carries_on_to_the_very_same_fit(share, fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_MIN_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "_SHARE_OF_TIME", 1e9)
     options, seen = {"epochs": 60, "checkpoint": tmp_path / "run"}, []
 

@@ -15,10 +15,11 @@ import pytest
 import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals
-from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
-from platewise.fitting.budget import Budget
-from platewise.io import arrays, sources
+from platewise.deep.train.recipe import Recipe, Task
+from platewise.inference.budget import Budget
+from platewise.io import arrays
+from platewise.io.tables import sources
 
 X = np.array([[3, 1, 4], [1, 5, 9], [2, 6, 5], [3, 5, 8]], float)
 BERNOULLI, POISSON = (pw.DeepLatent(2, likelihood=name) for name in ("bernoulli", "poisson"))
@@ -188,7 +189,7 @@ def test_a_columns_name_cannot_run_in_a_spreadsheet():
 
 
 def test_mnist_is_downloaded_once_and_only_kept_if_its_checksum_is_right(tmp_path, monkeypatch):
-    module, content = importlib.import_module("platewise.io.mnist"), gzip.compress(idx(X))
+    module, content = importlib.import_module("platewise.io.datasets.mnist"), gzip.compress(idx(X))
     name = module.FILES["train"][0]
     (tmp_path / name).write_bytes(content)
     monkeypatch.setenv("no_proxy", "*")

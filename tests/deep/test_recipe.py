@@ -9,16 +9,16 @@ import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals, Theta
 from platewise.deep.networks import MLP
-from platewise.deep.recipe import Recipe, Task
 from platewise.deep.scaling import Scaling
-from platewise.fitting.ascent import Carried
-from platewise.fitting.budget import Budget
-from platewise.fitting.moments import RunningMeans
-from platewise.fitting.opening import Opening
-from platewise.fitting.placement import Placement
-from platewise.fitting.recentring import recentred
-from platewise.fitting.rules import ByEncoder
-from platewise.local.persistent import Chains, Tuning
+from platewise.deep.train.kl_warm_up import Opening
+from platewise.deep.train.recentring import recentred
+from platewise.deep.train.recipe import Recipe, Task
+from platewise.inference.budget import Budget
+from platewise.inference.stochastic.ascent import Carried
+from platewise.inference.stochastic.local_steps import ByEncoder
+from platewise.inference.stochastic.moments import RunningMeans
+from platewise.inference.stochastic.persistent_chains import Chains, Tuning
+from platewise.runtime.placement import Placement
 
 
 def recipe_for(method, hidden=(4,), regularisation=None, examples_used=32, gaps=0, trained=False):

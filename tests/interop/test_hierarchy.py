@@ -14,7 +14,7 @@ from scipy import optimize, special, stats
 import platewise as pw
 from platewise.interop import storage
 from platewise.interop.result import few_groups
-from platewise.io import archive
+from platewise.io.archive import container
 
 RATES = pw.Hierarchy(
     global_start={"scale": 1.0},
@@ -159,7 +159,7 @@ def test_the_arviz_tree_holds_theta_and_every_z(gamma_poisson):
 
 
 def test_a_loaded_fit_gives_the_same_answers(gamma_poisson, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_MOST_NUMBERS", 25 * 200)
+    monkeypatch.setattr(storage, "_MAX_NUMBERS", 25 * 200)
     fit, new = gamma_poisson[0], pw.Groups(np.array([9, 0, 1]), np.array([0, 1, 1]), np.ones(2))
     fit.save(path := tmp_path / "fit.pw")
     pw.load(path, model=RATES).save(path)
@@ -189,8 +189,8 @@ def test_rows_of_the_users_own_class_are_checked_when_they_come(tmp_path):
 def test_a_loaded_fit_runs_chains_for_the_new_groups_that_weighting_could_not_reach(tmp_path):
     fit = pw.fit(examples.LINEAR, examples.linear_data([3] * 6))
     fit.save(path := tmp_path / "fit.pw")
-    document, arrays, _ = archive.read(path)
-    archive.write(path, document | {"particles": None}, arrays)
+    document, arrays, _ = container.read(path)
+    container.write(path, document | {"particles": None}, arrays)
     new = examples.linear_data([1, 4, 20], seed=1)
     z = pw.load(path, model=examples.LINEAR).local_draws(1000, new).transpose(0, 2, 1)
     examples.assert_standard(examples.linear_residuals(new, fit.draws()[:1000], z))

@@ -7,7 +7,7 @@ from jax.scipy.stats import norm
 from scipy import stats
 
 import platewise as pw
-from platewise.fitting import local_chains, new_groups
+from platewise.inference import local_chains, new_groups
 from platewise.model.hierarchy import densities
 
 pytestmark = pytest.mark.usefixtures("double_precision")

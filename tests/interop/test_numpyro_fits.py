@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import platewise as pw
-from platewise.fitting import engine
-from platewise.io import archive, probes
+from platewise.inference import driver
+from platewise.io.archive import container, probes
 
 CASES = numpyro_models.cases()
 
@@ -116,7 +116,7 @@ def test_a_loaded_fit_gives_the_same_answers_and_holds_no_argument(lines, tmp_pa
     with pytest.raises(pw.ModelError, match=r"all groups share.* other values of 'y'"):
         loaded.local_draws(10, data | {"times": 2 * data["times"]})
     secrets = np.r_[data["y"].ravel(), data["times"][[1, 3]]]
-    assert not any(np.isin(secrets, each).any() for each in archive.read(path).arrays.values())
+    assert not any(np.isin(secrets, each).any() for each in container.read(path).arrays.values())
 
 
 def test_the_arviz_tree_names_its_dimensions_after_the_plates(lines):
@@ -140,7 +140,7 @@ def test_a_coupling_that_shows_only_near_the_posterior_is_refused():
 
 
 def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
-    table, run, dtypes = numpyro_models.simulate("bernoulli 1"), engine.run, []
+    table, run, dtypes = numpyro_models.simulate("bernoulli 1"), driver.run, []
     table = table[table["g"] < 2100]
     expected = pw.fit("y ~ x1 + x2 + x3 + x4 + (1 | g)", table, family="bernoulli").summary()
 
@@ -148,7 +148,7 @@ def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
         dtypes.append(groups.dtype)
         return run(hierarchy, groups, **options)
 
-    monkeypatch.setattr(engine, "run", recorded)
+    monkeypatch.setattr(driver, "run", recorded)
     found = numpyro_models.fit_once("numpyro", "bernoulli 1", table).summary()
     assert dtypes == [np.float32]
     for ours, theirs in zip(found.parameters.values(), expected.parameters.values(), strict=True):

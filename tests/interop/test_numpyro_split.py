@@ -14,7 +14,7 @@ from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 from numpyro.infer.util import potential_energy
 
 import platewise as pw
-from platewise.fitting import engine
+from platewise.inference import driver
 
 RNG = np.random.default_rng(0)
 SQUARE, CUBE, FOUR = RNG.normal(size=(4, 4)), RNG.normal(size=(4, 4, 4)), RNG.normal(size=4)
@@ -32,7 +32,7 @@ def stop_at_the_engine(monkeypatch):
     def run(hierarchy, groups, **_):
         raise Reached(hierarchy, groups)
 
-    monkeypatch.setattr(engine, "run", run)
+    monkeypatch.setattr(driver, "run", run)
 
 
 def groups_first(x, y, n, k):
@@ -173,7 +173,7 @@ def test_a_density_that_is_not_that_of_nuts_is_refused(monkeypatch):
     """With no Jacobian the pieces still add up to the whole, so only NumPyro's code can tell."""
     factor, (model, _, data) = numpyro.factor, ACCEPTED["constrained latents, scaled and masked"]
     planted = types.SimpleNamespace(**vars(numpyro) | {"factor": lambda at, x: factor(at, 0 * x)})
-    monkeypatch.setattr("platewise.interop.sites.numpyro", planted)
+    monkeypatch.setattr("platewise.interop.numpyro.sites.numpyro", planted)
     with pytest.raises(pw.ModelError, match="than NumPyro's NUTS would use"):
         pw.fit(pw.from_numpyro(model, "groups"), data)
 
@@ -282,7 +282,7 @@ def test_an_index_that_is_out_of_range_is_refused_unless_it_is_masked(monkeypatc
     def reached(*_, **__):
         raise InterruptedError
 
-    monkeypatch.setattr("platewise.fitting.engine.run", reached)
+    monkeypatch.setattr("platewise.inference.driver.run", reached)
     model = pw.from_numpyro(items, "persons", index="person", rows=["item", "y", "answered"])
     row = np.arange(12)
     data = {"person": row // 3, "item": row % 3 + 1, "y": row % 2}

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 import platewise as pw
-from platewise.io.table import Table
-from platewise.mixed import design, formula
+from platewise.io.tables.table import Table
+from platewise.mixed.formula import design, parser
 
 DATES = [datetime.date(2024, 2, 2), datetime.date(1999, 9, 23)]
 DAYS = [(each - datetime.date(1970, 1, 1)).days for each in DATES]
@@ -81,7 +81,7 @@ def test_new_rows_need_dates_durations_or_numbers_where_the_fitted_ones_had_them
         "durations": [pd.to_timedelta([1, 2], unit="D"), ["3 days", "36:00:00"]],
         "numbers": [[45324, 36426], ["45324.5", "36426"]],
     }
-    parsed = formula.parse("y ~ center(x)")
+    parsed = parser.parse("y ~ center(x)")
     for fitted, [first, *_] in spellings.items():
         state = design.learn_state(parsed, Table.read({"x": first}, "x"))
         for kind, columns in spellings.items():

@@ -14,9 +14,10 @@ import pytest
 from pyarrow import parquet
 
 import platewise as pw
-from platewise.io import batches, table_file
-from platewise.io.table import Table
-from platewise.mixed import formula, variables
+from platewise.io import batches
+from platewise.io.tables import table_file
+from platewise.io.tables.table import Table
+from platewise.mixed.formula import parser, variables
 
 FRAME = pd.DataFrame({"x": [1.5, -2.25, 30], "g": ["007", "7", "Zoë"]})
 TEXT = FRAME.to_csv(index=False).encode()
@@ -106,9 +107,9 @@ def test_partition_keys_are_read_as_they_are_written(tmp_path):
 def test_a_categorical_of_numbers_stays_a_factor_through_parquet(tmp_path, monkeypatch):
     path = tmp_path / "t.parquet"
     pd.DataFrame({"f": pd.Categorical([30, 10, 30, 2])}).to_parquet(path, row_group_size=2)
-    monkeypatch.setattr(batches, "MOST_WHOLE_ROWS", 1)
+    monkeypatch.setattr(batches, "MAX_WHOLE_ROWS", 1)
     monkeypatch.setattr(batches, "ROWS", 2)
-    [variable] = formula.parse("y ~ f").variables
+    [variable] = parser.parse("y ~ f").variables
     for table in Table.read(path, "f"), batches.sample_of(batches.read(path, "f")):
         assert table.is_factor("f")
         assert variables.learn_levels(variable, table, {}) == ["2", "10", "30"]

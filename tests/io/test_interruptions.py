@@ -15,7 +15,8 @@ from saved_fits import STORED
 import platewise as pw
 from platewise.cli import cache, endings
 from platewise.cli.main import app
-from platewise.io import archive, files
+from platewise.io import files
+from platewise.io.archive import container
 
 # The child stops with half of the new file written, and waits there for its signal.
 STALL = """
@@ -183,8 +184,8 @@ def test_a_checkpoint_never_replaces_another_file(checkpoint, message, folder):
 def test_a_save_through_a_link_keeps_the_link_and_the_permissions(folder):
     Path("link").symlink_to("fit.pw")
     Path("fit.pw").chmod(0o600)
-    archive.write("link", {"kind": "deep"}, {})
-    assert archive.read("fit.pw").document == {"kind": "deep"}
+    container.write("link", {"kind": "deep"}, {})
+    assert container.read("fit.pw").document == {"kind": "deep"}
     assert Path("fit.pw").stat().st_mode & 0o777 == 0o600
 
 

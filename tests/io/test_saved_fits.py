@@ -17,14 +17,14 @@ from saved_fits import HIERARCHY, LOGISTIC, STORED, decoder, numpyro_model
 
 import platewise as pw
 from platewise.cli import main
-from platewise.io import archive, probes
+from platewise.io.archive import container, probes
 
 
 def test_a_fresh_process_gives_the_answers_that_each_kind_gave_before_it_was_saved():
     found = json.loads(subprocess.check_output([sys.executable, saved_fits.__file__, "answer"]))
     expected = json.loads(saved_fits.ANSWERS.read_text())
     assert found.keys() == expected.keys()
-    assert {f"v{archive.VERSION}-{x}" for x in ("mixed", "deep", "hierarchy", "numpyro")} < set(
+    assert {f"v{container.VERSION}-{x}" for x in ("mixed", "deep", "hierarchy", "numpyro")} < set(
         found
     )
     for name, values in expected.items():
@@ -174,13 +174,13 @@ for number in range({len(cases)}):
 )
 def test_a_file_past_a_limit_is_not_written(value, tmp_path):
     with pytest.raises(pw.FileError, match="Cannot write"):
-        archive.write(tmp_path / "fit.pw", {"kind": "mixed", "value": value}, {})
+        container.write(tmp_path / "fit.pw", {"kind": "mixed", "value": value}, {})
     assert not list(tmp_path.iterdir())
 
 
 def test_a_deep_summary_with_numbers_that_json_lacks_still_prints(tmp_path):
     held_out = contents(STORED / "v3-deep.pw").document["summary"]["held_out"]
-    archive.write(
+    container.write(
         tmp_path / "fit.pw",
         *changed("deep", summary={"held_out": held_out | {"log_likelihood": None}}),
     )

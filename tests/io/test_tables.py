@@ -8,8 +8,9 @@ import pytest
 
 import platewise as pw
 from platewise.cli import options
-from platewise.io import arrays, labels
-from platewise.io.table import Table
+from platewise.io import arrays
+from platewise.io.tables import labels
+from platewise.io.tables.table import Table
 
 CLEAN = "x,f,g\n1.5,b,007\n-2.25,a,7\n30,b,#8\n"
 
@@ -346,7 +347,7 @@ def test_rows_to_predict_are_never_lost(read):
 
 
 def test_a_command_can_say_what_was_assumed(read, capsys, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("platewise.io.sources"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("platewise.io.tables.sources"), "handlers", [])
     options.show_reading_notes()
     read(column(["Zürich"]).encode("cp1252"))
     assert capsys.readouterr().err.startswith("Note: The file was read as Windows-1252")

@@ -9,8 +9,8 @@ import xlsxwriter
 
 import platewise as pw
 from platewise.deep import examples
-from platewise.io import labels
-from platewise.io.table import Table
+from platewise.io.tables import labels
+from platewise.io.tables.table import Table
 
 HEADER = ["y", "x", "g"]
 ROWS = [[1.5, 10, "a"], [-2.25, 20, "a"], [0.1, 30, "b"]]

@@ -15,9 +15,10 @@ from scipy import optimize, special, stats
 
 import platewise as pw
 from platewise.io.pieces import Pieces
-from platewise.mixed import estimates, families, model
-from platewise.mixed.blocks import Block
-from platewise.mixed.design import Matrices, Matrix, Regression
+from platewise.mixed import estimates, families
+from platewise.mixed.build import model
+from platewise.mixed.build.blocks import Block
+from platewise.mixed.formula.design import Matrices, Matrix, Regression
 
 
 @pytest.mark.parametrize(

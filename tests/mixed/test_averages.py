@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.cli import answers
-from platewise.mixed import population
+from platewise.mixed.postfit import population
 from platewise.mixed.predictor import Drawing
 
 VARIETIES = {"Variety": "Marvellous"}, {"Variety": "Victory"}

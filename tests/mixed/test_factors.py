@@ -8,9 +8,9 @@ from scipy import optimize, special, stats
 from threadpoolctl import threadpool_limits
 
 import platewise as pw
-from platewise.fitting.crossed import driver
-from platewise.fitting.crossed.density import UnsettledError
-from platewise.fitting.crossed.elimination import Gaussian, Pattern
+from platewise.inference import crossed_fit
+from platewise.integrate.ep.density import UnsettledError
+from platewise.integrate.ep.elimination import Gaussian, Pattern
 from platewise.model.crossed import Factor
 
 
@@ -192,7 +192,7 @@ def test_a_factor_of_no_variance_changes_nothing_even_for_groups_of_zeros(
         raise UnsettledError
 
     if not settles:
-        monkeypatch.setattr(driver, "_peak", unsettled)
+        monkeypatch.setattr(crossed_fit, "_peak", unsettled)
     (table, one), priors = mostly_zeros, {"sd(Intercept|b)": "HalfNormal(0.001)"}
     two = pw.fit("y ~ 1 + (1 | a) + (1 | b)", table, family="poisson", priors=priors)
     assert (two.verdict, two.summary().inference == "joint") == ("ok", not settles)

@@ -5,8 +5,8 @@ import pytest
 from scipy.interpolate import CubicSpline
 
 import platewise as pw
-from platewise.io.table import Table
-from platewise.mixed import design, formula, groupings
+from platewise.io.tables.table import Table
+from platewise.mixed.formula import design, groupings, parser
 
 TABLE = examples.simulate("poisson", [4] * 10).assign(
     **{"n": np.arange(40) % 4 + 1, "é b": np.arange(40.0), "a.b": np.arange(40.0) ** 2}
@@ -14,7 +14,7 @@ TABLE = examples.simulate("poisson", [4] * 10).assign(
 
 
 def build(text, data=TABLE):
-    parsed, table = formula.parse(text), Table.read(data, text)
+    parsed, table = parser.parse(text), Table.read(data, text)
     return design.matrices(parsed, table, design.learn_state(parsed, table))
 
 
@@ -82,7 +82,7 @@ def test_any_text_can_be_a_level(level):
 
 def test_a_combination_of_integer_ids_is_one_group_for_each_pair():
     text, data = "y ~ (1 | a:b)", {"y": [1, 2, 3, 4], "a": [1, 11, 1, 1], "b": [11, 1, 1, 11]}
-    grouping, group = groupings.groups_in(*formula.parse(text).groupings, Table.read(data, text))
+    grouping, group = groupings.groups_in(*parser.parse(text).groupings, Table.read(data, text))
     assert group.tolist() == [1, 2, 0, 1]
     assert [each.tolist() for each in grouping.labels()] == [["1", "1", "11"], ["1", "11", "1"]]
 
@@ -176,7 +176,7 @@ def test_a_b_spline_is_formulaics():
 
 
 def test_a_natural_spline_spans_the_interpolants_of_its_knots_and_is_straight_beyond():
-    parsed, state = formula.parse("y ~ ns(x, 4)"), {}
+    parsed, state = parser.parse("y ~ ns(x, 4)"), {}
     x = design.matrices(parsed, parsed.read(TABLE), state).mean.columns.values
     knots = np.quantile(TABLE.x, np.linspace(0, 1, 5))
     curve = CubicSpline(knots, [0, 3, -1, 2, 5], bc_type="natural")

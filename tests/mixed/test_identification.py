@@ -6,7 +6,7 @@ import pytest
 from unfitted import model_of
 
 import platewise as pw
-from platewise.mixed import identification
+from platewise.mixed.build import identification
 
 RNG, ROW = np.random.default_rng(0), np.arange(96)
 TABLE = pd.DataFrame(

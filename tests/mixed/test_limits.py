@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import platewise as pw
-from platewise.mixed import distributions, formula, limits
+from platewise.mixed.build import distributions
+from platewise.mixed.formula import limits, parser
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems count memory differently.")
@@ -27,14 +28,14 @@ def test_what_is_too_large_is_refused_quickly_under_a_cap_on_memory():
 
 def test_formulas_up_to_the_limits_are_read():
     def count(text):
-        return len(formula.parse(f"y ~ {text}").mean.fixed)
+        return len(parser.parse(f"y ~ {text}").mean.fixed)
 
-    names = [f"column_{j}" for j in range(limits.MOST_TERMS - 1)]
-    assert count(" + ".join(names)) == limits.MOST_TERMS
+    names = [f"column_{j}" for j in range(limits.MAX_TERMS - 1)]
+    assert count(" + ".join(names)) == limits.MAX_TERMS
     assert count(f"({' + '.join(names[:99])}) ** 2") == 1 + 99 * 100 // 2
     assert count(f"({' + '.join(names[:8])}) ** 1000000000") == 2**8
-    assert count("(" * limits.MOST_BRACKETS + "x" + ")" * limits.MOST_BRACKETS) == 2
-    total = f"y ~ 0 + scale({' + '.join('n' * limits.MOST_OPERATIONS)})"
+    assert count("(" * limits.MAX_BRACKETS + "x" + ")" * limits.MAX_BRACKETS) == 2
+    total = f"y ~ 0 + scale({' + '.join('n' * limits.MAX_OPERATIONS)})"
     n, [found] = fuzzing.TABLE["n"], fuzzing.build({"formula": total})[0].mean.columns.values.T
     np.testing.assert_allclose(found, (n - n.mean()) / n.std(ddof=1))
 
@@ -44,7 +45,7 @@ def test_terms_are_those_of_formulaic_in_its_order():
     for _ in range(400):
         text = fuzzing.terms(rng, 3, lambda rng: rng.choice("abcde"))
         try:
-            found = formula.parse(f"y ~ {text}").mean.fixed
+            found = parser.parse(f"y ~ {text}").mean.fixed
         except pw.FormulaError:
             continue
         expected = [[each.expr for each in term.factors] for term in formulaic.Formula(text)]

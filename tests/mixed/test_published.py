@@ -6,15 +6,17 @@ import pytest
 from scipy import optimize
 
 import platewise as pw
-from platewise.fitting.cluster import ALONE
 from platewise.io.pieces import Pieces
-from platewise.mixed import blocks, design, families, formula
+from platewise.mixed import families
+from platewise.mixed.build import blocks
+from platewise.mixed.formula import design, parser
 from platewise.mixed.predictor import OF_RESPONSE
+from platewise.runtime.cluster import ALONE
 
 
 def block_of(model):
     data = model.table()
-    parsed = formula.parse(model.formula).for_columns(list(data))
+    parsed = parser.parse(model.formula).for_columns(list(data))
     training = design.training_rows(parsed, Pieces.of(parsed.read(data)))
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
     family = families.named(model.family)

@@ -9,8 +9,9 @@ import pytest
 import platewise as pw
 from platewise.io import batches
 from platewise.io.pieces import Pieces
-from platewise.mixed import design, formula, response
+from platewise.mixed import response
 from platewise.mixed.families import named
+from platewise.mixed.formula import design, parser
 
 TABLE = pd.DataFrame(
     {
@@ -68,14 +69,14 @@ IN_R = {
 
 def learned(text, data=TABLE, **options):
     """Return the formula, its state as a saved fit holds it, and the training design."""
-    parsed = formula.parse(text, **options).for_columns(list(data))
+    parsed = parser.parse(text, **options).for_columns(list(data))
     table = design.training_rows(parsed, Pieces.of(parsed.read(data))).batches.first
     state = design.learn_state(parsed, table)
     return parsed, json.loads(json.dumps(state)), design.matrices(parsed, table, state).mean.columns
 
 
 def applied(text, state, data):
-    parsed = formula.parse(text).for_state(state)
+    parsed = parser.parse(text).for_state(state)
     return design.matrices(parsed, parsed.read(data), state).mean.values
 
 
@@ -94,7 +95,7 @@ def test_any_name_of_r_is_a_column(name):
     _, _, columns = learned(f"y ~ {name} + log({name}) + (1 | g)", table)
     assert columns.names == ["Intercept", name, f"log({name})"]
     np.testing.assert_allclose(columns.values[:, 2], np.log(TABLE.n))
-    assert formula.parse(f"{name} ~ x").response.columns == (name,)
+    assert parser.parse(f"{name} ~ x").response.columns == (name,)
 
 
 def test_pi_keeps_the_meaning_that_it_had_in_training():
@@ -107,7 +108,7 @@ def test_pi_keeps_the_meaning_that_it_had_in_training():
 
 
 def test_a_column_in_another_case_is_not_pi():
-    assert "pi" not in formula.parse("y ~ sin(pi * x)").read(TABLE.assign(PI=2.0)).source.names
+    assert "pi" not in parser.parse("y ~ sin(pi * x)").read(TABLE.assign(PI=2.0)).source.names
 
 
 def test_a_new_group_has_the_mean_of_its_own_rows_and_a_known_one_keeps_its_own():
@@ -124,9 +125,9 @@ def test_means_are_taken_before_rows_are_dropped_as_in_r():
 
 def test_means_are_of_the_whole_table_when_it_comes_in_batches(tmp_path, monkeypatch):
     TABLE.to_parquet(path := tmp_path / "table.parquet")
-    monkeypatch.setattr(batches, "MOST_WHOLE_ROWS", 1)
+    monkeypatch.setattr(batches, "MAX_WHOLE_ROWS", 1)
     monkeypatch.setattr(batches, "ROWS", 2)
-    parsed = formula.parse(text := "y ~ 0 + ave(x, f) + median(n) + ifelse(x > 3, 'hi', 'lo')")
+    parsed = parser.parse(text := "y ~ 0 + ave(x, f) + median(n) + ifelse(x > 3, 'hi', 'lo')")
     pieces = design.training_rows(parsed, batches.read(path, text)).batches
     state = design.learn_state(parsed, batches.sample_of(pieces))
     found = pieces.over(lambda batch: design.matrices(parsed, batch, state).mean.values)
@@ -138,7 +139,7 @@ def test_means_are_of_the_whole_table_when_it_comes_in_batches(tmp_path, monkeyp
 
 
 def test_the_groups_of_a_mean_have_no_effect_and_a_rounded_number_no_slope():
-    parsed = formula.parse("y ~ ave(x, g) + floor(n)")
+    parsed = parser.parse("y ~ ave(x, g) + floor(n)")
     assert parsed.covariates == ["x", "n"]
     assert [parsed.has_steps(name) for name in "xn"] == [False, True]
 
@@ -148,7 +149,7 @@ def test_the_groups_of_a_mean_have_no_effect_and_a_rounded_number_no_slope():
     [("r", "r = 'Yes'"), ("relevel(r, 'Yes')", "'no'"), ("ifelse(x > 1, 'Yes', 'no')", "'Yes'")],
 )
 def test_the_success_is_the_last_label_without_regard_to_case(left, success):
-    parsed = formula.parse(f"{left} ~ n")
+    parsed = parser.parse(f"{left} ~ n")
     table = parsed.read(TABLE.assign(r=["Yes", "no"] * 3))
     assert response.read(parsed, table, named("bernoulli"), {})[1][0].endswith(f"{success}.")
 

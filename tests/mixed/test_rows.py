@@ -8,8 +8,8 @@ import pytest
 from scipy import special, stats
 
 import platewise as pw
-from platewise.mixed import residuals
-from platewise.mixed.leave_out import LeaveOut
+from platewise.mixed.postfit import residuals
+from platewise.mixed.postfit.leave_out import LeaveOut
 
 INDEXES = {
     "sorted": pd.Index([5, 3, 0, 7, 1, 2, 6, 4]),

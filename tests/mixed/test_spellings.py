@@ -5,17 +5,19 @@ import datetime
 import pytest
 
 import platewise as pw
-from platewise.fitting.cluster import ALONE
 from platewise.io.pieces import Pieces
-from platewise.io.table import Table
-from platewise.mixed import blocks, design, families, formula, groupings
+from platewise.io.tables.table import Table
+from platewise.mixed import families
+from platewise.mixed.build import blocks
+from platewise.mixed.formula import design, groupings, parser
 from platewise.mixed.predictor import OF_RESPONSE
+from platewise.runtime.cluster import ALONE
 
 ALIKE = [("site1", "SITE1"), ("3", "3.0"), ("Ärzte", "ärzte"), ("Drug", "Drug."), ("a b", "a  b")]
 
 
 def grouped(text, labels, pieces=1):
-    parsed = formula.parse(text)
+    parsed = parser.parse(text)
     table = parsed.read({"y": range(12), "x": range(12), "g": [*labels, "other"] * 4})
     training = design.training_rows(parsed, Pieces.of(table))
     state = design.learn_state(parsed, table) | {OF_RESPONSE: {}}

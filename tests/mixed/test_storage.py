@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import platewise as pw
-from platewise.io import archive
+from platewise.io.archive import container
 
 STORED = Path(__file__).with_name("stored")
 
@@ -42,7 +42,7 @@ def test_a_file_does_not_grow_with_the_rows(sleepstudy, sleep_ml, tmp_path):
     shapes = []
     for fit in (sleep_ml, longer):
         fit.save(tmp_path / "fit.pw")
-        shapes.append({name: x.shape for name, x in archive.read(tmp_path / "fit.pw")[1].items()})
+        shapes.append({name: x.shape for name, x in container.read(tmp_path / "fit.pw")[1].items()})
     assert shapes[0] == shapes[1]
 
 
@@ -67,9 +67,9 @@ def test_a_spoilt_file_is_refused_by_name(saved, spoil, message):
 
 
 def test_a_saved_formula_is_checked_like_any_other(saved):
-    document, arrays, _ = archive.read(saved)
+    document, arrays, _ = container.read(saved)
     document["summary"]["formula"] = "Reaction ~ print(Days) + (1 + Days | Subject)"
-    archive.write(saved, document, arrays)
+    container.write(saved, document, arrays)
     with pytest.raises(pw.FormulaError, match="not allowed"):
         pw.load(saved)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from platewise.mixed import distributions, priors
-from platewise.mixed.parameters import Parameters
-from platewise.montecarlo import surrogate
+from platewise.inference.posterior.proposal import surrogate
+from platewise.mixed.build import distributions, priors
+from platewise.mixed.build.parameters import Parameters
 
 pytestmark = pytest.mark.usefixtures("double_precision")
 

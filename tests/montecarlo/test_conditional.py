@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from platewise.montecarlo import conditional, smoothing, spread
+from platewise.inference.posterior.proposal import conditional, smoothing
+from platewise.montecarlo import spread
 
 
 def random_map(rng, dense):

@@ -14,13 +14,14 @@ import pytest
 from jax.tree_util import Partial
 from threadpoolctl import threadpool_limits
 
-from platewise.fitting import nuts
-from platewise.fitting.crossed import effects
-from platewise.fitting.crossed.propagation import Propagation, Tolerance
-from platewise.local import persistent
-from platewise.local.target import Target
+from platewise.inference.posterior import chains, nuts
+from platewise.inference.posterior.proposal import skewed
+from platewise.inference.stochastic import persistent_chains
+from platewise.inference.stochastic.batch_density import Target
+from platewise.integrate.ep import effects
+from platewise.integrate.ep.propagation import Propagation, Tolerance
 from platewise.model.crossed import Crossed, Factor, Theta
-from platewise.montecarlo import chains, hamiltonian, metropolis, skewed, tempering
+from platewise.montecarlo import ais, hamiltonian, metropolis
 
 
 @pytest.fixture(autouse=True)
@@ -84,9 +85,9 @@ def test_tempering_at_the_target():
         def log_ratio(z):
             return geweke.log_likelihood(y, z[:, 0].T)[None]
 
-        density, path = metropolis.Density(log_ratio, log_ratio), tempering.Path(1, 1, 4)
+        density, path = metropolis.Density(log_ratio, log_ratio), ais.Path(1, 1, 4)
         log_step, curvature = jnp.zeros((1, len(y))), jnp.full(z.shape, 2.0)
-        return tempering.temper(key, density, z[:, None], log_step, curvature, path).end[:, 0]
+        return ais.temper(key, density, z[:, None], log_step, curvature, path).end[:, 0]
 
     geweke.assert_exact(compiled(move))
 
@@ -97,9 +98,9 @@ def test_persistent_chains_with_a_dense_mass():
             return scale * geweke.log_joint(y, z[:, 0].T)[None]
 
         target = Target(log_joint, 1.0, jnp.ones(len(y), bool), 0.8)
-        own = persistent.Chains(z, jnp.linspace(-0.3, 0.3, len(y)))
-        tuning = persistent.Tuning(jnp.log(0.8), jnp.array([[0.8, 0.2], [-0.3, 1.0]]))
-        return persistent.advance(key, target, own, tuning, 3, jnp.float32(0))[0].position
+        own = persistent_chains.Chains(z, jnp.linspace(-0.3, 0.3, len(y)))
+        tuning = persistent_chains.Tuning(jnp.log(0.8), jnp.array([[0.8, 0.2], [-0.3, 1.0]]))
+        return persistent_chains.advance(key, target, own, tuning, 3, jnp.float32(0))[0].position
 
     geweke.assert_exact(compiled(move))
 

@@ -9,10 +9,11 @@ from jax.tree_util import Partial
 
 import platewise as pw
 from platewise.deep.model import Batch
-from platewise.fitting import minibatch, nuts
-from platewise.fitting.ascent import Ascent, Carried, State, Step, Tally
-from platewise.fitting.learner import Learner
-from platewise.fitting.sampling import Roles
+from platewise.inference.posterior import nuts
+from platewise.inference.posterior.sampling import Roles
+from platewise.inference.stochastic import minibatch
+from platewise.inference.stochastic.ascent import Ascent, Carried, State, Step, Tally
+from platewise.inference.stochastic.learner import Learner
 from platewise.model.hierarchy import densities
 from platewise.montecarlo.streams import stream
 

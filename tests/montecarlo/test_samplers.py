@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from platewise.montecarlo import chains, hamiltonian, skewed, weights
+from platewise.inference.posterior import chains
+from platewise.inference.posterior.proposal import skewed
+from platewise.montecarlo import hamiltonian, weights
 
 SHAPE = 1.5
 
@@ -22,11 +24,11 @@ BENT = skewed.Skewed(
 
 def test_gradients_pass_through_the_proposals_map():
     def pulled(standard):
-        points, log_volume = skewed.bend(BENT, standard)
+        points, log_volume = skewed.forward(BENT, standard)
         return log_gamma(points)[0] + log_volume
 
     standard = np.random.default_rng(0).normal(size=(50, 2))
-    found = skewed.pull_back(BENT, standard, log_gamma(skewed.bend(BENT, standard)[0])[1])
+    found = skewed.pull_back(BENT, standard, log_gamma(skewed.forward(BENT, standard)[0])[1])
     expected = [(pulled(standard + h) - pulled(standard - h)) / 2e-6 for h in 1e-6 * np.eye(2)]
     np.testing.assert_allclose(found.T, expected, rtol=1e-5, atol=1e-6)
 
@@ -81,7 +83,7 @@ def test_tuned_chains_find_the_mean_from_a_poor_start():
         proposal,
         start,
         is_enough=lambda run: run.effective_size >= 3000,
-        most_iterations=2000,
+        max_iterations=2000,
     )
     error = np.sqrt(special.polygamma(1, SHAPE) / run.effective_size)
     assert run.effective_size >= 3000

@@ -11,8 +11,8 @@ import pytest
 
 import platewise as pw
 from platewise.cli import answers
-from platewise.deep import plots
-from platewise.io import sources
+from platewise.deep.postfit import plots
+from platewise.io.tables import sources
 from platewise.report.summary import one_line
 
 NAME, RESPONSE = "_$a$ <b>", "=$y$"

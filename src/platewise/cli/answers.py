@@ -15,8 +15,8 @@ from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.errors import FileError, ModelError
 from platewise.io import files
 from platewise.report.progress import progress_bar
-lazy from platewise.io import sources
-lazy from platewise.mixed import comparison
+lazy from platewise.io.tables import sources
+lazy from platewise.mixed.postfit import comparison
 lazy from platewise.mixed.result import MixedFit
 lazy from platewise.report.frames import escaped
 lazy from platewise.report.summary import json_ready

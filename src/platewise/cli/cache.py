@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-_MOST_BYTES = 256 * 2**20
+_MAX_BYTES = 256 * 2**20
 
 
 def folder() -> Path | None:
@@ -30,7 +30,7 @@ def enable() -> None:
     """
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (path := folder()) is not None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(path)
-        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(_MOST_BYTES)
+        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(_MAX_BYTES)
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from platewise.errors import ClusterError, ModelError
-lazy from platewise.fitting.cluster import ALONE, Cluster
+lazy from platewise.runtime.cluster import ALONE, Cluster
 
 Coordinator = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="For several processes: where 0 listens.")

@@ -13,9 +13,9 @@ from platewise.cli.deep_answers import Covariates, Data, Key, integers, load, so
 from platewise.cli.options import Json, Seed, given
 from platewise.deep.spec import DeepLatent, method_of
 from platewise.errors import ModelError
-from platewise.fitting import methods
+from platewise.inference import methods
 from platewise.io import files
-from platewise.io.demo import DIGITS
+from platewise.io.datasets.demo import DIGITS
 from platewise.report.progress import progress_bar
 
 app = options.new_app()

@@ -15,11 +15,11 @@ from platewise import api
 from platewise.cli import answers, cache, clusters, deep, endings, options
 from platewise.cli.options import Data, Json, Out, Saved, Seed, given
 from platewise.errors import ModelError, PlatewiseError
-from platewise.fitting import methods
-from platewise.fitting.settings import patient_collector
+from platewise.inference import methods
 from platewise.io import files
-from platewise.io.demo import PATH as DEMO_DATA
+from platewise.io.datasets.demo import PATH as DEMO_DATA
 from platewise.report.progress import progress_bar
+from platewise.runtime.settings import patient_collector
 lazy from platewise.report.summary import printable
 
 app = options.new_app()

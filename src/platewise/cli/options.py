@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from platewise.errors import ModelError, PlatewiseError
-from platewise.io.table_file import TableFile
+from platewise.io.tables.table_file import TableFile
 
 Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
 Data = Annotated[
@@ -92,7 +92,7 @@ def save_and_show(fit: Any, out: Path | None, as_json: bool) -> None:
 
 def show_reading_notes() -> None:
     """Say what the reading of a file assumes, where no summary will."""
-    logger = logging.getLogger("platewise.io.sources")
+    logger = logging.getLogger("platewise.io.tables.sources")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Note: %(message)s"))
     logger.handlers = [handler]

@@ -10,7 +10,7 @@ lazy from matplotlib.figure import Figure
 
 from platewise.errors import FileError
 from platewise.io import files
-lazy from platewise.io import sources
+lazy from platewise.io.tables import sources
 
 NUMBERS = ".npy", ".csv", ".parquet"
 PICTURES = ".png", ".pdf", ".svg"

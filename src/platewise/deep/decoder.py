@@ -14,8 +14,8 @@ from jaxtyping import Array, Float
 from platewise.deep import networks
 from platewise.deep.model import Batch, Model, Theta
 from platewise.deep.scaling import Data
-from platewise.fitting.programs import jit
-from platewise.local.target import Points
+from platewise.inference.stochastic.batch_density import Points
+from platewise.runtime.compilation import jit
 
 _TINY = 2**12
 _LARGE = 200_000

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import DataError, listed, nearest
-from platewise.fitting.stacks import in_blocks
 from platewise.io import arrays
 from platewise.io.arrays import Columns
 from platewise.model.alignment import require_same_order
+from platewise.runtime.stacks import in_blocks
 
 
 class Cells(NamedTuple):

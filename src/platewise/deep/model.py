@@ -14,10 +14,10 @@ from platewise.deep.likelihoods import LIKELIHOODS, Likelihood
 from platewise.deep.networks import MLP, Module, Network
 from platewise.deep.scaling import ColumnSummary, Data, Scaling
 from platewise.deep.spec import DeepLatent
-from platewise.fitting.placement import Placement
-from platewise.local.proposals import Gaussian
-from platewise.local.target import Points, Target
+from platewise.inference.stochastic.batch_density import Points, Target
+from platewise.inference.stochastic.proposals import Gaussian
 from platewise.montecarlo.logistic import log_standard_normal
+from platewise.runtime.placement import Placement
 
 # A dispersion must travel much further than a weight, at the same learning rate.
 _DISPERSION_GAIN = 5.0

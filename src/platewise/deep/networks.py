@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 lazy import equinox
 
 from platewise.errors import ModelError
-from platewise.fitting.programs import jit
 from platewise.model.two_way import TwoWay, product
+from platewise.runtime.compilation import jit
 
 Features = Float[Array, "features examples"]
 

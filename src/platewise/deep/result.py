@@ -10,21 +10,22 @@ import jax
 import numpy as np
 lazy from matplotlib.figure import Figure
 
-from platewise.deep import evaluation, examples, storage
-from platewise.deep.evaluation import Bracket, Evaluation, Inference
+from platewise.deep import examples, storage
 from platewise.deep.model import Batch
+from platewise.deep.postfit import evaluation
+from platewise.deep.postfit.evaluation import Bracket, Evaluation, Inference
+from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Data
-from platewise.deep.spectrum import Spectrum
 from platewise.deep.storage import Fitted
 from platewise.deep.summary import DeepSummary
 from platewise.errors import require_whole_number
-from platewise.fitting.settings import with_usual_arithmetic
-from platewise.fitting.verdict import Verdict
-from platewise.io.archive import Contents, Destination
-from platewise.montecarlo.tempering import KEPT
+from platewise.inference.verdict import Verdict
+from platewise.io.archive.container import Contents, Destination
+from platewise.montecarlo.ais import KEPT
 from platewise.report.fit import Rebuild, Savable
 from platewise.report.progress import ProgressOption
-lazy from platewise.deep import plots
+from platewise.runtime.settings import with_usual_arithmetic
+lazy from platewise.deep.postfit import plots
 
 _ROUNDS = 2
 

@@ -10,14 +10,14 @@ import numpy as np
 from platewise.deep.examples import Cells, Form
 from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError
-from platewise.fitting.stacks import in_blocks
-from platewise.fitting.verdict import Problem
-from platewise.io import spill
+from platewise.inference.verdict import Problem
+from platewise.runtime import spill
+from platewise.runtime.stacks import in_blocks
 
 # Beyond this, the square of a standardised number overflows in single precision.
 _LARGEST = 1e12
 _LEVELS = 8
-_FEWEST_IDS = 20
+_MIN_IDS = 20
 _EXAMINED = 5000
 
 
@@ -231,7 +231,7 @@ def _bounds(values: np.ndarray, shared: bool) -> np.ndarray:
 def _ids(values: np.ndarray) -> np.ndarray:
     """Return the columns of whole numbers that only rise, if there are enough rows to tell."""
     is_id = (np.diff(values, axis=0) > 0).all(axis=0) & (values == values.round()).all(axis=0)
-    return np.flatnonzero(is_id & (len(values) >= _FEWEST_IDS))
+    return np.flatnonzero(is_id & (len(values) >= _MIN_IDS))
 
 
 def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:

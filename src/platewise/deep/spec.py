@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, get_args
 
 from platewise.errors import ModelError, nearest, require_choice, require_whole_number
-from platewise.fitting.methods import ELBO, MCMCEM, AnyMethod, LocalAIS, LocalIW
+from platewise.inference.methods import ELBO, MCMCEM, AnyMethod, LocalAIS, LocalIW
 
 LikelihoodName = Literal["bernoulli", "gaussian", "poisson", "negative_binomial"]
 Noise = Literal["shared", "columns"]

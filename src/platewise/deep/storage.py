@@ -13,22 +13,22 @@ import numpy as np
 from platewise.deep import examples, model
 from platewise.deep.decoder import Decoder
 from platewise.deep.examples import Cells, Form
-from platewise.deep.held_out import Split
 from platewise.deep.model import Marginals
 from platewise.deep.networks import Module
+from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
-from platewise.deep.spectrum import Spectrum
 from platewise.deep.summary import DeepSummary
+from platewise.deep.train.held_out import Split
 from platewise.errors import ModelError
-from platewise.io import archive, probes
-from platewise.io.archive import Arrays, Contents
-from platewise.io.probes import Probe
-from platewise.io.schema import Shapes, conformed, require
-from platewise.model.space import PyTree
+from platewise.io.archive import container, probes
+from platewise.io.archive.container import Arrays, Contents
+from platewise.io.archive.probes import Probe
+from platewise.io.archive.schema import Shapes, conformed, require
 from platewise.report.saved import tried
+from platewise.runtime.pytrees import PyTree
 
-_MOST_AXES = 32
+_MAX_AXES = 32
 _DOCUMENT = {
     "model": {"hidden": list[int]},
     "module": bool,
@@ -72,13 +72,13 @@ class MismatchError(ValueError):
 
 
 def by_number(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
-    return archive.numbered(prefix, jax.tree.leaves(tree))
+    return container.numbered(prefix, jax.tree.leaves(tree))
 
 
 def like(template: PyTree, prefix: str, arrays: Mapping[str, np.ndarray]) -> PyTree:
     """Invert `by_number`. A file keeps a scalar as a vector of one."""
     leaves, structure = jax.tree.flatten(template)
-    stored = archive.in_order(prefix, arrays)
+    stored = container.in_order(prefix, arrays)
     found, wanted = (
         [(np.shape(x) or (1,), np.result_type(x).kind) for x in each] for each in (stored, leaves)
     )
@@ -88,7 +88,7 @@ def like(template: PyTree, prefix: str, arrays: Mapping[str, np.ndarray]) -> PyT
     return jax.tree.unflatten(structure, shaped)
 
 
-def write(path: archive.Destination, fitted: Fitted) -> None:
+def write(path: container.Destination, fitted: Fitted) -> None:
     spec, scaling, decoder, typical, spectrum, summary, split = fitted
     document = {
         "kind": "deep",
@@ -112,7 +112,9 @@ def write(path: archive.Destination, fitted: Fitted) -> None:
     arrays |= {} if scaling.bounds is None else {"bounds": scaling.bounds}
     arrays |= by_number("theta", decoder.theta)
     arrays |= probed(decoder.theta.network, "decoder", scaling.covariate_units.shape[1])
-    archive.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), spec.decoder))
+    container.write(
+        path, document, arrays, lambda saved: read(probes.unchecked(saved), spec.decoder)
+    )
 
 
 @jax.enable_x64(False)
@@ -188,7 +190,7 @@ def _outputs(network: Module, inputs: Arrays) -> Any:
 
 
 def _size(form: Form) -> int:
-    require(0 < len(form.shape) <= _MOST_AXES and min(form.shape) >= 0, "a shape is out of range")
+    require(0 < len(form.shape) <= _MAX_AXES and min(form.shape) >= 0, "a shape is out of range")
     size = math.prod(form.shape)
     require(form.names is None or len(form.names) == size, "its columns are not all named")
     return size

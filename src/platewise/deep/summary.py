@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from platewise.deep import held_out
 from platewise.deep.decoder import Decoder
-from platewise.deep.evaluation import standard_error
+from platewise.deep.postfit.evaluation import standard_error
+from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Scaling
 from platewise.deep.spec import DeepLatent
-from platewise.deep.spectrum import Spectrum
-from platewise.fitting.verdict import Problem, Verdict, graded, verdict
+from platewise.deep.train import held_out
+from platewise.inference.verdict import Problem, Verdict, graded, verdict
 from platewise.report.summary import json_ready, one_line
-lazy from platewise.deep.checkpoint import Run
+lazy from platewise.deep.train.checkpoint import Run
 
-_FEWEST_STEPS = 100
+_MIN_STEPS = 100
 _SMALLER_STEPS = "Lower the learning rate, or let the step size adapt."
 
 
@@ -105,7 +105,7 @@ def of(
     # Under a deadline, compiling the method can take all the time that the opening left.
     steps = max(run.ascent.step - run.ascent.head_start, 0)
     by_method = steps - (run.recipe.opened or 0)
-    if steps < _FEWEST_STEPS or by_method < _FEWEST_STEPS / 2:
+    if steps < _MIN_STEPS or by_method < _MIN_STEPS / 2:
         cause = f"The method took only {by_method} steps, too few to settle."
         problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
     checks, unfit = _held_out(run, decoder, scaling, trained_on)
@@ -133,8 +133,8 @@ def _held_out(
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     checks, epochs_by = run.held_out, run.ascent.epochs_by
     if checks is None:
-        few = trained_on < held_out.FEWEST_EXAMPLES
-        step = f"The check needs {held_out.FEWEST_EXAMPLES} examples." if few else "Evaluate it."
+        few = trained_on < held_out.MIN_EXAMPLES
+        step = f"The check needs {held_out.MIN_EXAMPLES} examples." if few else "Evaluate it."
         cause = "No examples were held out, so the fit may have overfitted."
         return None, [Problem("caution", cause, step)]
     kept_step, _, values = checks.kept(decoder.theta)

@@ -11,18 +11,19 @@ import jax
 import numpy as np
 
 from platewise.errors import DataError, ModelError
-from platewise.fitting import engine
+from platewise.inference import driver
 from platewise.interop import plain
 from platewise.interop.readers import named_leaves
 from platewise.interop.result import HierarchyFit
 from platewise.interop.storage import Loaded, Saved
-from platewise.io import archive, probes
-from platewise.io.archive import Arrays, Contents
-from platewise.io.probes import Probe
-from platewise.io.schema import conformed
+from platewise.io.archive import container, probes
+from platewise.io.archive.container import Arrays, Contents
+from platewise.io.archive.probes import Probe
+from platewise.io.archive.schema import conformed
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities, Hierarchy, densities
-from platewise.model.space import PyTree, Space
+from platewise.model.space import Space
+from platewise.runtime.pytrees import PyTree
 
 _DOCUMENT = {"layout": dict[str, tuple[int, ...]], "structure": list[Any] | None}
 
@@ -37,7 +38,7 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
         raise ModelError(
             f"For these data, local_prior must take ({', '.join(arguments)})."
         ) from error
-    result = engine.run(model, data, **options)
+    result = driver.run(model, data, **options)
     assert result.model is not None
     reader = _Leaves(result.model, _layout(data), _MadeUp.of(data, result.model))
     counts = len(data.group), {"group": len(data.sizes)}
@@ -68,7 +69,7 @@ def load(contents: Contents, model: Any) -> HierarchyFit:
         probe.check(_code(own, jax.tree.structure(tree)), "The model")
 
     if (structure := document["structure"]) is not None:
-        check(plain.rebuilt(structure, archive.in_order("data", probe.inputs)))
+        check(plain.rebuilt(structure, container.in_order("data", probe.inputs)))
 
     def for_new(data: Any) -> tuple[_Leaves, Groups, Densities]:
         _require_layout(data, document["layout"])
@@ -96,7 +97,7 @@ class _MadeUp:
         return _MadeUp(jax.tree.unflatten(structure, made), longest)
 
     def inputs(self) -> Arrays:
-        inputs = archive.numbered("data", jax.tree.leaves(self.data))
+        inputs = container.numbered("data", jax.tree.leaves(self.data))
         if self.longest is not None:
             point, place = np.ogrid[: probes.COUNT, : self.longest]
             last = (self.longest - 1 - point) % self.longest
@@ -111,9 +112,9 @@ def _code(model: Densities, structure: Any) -> probes.Code:
 
     def code(inputs: Arrays) -> Any:
         def of_point(point: dict[str, Any]) -> dict[str, Any]:
-            row, covariates = jax.tree.unflatten(structure, archive.in_order("data", point))
+            row, covariates = jax.tree.unflatten(structure, container.in_order("data", point))
             if "mask" in point:
-                rows = jax.tree.unflatten(structure, archive.in_order("data", inputs))[0]
+                rows = jax.tree.unflatten(structure, container.in_order("data", inputs))[0]
                 members = jax.tree.map(lambda x: jax.numpy.asarray(x)[point["members"]], rows)
                 row = members, point["mask"]
             theta, log_prior = model.global_density(point["theta"])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 
 class NotPlainError(TypeError):

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from platewise.io.archive import Arrays
+from platewise.io.archive.container import Arrays
 from platewise.model.groups import Groups
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 
 class Reader(Protocol):

@@ -13,25 +13,25 @@ lazy import xarray
 lazy from scipy.special import ndtri, stdtr
 
 from platewise.errors import require_whole_number
-from platewise.fitting import engine, new_groups
-from platewise.fitting.settings import with_usual_arithmetic
-from platewise.fitting.verdict import Problem
+from platewise.inference import driver, new_groups
+from platewise.inference.verdict import Problem
 from platewise.interop import readers, storage
 from platewise.interop.readers import Reader, named_leaves
 from platewise.interop.storage import Loaded, Saved
-from platewise.io import archive
-from platewise.io.archive import Contents
-from platewise.model.space import PyTree
+from platewise.io.archive import container
+from platewise.io.archive.container import Contents
 from platewise.report import arviz
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.summary import Summary, describe
+from platewise.runtime.pytrees import PyTree
+from platewise.runtime.settings import with_usual_arithmetic
 
 
 @dataclasses.dataclass(frozen=True)
 class _Live:
     """Where a fit that still has its rows gets its draws of z. `Loaded` is its counterpart."""
 
-    result: engine.Result
+    result: driver.Result
     reader: Reader
 
     @property
@@ -70,7 +70,7 @@ class HierarchyFit(Fit):
 
     @staticmethod
     def of(
-        result: engine.Result, reader: Reader, num_rows: int, groups: dict[str, int], load: Rebuild
+        result: driver.Result, reader: Reader, num_rows: int, groups: dict[str, int], load: Rebuild
     ) -> HierarchyFit:
         with jax.enable_x64():
             values = reader.global_values(np.vstack([result.centre, result.draws]))
@@ -157,10 +157,10 @@ class HierarchyFit(Fit):
         require_whole_number("num_draws", num_draws, least=1, most=most)
         return num_draws
 
-    def _write(self, path: archive.Destination) -> None:
+    def _write(self, path: container.Destination) -> None:
         with _as_fitted():
             document, arrays, _ = self._groups.contents(self._summary, self._draws)
-        archive.write(path, document, arrays, Saved.read)
+        container.write(path, document, arrays, Saved.read)
 
     def _rebuild(self) -> Rebuild:
         return self._load

@@ -11,24 +11,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import DataError
-from platewise.fitting import latents, new_groups
-from platewise.fitting.result import Result
+from platewise.inference import new_groups
+from platewise.inference.result import Result
+from platewise.integrate.grouped import latents
 from platewise.interop import readers
 from platewise.interop.readers import Reader
-from platewise.io import archive, probes
-from platewise.io.archive import Contents
-from platewise.io.schema import Shapes, conformed, require
+from platewise.io.archive import container, probes
+from platewise.io.archive.container import Contents
+from platewise.io.archive.schema import Shapes, conformed, require
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
-from platewise.model.space import PyTree
 from platewise.report.saved import summary_of
 from platewise.report.summary import Summary
+from platewise.runtime.pytrees import PyTree
 
 USUAL_DRAWS = 1000
-MOST_PARTICLES = 2**20
+MAX_PARTICLES = 2**20
 
 # The groups' draws are fewer once they would take 64 MB.
-_MOST_NUMBERS, _FEWEST_DRAWS = 2**23, 128
+_MAX_NUMBERS, _MIN_DRAWS = 2**23, 128
 
 
 class _Variable(NamedTuple):
@@ -49,9 +50,7 @@ def contents_of(summary: Summary, draws: PyTree, result: Result, reader: Reader)
     """Draw the fitted groups as `local_draws` would by default, and probe the model."""
     model, [groups] = result.model, summary.groups.values()
     assert model is not None
-    count = int(
-        np.clip(_MOST_NUMBERS // groups // len(model.local_start), _FEWEST_DRAWS, USUAL_DRAWS)
-    )
+    count = int(np.clip(_MAX_NUMBERS // groups // len(model.local_start), _MIN_DRAWS, USUAL_DRAWS))
     z, points = result.local_draws(0, count), np.arange(probes.COUNT)
     document, arrays = reader.record(result.draws[points], z[points, :, points % groups])
     document |= {
@@ -65,7 +64,7 @@ def contents_of(summary: Summary, draws: PyTree, result: Result, reader: Reader)
         for name, leaf in leaves:
             dims = reader.dims(name, local=level == "z")
             document[level].append([name, [dims.get(axis) for axis in range(leaf.ndim - 1)]])
-        arrays |= archive.numbered(level, [leaf for _, leaf in leaves])
+        arrays |= container.numbered(level, [leaf for _, leaf in leaves])
     return Contents(document, arrays)
 
 
@@ -99,7 +98,7 @@ class Saved(NamedTuple):
                 dims[level][name] = {axis: dim for axis, dim in enumerate(axes) if dim is not None}
         require(0 < array.sizes.get("z", 0) <= len(positions), "it lacks the groups' draws")
         count = document["particles"]
-        require(count is None or 0 < count <= MOST_PARTICLES, "its particles are out of range")
+        require(count is None or 0 < count <= MAX_PARTICLES, "its particles are out of range")
         rest = positions, start, document["ml"], count
         return Saved(contents, summary_of(document), leaves, dims, *rest)
 

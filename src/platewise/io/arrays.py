@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from platewise.errors import DataError, FileError, listed, nearest
-from platewise.io import spill
 from platewise.io.files import PathLike, existing
-lazy from platewise.io import sources
-lazy from platewise.io.table import Table
+from platewise.runtime import spill
+lazy from platewise.io.tables import sources
+lazy from platewise.io.tables.table import Table
 
 _IDX_NAME = re.compile(r"(\.idx\d?|-ubyte)(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from platewise.io import sources
-from platewise.io.parquet import Parquet
 from platewise.io.pieces import Pieces
-from platewise.io.table import Table
+from platewise.io.tables import sources
+from platewise.io.tables.parquet import Parquet
+from platewise.io.tables.table import Table
 
-MOST_WHOLE_ROWS = 2**20
+MAX_WHOLE_ROWS = 2**20
 ROWS = 2**18
 
 
 def read(data: Any, formula: str, *, whole: bool = False) -> Pieces[Table]:
     """Read the columns whose names appear in a formula's text, now or as they are needed."""
-    if whole or (dataset := Parquet.named_by(data)) is None or dataset.num_rows <= MOST_WHOLE_ROWS:
+    if whole or (dataset := Parquet.named_by(data)) is None or dataset.num_rows <= MAX_WHOLE_ROWS:
         return Pieces.of(Table.read(data, formula).prepared())
     return Pieces(functools.partial(_each, dataset, formula))
 

@@ -9,11 +9,11 @@ import pandas as pd
 import pyarrow as pa
 
 from platewise.errors import DataError
-from platewise.fitting.cluster import Cluster
 from platewise.io.pieces import Pieces
-from platewise.io.sheets import Source
-from platewise.io.spill import Spill
-from platewise.io.table import Table
+from platewise.io.tables.sheets import Source
+from platewise.io.tables.table import Table
+from platewise.runtime.cluster import Cluster
+from platewise.runtime.spill import Spill
 
 # No formula can name this column.
 _ROW_NUMBER = "`"

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from platewise.fitting.cluster import ALONE, Cluster
-from platewise.fitting.threads import in_parallel
-from platewise.io.spill import Spill
+from platewise.runtime.cluster import ALONE, Cluster
+from platewise.runtime.spill import Spill
+from platewise.runtime.threads import in_parallel
 
 AT_ONCE = 2
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from platewise.errors import ModelError
-from platewise.fitting.cluster import ALONE, Cluster
-from platewise.io import spill
 from platewise.io.files import PathLike
-lazy from platewise.io.checkpoints import Checkpoint
+from platewise.runtime import spill
+from platewise.runtime.cluster import ALONE, Cluster
+lazy from platewise.io.archive.checkpoints import Checkpoint
 
 
 class Resources(NamedTuple):

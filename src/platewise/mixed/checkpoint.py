@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from platewise.fitting.journal import Journal
-from platewise.io import archive
-from platewise.io.checkpoints import Checkpoint, fingerprint
+from platewise.io.archive import container
+from platewise.io.archive.checkpoints import Checkpoint, fingerprint
+from platewise.runtime.journal import Journal
 
 
 def journal(file: Checkpoint, job: list[Any]) -> Journal:
@@ -14,7 +14,7 @@ def journal(file: Checkpoint, job: list[Any]) -> Journal:
     settings = {"job": job, "processes": file.cluster.processes}
     entries = []
     if (found := file.claim(fingerprint(settings, ()))) is not None:
-        with archive.explaining(f"Cannot carry on from {str(file.path)!r}"):
+        with container.explaining(f"Cannot carry on from {str(file.path)!r}"):
             entries = np.split(found.arrays["entries"], found.arrays["ends"][:-1])
 
     def keep(entries: list[np.ndarray]) -> None:

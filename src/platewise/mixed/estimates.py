@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from platewise.errors import listed
-from platewise.fitting.result import Result
-from platewise.fitting.verdict import Problem
-from platewise.mixed import sampling
-from platewise.mixed.coefficients import Coefficients, t_quantile
+from platewise.inference.result import Result
+from platewise.inference.verdict import Problem
+from platewise.mixed.build.model import MixedModel, Rows
+from platewise.mixed.build.parameters import Natural, Parameters, pairs
 from platewise.mixed.families.links import LINKS
-from platewise.mixed.model import MixedModel, Rows
-from platewise.mixed.parameters import Natural, Parameters, pairs
-from platewise.mixed.sampling import Sampling
+from platewise.mixed.maximum import sampling_distribution
+from platewise.mixed.maximum.coefficients import Coefficients, t_quantile
+from platewise.mixed.maximum.sampling_distribution import Sampling
 from platewise.report.summary import INTERVAL, Parameter
-lazy from platewise.fitting.profile import limits
+lazy from platewise.inference.optimise.profile import limits
 
 # On the link scale: odds or a rate that are uncertain by a factor of 20,000.
 _UNBOUNDED = 10.0
@@ -89,7 +89,7 @@ def intervals(model: MixedModel, maximum: np.ndarray, spread: Sampling) -> list[
         strata = strata[1:] + strata[:1] * (len(model.parts) + 1)
     strata += [(spread.residual_df,) * 2] * (len(estimates) - len(strata))
     errors, every = np.linalg.norm(slopes, axis=0).tolist(), kinds(model)
-    if sampling.has_one_sigma(model):
+    if sampling_distribution.has_one_sigma(model):
         every[-1], strata[-1] = "sd", (max((centres[-1] / errors[-1]) ** 2 / 2, 1),) * 2
     found = []
     for j, (kind, estimate, error) in enumerate(zip(every, estimates, errors, strict=True)):
@@ -122,7 +122,9 @@ def _coefficient(estimate: float, error: float, df: float, _: float) -> Limits:
 
 
 def _sd(estimate: float, error: float, df: float, size: float) -> Limits:
-    return np.sqrt(sampling.variance_quantiles(estimate, error, df, size, np.array(INTERVAL)))
+    return np.sqrt(
+        sampling_distribution.variance_quantiles(estimate, error, df, size, np.array(INTERVAL))
+    )
 
 
 def _positive(estimate: float, error: float, df: float, _: float) -> Limits:
@@ -183,7 +185,7 @@ def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:
 def _boundary(parameters: Parameters, result: Result, effects: list[str]) -> list[Problem]:
     """Report group effects that the maximum gives no variance of their own."""
     diagonal, error = parameters.split(result.centre)[1], parameters.split(result.shape.sd)[1]
-    zero = np.abs(diagonal) < sampling.AT_BOUNDARY * np.minimum(error, 1)
+    zero = np.abs(diagonal) < sampling_distribution.AT_BOUNDARY * np.minimum(error, 1)
     if not zero.any():
         return []
     which = listed(name for name, flag in zip(effects, zero, strict=True) if flag)

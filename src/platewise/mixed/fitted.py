@@ -8,11 +8,11 @@ import numpy as np
 from platewise.errors import DataError
 from platewise.io import batches
 from platewise.io.pieces import Pieces
-from platewise.io.table import Table
-from platewise.mixed import design
-from platewise.mixed.coefficients import Coefficients
+from platewise.io.tables.table import Table
 from platewise.mixed.families import Response
-from platewise.mixed.prediction import Known
+from platewise.mixed.formula import design
+from platewise.mixed.maximum.coefficients import Coefficients
+from platewise.mixed.postfit.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
 from platewise.report.summary import Parameter, Summary
 

@@ -9,43 +9,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import FormulaError, ModelError, require_whole_number
-from platewise.fitting import engine
-from platewise.fitting.result import Result
-from platewise.fitting.sampling import NUM_DRAWS, Roles
-from platewise.fitting.settings import one_blas_thread
+from platewise.inference import driver as engine
+from platewise.inference.posterior.sampling import NUM_DRAWS, Roles
+from platewise.inference.result import Result
 from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
 from platewise.io.resources import Resources
-from platewise.io.table import Table
-from platewise.mixed import (
-    blocks,
-    checkpoint,
-    design,
-    estimates,
-    families,
-    identification,
-    model,
-    notes,
-    priors,
-    recovery,
-    response,
-    sampling,
-)
-from platewise.mixed.design import Grouping
-from platewise.mixed.expressions import State
+from platewise.io.tables.table import Table
+from platewise.mixed import checkpoint, estimates, families, notes, recovery, response
+from platewise.mixed.build import blocks, identification, model, priors
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import Natural
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
 from platewise.mixed.fitted import Fitted, Signature
-from platewise.mixed.formula import Formula
-from platewise.mixed.model import MixedModel
-from platewise.mixed.parameters import Natural
+from platewise.mixed.formula import design
+from platewise.mixed.formula.expressions import State
+from platewise.mixed.formula.groupings import Grouping
+from platewise.mixed.formula.parser import Formula
+from platewise.mixed.maximum import sampling_distribution
 from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
 from platewise.montecarlo.streams import stream
 from platewise.report.summary import Summary, describe
-lazy from platewise.fitting.crossed import driver
+from platewise.runtime.settings import one_blas_thread
+lazy from platewise.inference import crossed_fit
 
-_MOST_KEPT_ROWS = 500_000
+_MAX_KEPT_ROWS = 500_000
 
 
 class Options(NamedTuple):
@@ -98,7 +88,7 @@ def fit(
     described = {term.label: str(term.distribution) for term in mixed.terms}
     cluster.require_same(described)
     if batches.is_resident:
-        kept = batches.first.detached() if len(batches.first) <= _MOST_KEPT_ROWS else None
+        kept = batches.first.detached() if len(batches.first) <= _MAX_KEPT_ROWS else None
         batches.first.release()
     if file is not None:
         how["journal"] = checkpoint.journal(file, [*job, described])
@@ -114,8 +104,10 @@ def fit(
         unidentified = identification.problems(mixed)
         result = _run(mixed, options.reml, seed, how, is_identified=not unidentified)
         if ml:
-            spread = sampling.of(mixed, result, list(counts.values()), training.num_rows)
-            drawn = sampling.draws(stream(seed, "sampling"), mixed, spread)
+            spread = sampling_distribution.of(
+                mixed, result, list(counts.values()), training.num_rows
+            )
+            drawn = sampling_distribution.draws(stream(seed, "sampling"), mixed, spread)
             drawn = drawn if recovery.takes_any_draws(result) else result.draws
             result = estimates.examine_maximum(mixed, result, spread, drawn)
         result = result._replace(problems=unidentified + result.problems)
@@ -218,7 +210,7 @@ def _run(
         is_identified=is_identified,
     )
     if factors > 1 or reml:
-        result = driver.fit(
+        result = crossed_fit.fit(
             *mixed.crossed(),
             roles,
             restricted=reml,

@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 
 from platewise.errors import listed
-from platewise.io.table import Table
-from platewise.mixed import response, variables
-from platewise.mixed.expressions import State
+from platewise.io.tables.table import Table
+from platewise.mixed import response
 from platewise.mixed.families import Family
-from platewise.mixed.formula import Formula
+from platewise.mixed.formula import variables
+from platewise.mixed.formula.expressions import State
+from platewise.mixed.formula.parser import Formula
 from platewise.mixed.predictor import OF_RESPONSE
 
 _FEW_GROUPS = 5

@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 
 from platewise.errors import DataError, ModelError, nearest
-from platewise.io.table import Table
-from platewise.mixed import design, response, weights
-from platewise.mixed.design import Grouping, Matrix, Regression
+from platewise.io.tables.table import Table
+from platewise.mixed import response
 from platewise.mixed.effects import Sampler
-from platewise.mixed.expressions import State
 from platewise.mixed.families import Family, Response, outcomes
-from platewise.mixed.formula import Formula
+from platewise.mixed.formula import design, weights
+from platewise.mixed.formula.design import Matrix, Regression
+from platewise.mixed.formula.expressions import State
+from platewise.mixed.formula.groupings import Grouping
+from platewise.mixed.formula.parser import Formula
 
 GroupChoice = Literal["known", "new", "zero"]
 

@@ -6,22 +6,22 @@ import math
 
 import numpy as np
 
-from platewise.fitting import latents
-from platewise.fitting.cluster import ALONE, Cluster
-from platewise.fitting.correction import CORRECTED
-from platewise.fitting.marginal import Marginal
-from platewise.fitting.result import Result
+from platewise.inference.posterior.tiers import CORRECTED
+from platewise.inference.result import Result
+from platewise.integrate.grouped import latents
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import Parameters
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
-from platewise.mixed.model import MixedModel
-from platewise.mixed.parameters import Parameters
-from platewise.mixed.prediction import Known
+from platewise.mixed.postfit.prediction import Known
 from platewise.montecarlo.streams import stream
-lazy from platewise.fitting.crossed import effects as crossed_effects
+from platewise.runtime.cluster import ALONE, Cluster
+lazy from platewise.integrate.ep import effects as crossed_effects
 
 # The draws of this many effects take 16 MB.
-_MOST_DRAWN = 2000
+_MAX_DRAWN = 2000
 # Effects that have no compact form get fewer draws once those would take 64 MB.
-_MOST_NUMBERS, _FEWEST_DRAWS = 2**24, 256
+_MAX_NUMBERS, _MIN_DRAWS = 2**24, 256
 # The coefficient of variation of a scale that about 50 groups estimate.
 _VAGUE = 0.1
 
@@ -37,7 +37,7 @@ def plan(
     cluster = target.cluster if isinstance(target, Marginal) else ALONE
     if result is not None and isinstance(target, Marginal) and not target.is_split:
         return NUM_DRAWS, _once(lambda: [_of_one_factor(result, target, parameters, seed)], cluster)
-    count = int(np.clip(2 ** math.floor(math.log2(_MOST_NUMBERS / size)), _FEWEST_DRAWS, NUM_DRAWS))
+    count = int(np.clip(2 ** math.floor(math.log2(_MAX_NUMBERS / size)), _MIN_DRAWS, NUM_DRAWS))
 
     def drawn() -> list[Effects]:
         loadings = parameters.inner_loadings(vectors[:count])
@@ -103,7 +103,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     particles, draws = result.sweeps.particles, result.draws[:NUM_DRAWS]
     size, corrected = target.totals.groups * sum(parameters.blocks), result.tier in CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
-    if size <= _MOST_DRAWN and not parameters.ml and (target.is_cheap or corrected):
+    if size <= _MAX_DRAWN and not parameters.ml and (target.is_cheap or corrected):
         z = latents.joint_draws(seed, target, draws, particles.number)
         own = _compact((loadings @ z).transpose(2, 1, 0), parameters)
         return Drawn(np.concatenate(target.cluster.gather(own)))

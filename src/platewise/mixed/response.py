@@ -5,13 +5,13 @@ import ast
 import numpy as np
 
 from platewise.errors import DataError, FormulaError, listed
-from platewise.io.table import Table, quoted
-from platewise.mixed import evaluation, expressions, variables, weights
-from platewise.mixed.expressions import Expression, State
+from platewise.io.tables.table import Table, quoted
 from platewise.mixed.families import Family, Response
-from platewise.mixed.formula import Formula
+from platewise.mixed.formula import evaluation, expressions, variables, weights
+from platewise.mixed.formula.expressions import Expression, State
+from platewise.mixed.formula.parser import Formula
 
-_MOST_LEVELS = 30
+_MAX_LEVELS = 30
 _RANGES = {"positive": (np.inf, "above 0"), "unit": (1, "strictly between 0 and 1")}
 
 
@@ -124,9 +124,9 @@ def _ordered(expression: Expression, table: Table, state: State) -> np.ndarray:
                 f"The labels of {expression.text} have no order. Give it, as in "
                 f"C({quoted(name) if name else inner.text}, levels={levels[:3]})."
             )
-        if len(levels) > _MOST_LEVELS:
+        if len(levels) > _MAX_LEVELS:
             raise DataError(
-                f"An ordinal response has at most {_MOST_LEVELS} values, but {expression.text} "
+                f"An ordinal response has at most {_MAX_LEVELS} values, but {expression.text} "
                 f"has {len(levels)}."
             )
     return variables.codes(expression, table, state).astype(float)

@@ -11,20 +11,21 @@ lazy import xarray
 lazy from matplotlib.figure import Figure
 
 from platewise.errors import ModelError, require_choice, require_whole_number
-from platewise.fitting.settings import usual_arithmetic, with_usual_arithmetic
-from platewise.io import archive
-from platewise.io.table import Table
-from platewise.mixed import averages, export, families, prediction, residuals, storage
-from platewise.mixed.averages import Average, Averages, By
+from platewise.io.archive import container
+from platewise.io.tables.table import Table
+from platewise.mixed import families, storage
 from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
-from platewise.mixed.leave_out import LeaveOut
+from platewise.mixed.postfit import averages, export, prediction, residuals
+from platewise.mixed.postfit.averages import Average, Averages, By
+from platewise.mixed.postfit.leave_out import LeaveOut
 from platewise.mixed.predictor import GroupChoice, index_of
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.progress import ProgressOption, reporting
 from platewise.report.summary import Parameter, describe
-lazy from platewise.mixed import plots, pointwise
+from platewise.runtime.settings import usual_arithmetic, with_usual_arithmetic
+lazy from platewise.mixed.postfit import plots, pointwise
 
 UNSEEN = "rows_in_unseen_groups"
 # A draw of the groups' likelihoods costs a fit of all their effects.
@@ -332,7 +333,7 @@ class MixedFit(Fit):
         require_whole_number("seed", seed, least=0)
         return export.tree(self.fitted, num_draws, data, unit, coords, dims, seed)
 
-    def _write(self, path: archive.Destination) -> None:
+    def _write(self, path: container.Destination) -> None:
         storage.write(path, self.fitted)
 
     def _rebuild(self) -> Rebuild:
@@ -355,5 +356,5 @@ class MixedFit(Fit):
         return frame
 
 
-def _rebuilt(contents: archive.Contents, family: Family | None, table: Table | None) -> MixedFit:
+def _rebuilt(contents: container.Contents, family: Family | None, table: Table | None) -> MixedFit:
     return MixedFit(storage.read(contents, family)._replace(table=table))

@@ -6,16 +6,17 @@ from typing import Any, Literal
 import numpy as np
 
 from platewise.errors import ModelError
-from platewise.io import archive, probes, schema
-from platewise.io.archive import Arrays, Contents
-from platewise.io.labels import compact
-from platewise.io.schema import Shapes, conformed, require
-from platewise.mixed import families, formula, own_family
-from platewise.mixed.coefficients import Coefficients
-from platewise.mixed.design import Grouping
+from platewise.io.archive import container, probes, schema
+from platewise.io.archive.container import Arrays, Contents
+from platewise.io.archive.schema import Shapes, conformed, require
+from platewise.io.tables.labels import compact
+from platewise.mixed import families
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
-from platewise.mixed.families import Family, outcomes
+from platewise.mixed.families import Family, outcomes, own_family
 from platewise.mixed.fitted import Fitted, Signature
+from platewise.mixed.formula import parser
+from platewise.mixed.formula.groupings import Grouping
+from platewise.mixed.maximum.coefficients import Coefficients
 from platewise.mixed.predictor import Linear, Predictor
 from platewise.report.saved import summary_of
 
@@ -33,7 +34,7 @@ _DOCUMENT = {
 }
 
 
-def write(path: archive.Destination, fitted: Fitted) -> None:
+def write(path: container.Destination, fitted: Fitted) -> None:
     predictor, factors = fitted.predictor, []
     arrays = {name: getattr(predictor, name) for name in ("loadings", "to_orthonormal")}
     for j, linear in enumerate(predictor.linears):
@@ -61,7 +62,7 @@ def write(path: archive.Destination, fitted: Fitted) -> None:
     family, arrays["draws"] = predictor.family, fitted.draws
     if family.name not in families.NAMES:
         arrays |= own_family.probed(family)
-    archive.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), family))
+    container.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), family))
 
 
 def read(contents: Contents, own: Family | None) -> Fitted:
@@ -74,7 +75,7 @@ def read(contents: Contents, own: Family | None) -> Fitted:
     draws = array("draws", "S parameters")
     require(draws.size and 0 < count <= len(draws), "its number of draws is out of range")
     texts = {key: text for key, text in summary.model.items() if key not in ("family", "link")}
-    parsed, family = formula.parse(**texts), _family(document["family"], own, arrays)
+    parsed, family = parser.parse(**texts), _family(document["family"], own, arrays)
     parsed, groupings, effects = parsed.for_state(document["state"]), [], []
     for j, (columns, factor) in enumerate(zip(parsed.groupings, document["factors"], strict=True)):
         array.sizes[f"d{j}"] = len(factor["effect_names"])

@@ -17,7 +17,7 @@ from platewise.model import layout
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 # Sending z to a lane, and its sums back, costs about as much as this many rows.
 _LANE_COST = 3

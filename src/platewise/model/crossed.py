@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from platewise.model.hierarchy import GlobalDensity
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 
 class Factor(NamedTuple):

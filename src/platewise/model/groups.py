@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from platewise.errors import DataError
 from platewise.model.alignment import require_same_order
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -12,7 +12,8 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError
 from platewise.model import products
-from platewise.model.space import Packing, PyTree, Space, unconstrain
+from platewise.model.space import Packing, Space, unconstrain
+from platewise.runtime.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -21,12 +21,12 @@ from jaxtyping import Array, Float
 
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import LocalDensity
-from platewise.model.space import PyTree
+from platewise.runtime.pytrees import PyTree
 
 # The work on a lane that does not depend on its rows costs about as much as this many.
 _LANE_COST = 8
 # Longer sums lose digits in single precision.
-_MOST_DEPTH = 256
+_MAX_DEPTH = 256
 _SPARE_STEPS = 96
 # Every device needs a program of its own, which fewer chunks than this each would not repay.
 _CHUNKS_FOR_A_DEVICE = 2
@@ -188,13 +188,13 @@ def round_up(length: int) -> int:
 def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
     """Split long groups over lanes, then fill chunks from the longest lanes down."""
     distinct, counts = np.unique(sizes, return_counts=True)
-    limits = np.unique(np.geomspace(1, _MOST_DEPTH, 40).astype(int))
+    limits = np.unique(np.geomspace(1, _MAX_DEPTH, 40).astype(int))
     lanes_needed = np.minimum(-(-distinct // limits[:, None]), lanes) @ counts
     # Sorted lanes waste about half the longest of them, over all chunks together.
     costs = limits / 2 + _LANE_COST * np.ceil(lanes_needed / lanes)
     limit, longest = limits[np.argmin(costs)], int(distinct[-1])
     # A layout that spreads no group compiles faster, which is worth a little padding.
-    if longest <= min(limit + _SPARE_STEPS + sizes.sum() / lanes / 2, _MOST_DEPTH):
+    if longest <= min(limit + _SPARE_STEPS + sizes.sum() / lanes / 2, _MAX_DEPTH):
         limit = longest
     widths = np.minimum(-(-sizes // limit), lanes)
     depths = -(-sizes // widths)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-_MOST_TERMS = 4096
+_MAX_TERMS = 4096
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -44,11 +44,11 @@ def _evaluate(*arguments: Any, jaxpr: Any, **_: Any) -> list:
 
 
 def _product(left: Any, right: Any, **parameters: Any) -> list:
-    found = elementwise(left, right, _MOST_TERMS, **parameters)
+    found = elementwise(left, right, _MAX_TERMS, **parameters)
     return [lax.dot_general_p.bind(left, right, **parameters) if found is None else found]
 
 
-def elementwise(left: Any, right: Any, most_terms: int, **parameters: Any) -> Any:
+def elementwise(left: Any, right: Any, max_terms: int, **parameters: Any) -> Any:
     """Return a `dot_general` as a sum of products, or None if they would be too many."""
     (left_summed, right_summed), (left_shared, right_shared) = parameters["dimension_numbers"]
 
@@ -62,7 +62,7 @@ def elementwise(left: Any, right: Any, most_terms: int, **parameters: Any) -> An
         arranged(right, right_summed, right_shared),
     )
     common = len(left_summed) + len(left_shared)
-    if math.prod(first.shape + second.shape[common:]) > most_terms:
+    if math.prod(first.shape + second.shape[common:]) > max_terms:
         return None
     rank = first.ndim + second.ndim - common
     terms = _widened(first, range(first.ndim, rank)) * _widened(second, range(common, first.ndim))

@@ -12,8 +12,7 @@ from jaxtyping import Array
 lazy from numpyro.distributions import biject_to
 
 from platewise.errors import ModelError, nearest
-
-PyTree = Any
+from platewise.runtime.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from platewise.errors import ModelError, nearest
 from platewise.report.summary import Summary
 
 OBSERVED = "observed_data"
-MOST_ROWS_UNASKED = 20_000
+MAX_ROWS_UNASKED = 20_000
 """Up to this many, a tree has every observation's log-likelihood."""
 _SAMPLE_DIMS = ("chain", "draw")
 

@@ -8,13 +8,14 @@ from typing import Any, Self
 
 lazy import cloudpickle
 
-from platewise.fitting.settings import usual_arithmetic
-from platewise.fitting.verdict import Verdict
-from platewise.io import archive, files
+from platewise.inference.verdict import Verdict
+from platewise.io import files
+from platewise.io.archive import container
 from platewise.io.files import PathLike
 from platewise.report.summary import Summary
+from platewise.runtime.settings import usual_arithmetic
 
-Rebuild = Callable[[archive.Contents], "Savable"]
+Rebuild = Callable[[container.Contents], "Savable"]
 """Makes a fit of a file's contents. It holds what a file does not, such as the user's code."""
 
 
@@ -45,7 +46,7 @@ class Savable:
         """No method changes a fit, so a copy shares its parts, even those that a pickle lacks."""
         return self.__copy__()
 
-    def _write(self, path: archive.Destination) -> None:
+    def _write(self, path: container.Destination) -> None:
         raise NotImplementedError
 
     def _rebuild(self) -> Rebuild:
@@ -54,7 +55,7 @@ class Savable:
 
 @usual_arithmetic()
 def _unpickled(rebuild: bytes, saved: bytes) -> Savable:
-    return pickle.loads(rebuild)(archive.from_bytes(saved))
+    return pickle.loads(rebuild)(container.from_bytes(saved))
 
 
 class Fit(Savable):

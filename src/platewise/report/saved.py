@@ -3,19 +3,19 @@
 import json
 from typing import Any
 
-from platewise.io.schema import conformed, require
+from platewise.io.archive.schema import conformed, require
 from platewise.report.summary import Summary
 
 # Every row of the printed table is padded to the longest name.
-MOST_TABLE_CHARACTERS = 2**24
+MAX_TABLE_CHARACTERS = 2**24
 
 
 def summary_of(document: dict[str, Any]) -> Summary:
     """Read the summary of a mixed model, a `Hierarchy` or a NumPyro model."""
     summary = conformed(Summary.from_dict(document["summary"]), Summary, "the summary")
     size = len(summary.parameters) * max(map(len, summary.parameters), default=0)
-    complaint = f"its parameters' names fill more than {MOST_TABLE_CHARACTERS:,} characters"
-    require(size <= MOST_TABLE_CHARACTERS, complaint)
+    complaint = f"its parameters' names fill more than {MAX_TABLE_CHARACTERS:,} characters"
+    require(size <= MAX_TABLE_CHARACTERS, complaint)
     return tried(summary)
 
 

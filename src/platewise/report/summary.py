@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 lazy import pandas as pd
 
-from platewise.fitting.verdict import Problem, Verdict, verdict
+from platewise.inference.verdict import Problem, Verdict, verdict
 lazy from platewise.report.frames import Frame
 
 INTERVAL = (0.025, 0.975)

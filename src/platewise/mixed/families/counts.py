@@ -12,7 +12,7 @@ from platewise.mixed.families.links import LINKS, log_complement
 lazy from platewise.montecarlo.special import log_gamma
 
 # NumPy refuses to draw from a rate much above this.
-_MOST_RATE = 1e15
+_MAX_RATE = 1e15
 _LOGIT = LINKS["logit"]
 
 
@@ -36,7 +36,7 @@ def _negative_binomial(columns: tuple, eta: Any, log_shape: Any) -> Any:
 
 
 def _events(rng: np.random.Generator, rate: Any) -> Any:
-    return rng.poisson(np.fmin(rate, _MOST_RATE))
+    return rng.poisson(np.fmin(rate, _MAX_RATE))
 
 
 def _draw(rng: np.random.Generator, eta: Any, log_shape: Any = None) -> Any:

@@ -1,0 +1,181 @@
+"""Fit a deep model: check everything, train within the budget, and keep the best decoder."""
+
+import dataclasses
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from platewise.deep import examples, model, storage, summary
+from platewise.deep.decoder import Decoder
+from platewise.deep.model import Marginals, Theta
+from platewise.deep.postfit.spectrum import Spectrum
+from platewise.deep.result import DeepFit
+from platewise.deep.scaling import Data, Scaling
+from platewise.deep.spec import DeepLatent, method_of
+from platewise.deep.storage import Fitted
+from platewise.deep.train import checkpoint as checkpoints
+from platewise.deep.train import held_out
+from platewise.deep.train.checkpoint import Run
+from platewise.deep.train.held_out import HeldOut
+from platewise.deep.train.recipe import Recipe, Task
+from platewise.errors import DataError, ModelError, listed, require_positive, require_whole_number
+from platewise.inference.budget import Budget
+from platewise.inference.verdict import Problem
+from platewise.io.archive.checkpoints import Checkpoint, fingerprint
+from platewise.io.resources import Resources
+from platewise.report.progress import Report
+from platewise.runtime.settings import one_blas_thread
+from platewise.runtime.stacks import SEGMENT
+
+_FIRST_CHECK_BY = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of `platewise.fit` that only a deep model takes."""
+
+    covariates: Any = None
+    drop: Sequence[str] | str = ()
+    start: DeepFit | None = None
+    held_out: float | None = None
+    regularisation: float | None = None
+
+
+@jax.enable_x64(False)
+@one_blas_thread()
+def fit(
+    spec: DeepLatent,
+    source: Any,
+    options: Options,
+    resources: Resources,
+    *,
+    method: object,
+    batch_size: int | None,
+    budget: Budget,
+    seed: int,
+    progress: Report | None,
+) -> DeepFit:
+    """Train, and return the last decoder, unless an earlier one was clearly better."""
+    require_whole_number("seed", seed, least=0)
+    if batch_size is not None:
+        require_whole_number("batch_size", batch_size, least=1)
+    if options.regularisation is not None:
+        require_positive("regularisation", options.regularisation, or_zero=True)
+    name, chosen = method_of(method)
+    rng, start, (memory, cluster, file) = np.random.default_rng(seed), options.start, resources
+    scaling, data, marginals, theta, problems = _begin(rng, spec, source, options, memory)
+    joint = model.model_of(scaling, marginals, theta)
+    force_type = cluster.agreed(checkpoints.force_type(file, joint.force_type))
+    joint = dataclasses.replace(joint, force_type=force_type)
+
+    digest, earlier = fingerprint({}, data), start.fitted.split if start else None
+    kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
+    size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
+    task = Task(spec, scaling, joint, theta, data, rows, start is not None, memory, cluster)
+    recipe = Recipe.of(rng, task, chosen, size, budget, options.regularisation)
+    checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
+    run, ascent = Run(recipe, checks, budget.started), recipe.ascent
+    if file is not None or cluster.processes > 1:
+        rate = ascent.learning_rate
+        rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
+        settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
+        settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
+        settings |= {"decay": ascent.decay, "opening": recipe.ramp}
+        identity = fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
+        cluster.require_same(identity)
+        if file is not None:
+            checkpoints.resume(file, run, identity)
+    _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
+
+    theta = ascent.theta if checks is None else checks.kept(ascent.theta).theta
+    decoder = Decoder(joint, theta, spec.latent)
+    typical, spectrum = examined(decoder, scaling, data.covariates, seed)
+    report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
+    report = dataclasses.replace(report, problems=problems + leaks + report.problems)
+    split = held_out.Split("" if leaks else digest, kept_out.tolist())
+    return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report, split))
+
+
+def examined(
+    decoder: Decoder, scaling: Scaling, covariates: np.ndarray, seed: int
+) -> tuple[np.ndarray, Spectrum]:
+    """Return a decoder's typical curvature, and its spectrum in the user's units."""
+    rng = np.random.default_rng([seed, 1])
+    spectrum = Spectrum.of(decoder.mean_jacobian(rng, covariates) * scaling.units[1][:, None])
+    return decoder.typical_curvature(rng, covariates), spectrum
+
+
+def _usual_batch_size(examples: int) -> int:
+    return 256 if examples > 8192 else 128 if examples > 1024 else 64
+
+
+def _begin(
+    rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options, memory: float | None
+) -> tuple[Scaling, Data, Marginals, Theta, list[Problem]]:
+    """Read the data. A fit that starts from another keeps that one's columns and units."""
+    if options.start is None:
+        cells = examples.for_training(source, options.covariates, options.drop)
+        scaling = Scaling.of(spec, *cells)
+        data, theta = scaling.apply(*cells, memory), model.first_theta(rng, spec, scaling)
+        return scaling, data, Marginals.of(scaling, data), theta, scaling.problems(cells[0], data)
+    if not isinstance(options.start, DeepFit):
+        raise ModelError("start must be another fit of a deep model. Open a saved one with load.")
+    old = options.start.fitted
+    for name, value in old.spec.settings().items():
+        if spec.settings()[name] != value:
+            raise ModelError(f"To start from that fit, the model needs its {name}: {value!r}.")
+    try:
+        weights = storage.by_number("theta", old.decoder.theta)
+        theta = storage.like(model.first_theta(rng, spec, old.scaling), "theta", weights)
+    except storage.MismatchError as error:
+        raise ModelError("The fit to start from has a decoder of another shape.") from error
+    if kept := set(old.scaling.form.names or []) & set(map(str, np.atleast_1d(options.drop))):
+        raise DataError(f"The fit to start from models {listed(sorted(kept))}, so it must stay.")
+    (cells, data), marginals = (
+        old.prepared(source, options.covariates, memory),
+        old.decoder.model.marginals,
+    )
+    constant = marginals.gain == 0
+    if changed := cells.find(lambda rows: constant & (np.abs(data.x[rows] - marginals.eta) > 1e-6)):
+        raise DataError(f"The fit to start from took a column as constant, but {changed}.")
+    scaling = old.scaling.with_bounds_of(cells)
+    return scaling, data, marginals, theta, scaling.problems(cells, data)
+
+
+def _train(
+    run: Run,
+    decoder: Decoder,
+    batch_size: int,
+    file: Checkpoint | None,
+    progress: Report | None,
+    budget: Budget,
+) -> None:
+    ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline
+    recipe = run.recipe
+    may_stop = budget.epochs is None and budget.minutes is None
+    while ascent.done < 1 and not (may_stop and checks and checks.is_hopeless):
+        if progress is not None:
+            progress("Training", round(1000 * ascent.done), 1000)
+        first = math.inf if recipe.opened is None else max(recipe.opened, ascent.head_start)
+        due = checks.due(decoder, batch_size, first) if checks else math.inf
+        # A stop at half way makes the late counts the same however fast the machine was.
+        half = math.inf if ascent.steps is None else -(-ascent.steps // 2)
+        stop, late = min(x for x in (due, half, math.inf) if x > ascent.step), ascent.done >= 0.5
+        tally = recipe.advance(int(min(stop - ascent.step, SEGMENT)))
+        run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late
+        if checks is not None and (ascent.step > first or ascent.done == 1):
+            # Under a deadline, one early check tells how long to leave for the last.
+            early = ascent.steps is None and not checks.history and ascent.done > _FIRST_CHECK_BY
+            if ascent.step >= due or ascent.done == 1 or early:
+                started = time.monotonic()
+                checks.check(ascent.step, dataclasses.replace(decoder, theta=ascent.theta))
+                ascent.deadline = deadline - 1.3 * (time.monotonic() - started)
+        if file is not None:
+            checkpoints.write(file, run)
+    if file is not None and file.cluster.agreed(os.path.exists(file.path)):
+        checkpoints.write(file, run, now=True)

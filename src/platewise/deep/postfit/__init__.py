@@ -1,0 +1,1 @@
+"""What a fitted deep model is asked."""

@@ -1,0 +1,1 @@
+"""How a deep model is trained."""

@@ -1,1 +1,0 @@
-"""The global step: optimisers, the correction of the Gaussian, and the verdict."""

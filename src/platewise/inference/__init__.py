@@ -1,0 +1,1 @@
+"""Inference on the global parameters theta, and the verdict on it."""

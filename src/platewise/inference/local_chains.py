@@ -1,0 +1,171 @@
+"""Draws of z by HMC, with a chain for each group at each draw of theta, which stays fixed.
+
+A Gaussian for each group is learned first, to start the chains and to whiten z. A pilot then runs
+pairs of chains at the same theta from different starts, and lengthens them until the two agree.
+Every draw is the end of a chain of that length.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from platewise.errors import ModelError
+from platewise.inference.methods import LocalIW
+from platewise.inference.posterior import joint_grouped
+from platewise.inference.stochastic import minibatch
+from platewise.inference.stochastic.bounds import Bound, Parameters
+from platewise.inference.stochastic.learner import Learner, at_batch
+from platewise.inference.stochastic.proposals import Gaussian
+from platewise.inference.stochastic.variational import Variational
+from platewise.integrate.grouped.marginal import Positions
+from platewise.model.batches import Batch, log_joint
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
+from platewise.montecarlo import metropolis
+from platewise.runtime.compilation import jit
+from platewise.runtime.threads import in_parallel
+
+# The numbers, over all groups, that dense proposals may have.
+_MAX_DENSE = 2**20
+_CHAINS_AT_ONCE = 32
+# Transitions after the warm-up, and the leapfrog steps of each.
+_LENGTHS = (32, 4), (64, 16), (128, 64)
+# This share of a pair's variance lies between its two chains if each is worth about four draws,
+# and then the warm-up and the run together have long forgotten the start.
+_MAX_BETWEEN = 0.2
+# A mode is left out if its log density is this much lower, and half a nat for each coordinate.
+_NEGLIGIBLE = 7.0
+
+
+class _Start(NamedTuple):
+    """Chains start at `sign` times a draw of their Gaussian, whose sd is multiplied by `spread`."""
+
+    sign: Any
+    spread: Any
+
+
+_USUAL, _WIDE, _REFLECTED = _Start(1.0, 1.0), _Start(1.0, 2.0), _Start(-1.0, 1.0)
+
+
+class _Chains(NamedTuple):
+    """Where chains ended, and their moments. The log density is those moments' last coordinate."""
+
+    end: Float[np.ndarray, "chains size groups"]
+    mean: Float[np.ndarray, "chains size_and_one groups"]
+    variance: Float[np.ndarray, "chains size_and_one groups"]
+
+
+def draw(
+    rng: np.random.Generator, model: Densities, positions: Positions, num_draws: int, data: Groups
+) -> Float[np.ndarray, "draws size groups"]:
+    """Draw z for the first `num_draws` positions, or refuse a group whose chains do not mix."""
+    learner = _proposals(rng, model, positions, data)
+    parameters, batch = at_batch(learner.parameters, learner.batches, 0)
+    groups, count = np.asarray(batch.group), -(-num_draws // _CHAINS_AT_ONCE)
+    blocks = np.resize(positions, (count, _CHAINS_AT_ONCE, positions.shape[1]))
+
+    def run(length: tuple[int, int], tasks: list[tuple[Positions, _Start]]) -> list[_Chains]:
+        def of_block(task: tuple) -> _Chains:
+            with jax.enable_x64():
+                found = jit(_advance, static_argnums=0)(
+                    length, learner.bound, parameters, batch, *task
+                )
+            return _Chains(*map(np.asarray, found))
+
+        return list(in_parallel(of_block, [(rng.integers(2**63), *task) for task in tasks]))
+
+    between = np.ones(len(groups))
+    for length in _LENGTHS:
+        between = _between(*run(length, [(blocks[0], x) for x in (_USUAL, _WIDE, _REFLECTED)]))
+        if np.all(between <= _MAX_BETWEEN):
+            ends = [each.end for each in run(length, [(block, _USUAL) for block in blocks])]
+            return np.concatenate(ends)[:num_draws, :, np.argsort(groups)]
+    raise ModelError(
+        f"The chains of the new group {groups[np.argmax(between)]} do not agree, so its z cannot "
+        "be drawn. Look for missing or extreme data, or give z a prior that leaves it one mode."
+    )
+
+
+def _proposals(
+    rng: np.random.Generator, model: Densities, positions: Positions, data: Groups
+) -> Learner:
+    """Learn each group's Gaussian, with q(theta) held at the moments of the draws."""
+    method = LocalIW(4, proposal=joint_grouped.proposal_for(model, data, _MAX_DENSE))
+    learner = Learner.of(rng, model, data, method, len(data.sizes))
+    q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
+    learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
+    learner.held = True
+    minibatch.train(rng, learner, None, None)
+    return learner
+
+
+def _between(usual: _Chains, wide: _Chains, reflected: _Chains) -> Float[np.ndarray, " groups"]:
+    """Return the share of variance that is between two chains, in each group's worst coordinate.
+
+    A chain that starts at the reflection of z finds a symmetric model's other mode, if it has one.
+    """
+
+    def share(other: _Chains) -> np.ndarray:
+        between = (usual.mean - other.mean) ** 2
+        return between / (between + usual.variance + other.variance)
+
+    with np.errstate(all="ignore"):
+        depth = usual.mean[:, -1:] - reflected.mean[:, -1:]
+        matters = depth < _NEGLIGIBLE + usual.end.shape[1] / 2
+        shares = share(wide), np.where(matters, share(reflected), 0)
+    return np.mean(shares, axis=1).max(axis=(0, 1))
+
+
+def _advance(
+    length: tuple[int, int],
+    bound: Bound,
+    parameters: Parameters,
+    batch: Batch,
+    seed: Array,
+    positions: Array,
+    start: _Start,
+) -> tuple[Array, Array, Array]:
+    """Run a chain at each position. Each adapts its own step size, which suits only its theta."""
+    (num_transitions, num_steps), (q, _, proposal) = length, parameters
+    (size, slots), dtype = proposal.mean.shape, proposal.mean.dtype
+
+    def chain(key: Array, position: Array) -> tuple[Array, Array, Array]:
+        given = bound.global_density(position)[0], q.standardise(position)
+        theta, standard = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
+        gaussian, (key, start_key) = proposal.at(standard), jax.random.split(key)
+        noise = start.spread * jax.random.normal(start_key, (size, 1, slots), dtype)
+        place = Gaussian(start.sign * gaussian.place(noise)[:, 0], gaussian.root).place
+
+        def log_density(shift: Array) -> Array:
+            return log_joint(bound.local_density, batch, theta, place(shift[:, None]))[0]
+
+        density = metropolis.Density(log_density, log_density)
+
+        def transition(carried: tuple, index: Array) -> tuple[tuple, None]:
+            state, log_step, sums = carried
+            jitter_key, move_key = jax.random.split(jax.random.fold_in(key, index))
+            step_size = metropolis.jittered(jitter_key, jnp.exp(log_step))[None]
+            state, info = metropolis.transition(move_key, density, state, step_size, num_steps)
+            is_warm = index >= num_transitions
+            rate = jnp.where(is_warm, 0, 2 / (1 + 8 * index / num_transitions))
+            log_step += rate.astype(dtype) * (info.acceptance - metropolis.ACCEPTANCE)
+            seen = jnp.vstack([place(state.position[:, None])[:, 0], state.log_density])
+            seen = seen.astype(jnp.float64)
+            return (state, log_step, sums + jnp.where(is_warm, jnp.stack([seen, seen**2]), 0)), None
+
+        log_step = jnp.full(slots, np.log(0.5 * size**-0.25), dtype)
+        first = (
+            density.at(jnp.zeros((size, slots), dtype)),
+            log_step,
+            jnp.zeros((2, size + 1, slots)),
+        )
+        (state, _, sums), _ = lax.scan(transition, first, jnp.arange(2 * num_transitions))
+        mean, square = sums / num_transitions
+        return place(state.position[:, None])[:, 0], mean, square - mean**2
+
+    keys = jax.random.split(jax.random.key(seed), len(positions))
+    return jax.vmap(chain)(keys, positions)

@@ -1,0 +1,1 @@
+"""The mode of the marginal density, and its curvature."""

@@ -1,0 +1,1 @@
+"""The posterior of theta, in tiers from a Gaussian to MCMC."""

@@ -1,0 +1,82 @@
+"""The last resort: NUTS on theta and every z together, for a z that weighting cannot reach.
+
+A locally annealed bound is trained first. The chains run in coordinates that standardise its
+proposals, and it gives a lower bound on the evidence.
+"""
+
+import functools
+
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from platewise.inference.job import Job
+from platewise.inference.methods import LocalAIS, ProposalName
+from platewise.inference.posterior import nuts
+from platewise.inference.result import Result
+from platewise.inference.stochastic import bound_fit
+from platewise.inference.stochastic.bounds import Bound, Parameters
+from platewise.inference.stochastic.learner import at_batch
+from platewise.model.batches import Batch
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
+from platewise.montecarlo.logistic import log_standard_normal
+from platewise.runtime.compilation import jit
+
+# The numbers, over all groups, that dense proposals may have. Chains use them at every step.
+_MAX_DENSE = 200_000
+
+Target = tuple[Bound, Parameters, Batch]
+
+
+def fit(rng: np.random.Generator, job: Job) -> Result:
+    """Run chains on theta and every z, and return their draws with the bound."""
+    size, groups = len(job.model.local_start), len(job.data.sizes)
+    method = LocalAIS(4, proposal=proposal_for(job.model, job.data, _MAX_DENSE), steps=1600)
+    learner, _ = bound_fit.trained(rng, job._replace(batch_size=groups), method)
+    bound, error = bound_fit.measure(rng, job, learner)
+    target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
+    starts, most = functools.partial(_starts, rng, target), 2 * job.effort.chain_iterations
+    placed = Partial(_placed, target)
+    run = nuts.sample(rng, placed, starts, size * groups, most, job.progress, job.roles)
+    draws, by_group = run.draws, np.argsort(np.asarray(learner.batches.group)[0])
+
+    def draw_locals(_: int, num_draws: int) -> np.ndarray:
+        return run.z[run.order[:num_draws]][:, :, by_group]
+
+    outcome = "bound", bound, error, "joint", run.diagnostics, run.problems
+    return Result(job.model, draws.mean(axis=0), run.shape, draws, draw_locals, *outcome)
+
+
+def proposal_for(model: Densities, data: Groups, most_numbers: int) -> ProposalName:
+    """Choose dense proposals if those of all the groups together have few enough numbers."""
+    size, cut = len(model.local_start), len(model.global_start)
+    return "affine" if len(data.sizes) * size * (size + cut) <= most_numbers else "diagonal"
+
+
+def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:
+    """Start at the proposal, but one chain at each z's reflection and one at another group's z.
+
+    Chains that all start in one mode agree with each other, whatever they have missed.
+    """
+    _, (q, _, proposal), _ = target
+    cut, (mean, root) = len(q.mean), map(np.asarray, proposal.at(np.zeros(len(q.mean))))
+    starts = rng.standard_normal((nuts.CHAINS, cut + mean.size))
+    for start, z in zip(starts, (-mean, np.roll(mean, 1, axis=1)), strict=False):
+        if root.ndim == 2:
+            points = (z - mean) / root
+        else:
+            points = np.linalg.solve(root.T, (z - mean).T[:, :, None])[:, :, 0].T
+        moved = start + np.r_[np.zeros(cut), points.ravel()]
+        if np.isfinite(jit(nuts.log_density)(Partial(_placed, target), moved)):
+            start[:] = moved
+    return list(starts)
+
+
+def _placed(target: Target, flat: Array) -> tuple[Array, tuple[Array, Array]]:
+    """Return the log density at standardised theta and z, and those two."""
+    bound, parameters, batch = target
+    cut, dtype = len(parameters.q.mean), parameters.proposal.mean.dtype
+    points = flat[cut:].reshape(-1, len(batch.group)).astype(dtype)
+    log_ratio, placed = bound.log_ratio(parameters, batch, flat[:cut], points)
+    return log_ratio + log_standard_normal(flat), placed

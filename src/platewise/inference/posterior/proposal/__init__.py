@@ -1,0 +1,1 @@
+"""Densities and changes of variables that propose values of theta."""

@@ -1,0 +1,1 @@
+"""Training on minibatches: the variational bounds and MCMC-EM."""

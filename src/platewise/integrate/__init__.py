@@ -1,0 +1,1 @@
+"""log p(y given theta): the groups' latent variables, integrated out."""

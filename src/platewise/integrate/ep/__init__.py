@@ -1,0 +1,1 @@
+"""Several grouping factors: expectation propagation, with a correction for what it leaves out."""

@@ -1,0 +1,56 @@
+"""Run the programs of `rows` at a rounded number of rows, so that similar data share them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from platewise.integrate.ep import rows
+from platewise.integrate.grouped.marginal import CHEAP_ROWS
+from platewise.model.crossed import Crossed
+from platewise.model.layout import round_up
+from platewise.runtime.compilation import jit
+from platewise.runtime.pytrees import PyTree
+
+
+class Runner:
+    """The rows of a model, on the device. The padding repeats the last of them.
+
+    Attributes:
+        is_real: Which rows are not padding.
+    """
+
+    def __init__(self, model: Crossed) -> None:
+        self._count = len(model.fixed)
+        # On few rows it would save little, and the search would end less exactly.
+        self.dtype = np.float32 if model.allows_single and self._count > CHEAP_ROWS else np.float64
+        self.is_real = np.arange(round_up(self._count)) < self._count
+        with jax.enable_x64():
+            data = jax.device_put(self.padded(model.rows))
+        self._likelihood = Partial(rows.of_every_row, Partial(model.row_likelihood), data)
+
+    def padded(self, tree: PyTree, length: int | None = None) -> PyTree:
+        """Lengthen the first axis of each array, and put real numbers in the rows' precision."""
+
+        def lengthened(leaf: np.ndarray) -> np.ndarray:
+            dtype = self.dtype if leaf.dtype == np.float64 else leaf.dtype
+            found = np.empty((length or len(self.is_real), *leaf.shape[1:]), dtype)
+            found[: len(leaf)], found[len(leaf) :] = leaf, leaf[-1]
+            return found
+
+        return jax.tree.map(lengthened, tree)
+
+    def __call__(self, program: Callable[..., Any], extras: np.ndarray, *arguments: Any) -> Any:
+        """Run a program on arguments that are already padded."""
+        with jax.enable_x64():
+            found = jit(program)(self._likelihood, extras.astype(self.dtype), *arguments)
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
+
+    def by_row(
+        self, program: Callable[..., Any], extras: np.ndarray, own: tuple, *shared: Any
+    ) -> Any:
+        """Run one whose results, like its arguments `own`, have an entry for each row."""
+        found = self(program, extras, *self.padded(own), *shared)
+        return jax.tree.map(lambda leaf: leaf[: self._count], found)

@@ -1,0 +1,1 @@
+"""One grouping factor: a Laplace proposal and importance weights in each group."""

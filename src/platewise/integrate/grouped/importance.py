@@ -1,0 +1,258 @@
+"""Local importance weighting: each group's evidence, and its gradient in theta.
+
+With standardised points e_k of density q, and z_k = m + R' e_k from the Laplace proposal,
+
+    w_k = p(z_k, y | theta) det R / q(e_k)
+
+and the mean of the w_k is unbiased for p(y | theta). A *calibrated* estimate divides it by
+the mean of N(e_k; 0, I) / q(e_k), whose expectation is one. That cancels the Gaussian part
+of the error, and all of it if the group's posterior is Gaussian.
+
+The gradient is the exact derivative of the estimate at fixed e_k, through m and R too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from platewise.integrate.grouped import laplace, matrices
+from platewise.model.hierarchy import LocalDensity
+from platewise.model.layout import Chunk, copies, lane_sum, pool
+from platewise.montecarlo import lattice, logistic
+from platewise.runtime.pytrees import PyTree
+
+BLOCK = 16
+"""Particles are visited this many at a time, so their number is no part of the program."""
+
+_FAR = 200
+
+
+class Particles(NamedTuple):
+    """Which particles to use: `number` of them for each group, as a function of `seed`."""
+
+    number: int
+    seed: int
+    calibrated: bool = True
+
+    @property
+    def num_blocks(self) -> int:
+        return -(-self.number // BLOCK)
+
+
+class Estimate(NamedTuple):
+    """The result for each lane's group.
+
+    Attributes:
+        log_evidence: The estimate of log p(y | theta).
+        score: Its gradient in the flat theta, or zeros if that was not asked for.
+        effective_size: The effective number of particles, or 0 if no mode was found.
+        mode: The mode, or whatever else the next search starts from.
+        root: R.
+        z: If they were to be kept, one block of particles, resampled from all the blocks.
+        log_weights: The log weights that those stand for.
+    """
+
+    log_evidence: Float[Array, " lanes"]
+    score: Float[Array, "theta lanes"]
+    effective_size: Float[Array, " lanes"]
+    mode: Any
+    root: Float[Array, "size size lanes"]
+    z: Float[Array, "size block lanes"]
+    log_weights: Float[Array, "block lanes"]
+
+
+class Request(NamedTuple):
+    """The settings of a sweep, as arrays on the device."""
+
+    number: Array
+    seed: Any
+    calibrated: Array
+    gradient: Array
+    keep: Array
+    first_block: Array
+    end_block: Array
+    step: Array
+    width: Array
+    tail: Array
+    start: Array
+
+
+def request(
+    particles: Particles,
+    start: np.ndarray,
+    *,
+    gradient: bool,
+    blocks: range | None = None,
+    keep: bool = False,
+    tail: float = 0.0,
+) -> Request:
+    """Ask for all the particles, or some blocks of them. `start` is the model's first z."""
+    blocks = range(particles.num_blocks) if blocks is None else blocks
+    options = tuple(start), start.dtype, gradient, keep, blocks, tail
+    unseeded = _on_device(particles._replace(seed=0), *options)
+    return unseeded._replace(seed=np.array(particles.seed, np.uint32))
+
+
+@functools.lru_cache(maxsize=2048)
+def _on_device(
+    particles: Particles,
+    start: tuple,
+    dtype: np.dtype,
+    gradient: bool,
+    keep: bool,
+    blocks: range,
+    tail: float,
+) -> Request:
+    """Copying these small arrays takes longer than a small sweep, so they are kept."""
+    number, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
+    flags = np.array([particles.calibrated, gradient, keep])
+    step = lattice.lattice_step(particles.number, len(start))
+    width = np.float32(logistic.logistic_width(particles.number, len(start)))
+    arrays = number, seed, *flags, first, end, step, width, np.float32(tail), np.array(start, dtype)
+    return Request(*jax.device_put(arrays))
+
+
+class _Sums(NamedTuple):
+    """Running sums over particles, of terms weighted by w_k / exp(peak)."""
+
+    weight: Array
+    by_theta: PyTree
+    by_mode: Array
+    by_root: Array
+
+
+class _Running(NamedTuple):
+    peak: Array
+    sums: _Sums
+    squared_weight: Array
+    normal_weight: Array
+    z: Array
+    log_weights: Array
+
+
+def estimate(
+    density: LocalDensity,
+    chunk: Chunk,
+    flat_theta: Float[Array, " theta"],
+    guess: Float[Array, "size lanes"],
+    settings: Request,
+) -> Estimate:
+    """Estimate the evidence of every group in a chunk, given last time's modes."""
+    count, seed, calibrated, gradient, keep, first_block, end_block = settings[:7]
+    dtype, (size, lanes) = guess.dtype, guess.shape
+    # A copy of theta in each lane makes reverse mode give each group's own score.
+    theta = density.theta_packing.unravel(copies(flat_theta.astype(dtype), lanes))
+    proposal = laplace.find(density, chunk, theta, guess, copies(settings.start, lanes))
+    log_volume = jnp.sum(jnp.log(matrices.diagonal(proposal.root)), axis=0)
+    identity = chunk.group.astype(np.uint32)
+    shifts = logistic.random_shifts(seed, identity, size)
+    nothing = jnp.zeros(lanes, dtype)
+    zeros = _Sums(nothing, *jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
+
+    def add_block(block: Array, old: _Running) -> _Running:
+        index = block * BLOCK + np.arange(BLOCK, dtype=np.uint32)
+        points, log_q = logistic.logistic_points(
+            index, settings.step, shifts, settings.width, settings.tail
+        )
+        points = points.astype(dtype)
+        log_q = jnp.where((index < count)[:, None], log_q.astype(dtype), np.inf)
+        z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
+        tree = density.space.packing.unravel(z)
+        # A long group's total is large beside the differences between its particles.
+        log_joint = lane_sum(density, chunk, _over_particles, theta, tree).astype(np.float64)
+        log_weights = pool(chunk, log_joint) + (log_volume[None] - log_q)
+        # A density may overflow far out in heavy tails. Near the mode a NaN is a real fault.
+        overflowed = jnp.isnan(log_weights) & (logistic.log_standard_normal(points) < -_FAR)
+        log_weights = jnp.where(overflowed, -np.inf, log_weights)
+        peak = jnp.maximum(old.peak, jnp.max(log_weights, axis=0))
+        weights = jnp.exp((log_weights - peak[None]).astype(dtype))
+        fade = jnp.exp((old.peak - peak).astype(dtype))
+        terms = lax.cond(
+            gradient,
+            lambda: _weighted_gradients(density, chunk, theta, proposal, points, z, weights),
+            lambda: tuple(zeros[1:]),
+        )
+
+        def resample() -> tuple[Array, Array]:
+            both = jnp.logaddexp(old.log_weights, log_weights)
+            chance = logistic.random_shifts(~seed - block, identity, BLOCK) / 2.0**32
+            return jnp.where((chance < jnp.exp(log_weights - both))[None], z, old.z), both
+
+        new = _Sums(jnp.sum(weights, axis=0), *terms)
+        return _Running(
+            peak,
+            jax.tree.map(lambda x, y: x * jnp.broadcast_to(fade, x.shape) + y, old.sums, new),
+            old.squared_weight * fade**2 + jnp.sum(weights**2, axis=0),
+            old.normal_weight + jnp.exp(logistic.log_standard_normal(points) - log_q).sum(axis=0),
+            *lax.cond(keep, resample, lambda: (old.z, old.log_weights)),
+        )
+
+    lowest = jnp.full(lanes, np.finfo(np.float64).min)
+    no_particles = (
+        jnp.zeros((size, BLOCK, lanes), dtype),
+        jnp.full((BLOCK, lanes), -np.inf, np.float64),
+    )
+    start = _Running(lowest, zeros, nothing, nothing, *no_particles)
+    end = lax.fori_loop(first_block, end_block, add_block, start)
+    total = end.sums.weight
+    divisor = jnp.where(calibrated, end.normal_weight, count.astype(dtype))
+    score = lax.cond(
+        gradient,
+        lambda: _score(density, chunk, theta, proposal, end.sums),
+        lambda: jnp.zeros((len(flat_theta), lanes), dtype),
+    )
+    return Estimate(
+        end.peak + jnp.log(total / divisor),
+        score,
+        jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
+        proposal.mode,
+        proposal.root,
+        end.z,
+        end.log_weights,
+    )
+
+
+def _over_particles(f: Callable[..., Array], theta: PyTree, z: PyTree) -> Array:
+    return jax.vmap(f, in_axes=(None, -2))(theta, z)
+
+
+def _weighted_gradients(
+    density: LocalDensity,
+    chunk: Chunk,
+    theta: PyTree,
+    proposal: laplace.Laplace,
+    points: Array,
+    z: Array,
+    weights: Array,
+) -> tuple[PyTree, Array, Array]:
+    """Sum w_k times the derivatives of log p(z_k, y | theta) in theta, m and R."""
+    packing = density.space.packing
+    # A particle of no weight may have overflowed, and zero times infinity is NaN.
+    alive: Bool[Array, "1 block lanes"] = (weights > 0)[None]
+    safe = packing.unravel(jnp.where(alive, z, proposal.mode[:, None]))
+
+    def backward(f: Callable[..., Array]) -> PyTree:
+        return jax.vjp(functools.partial(_over_particles, f), theta, safe)[1](weights)
+
+    by_theta, by_z = lane_sum(density, chunk, backward)
+    by_z = packing.ravel(by_z)
+    return by_theta, jnp.sum(by_z, axis=1), jnp.sum(points[:, None] * by_z[None], axis=2)
+
+
+def _score(
+    density: LocalDensity, chunk: Chunk, theta: PyTree, proposal: laplace.Laplace, sums: _Sums
+) -> Array:
+    size, lanes = proposal.mode.shape
+    flat = jnp.concatenate([sums.by_mode, sums.by_root.reshape(-1, lanes)]) / sums.weight[None]
+    flat = pool(chunk, flat)
+    by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
+    by_root += matrices.identity(by_root) / matrices.diagonal(proposal.root)[None]
+    indirect = laplace.pull_back(density, chunk, theta, proposal, by_mode, by_root)
+    ravel = density.theta_packing.ravel
+    return pool(chunk, ravel(sums.by_theta) / sums.weight[None] + ravel(indirect))

@@ -1,0 +1,1 @@
+"""A NumPyro model, split into a `Hierarchy` and its `Groups`."""

@@ -1,0 +1,238 @@
+"""Fit or load an ordinary NumPyro model, and give the answer by the names of its sites."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from platewise.errors import DataError, ModelError
+from platewise.inference import driver
+from platewise.interop.numpyro.arguments import Arguments, row_names
+from platewise.interop.numpyro.assembly import Assembly
+from platewise.interop.numpyro.graph import Values
+from platewise.interop.numpyro.likelihoods import SAFE_IN_SINGLE
+from platewise.interop.numpyro.outline import Outline
+from platewise.interop.numpyro.pieces import Pieces
+from platewise.interop.numpyro.verify import Verifier
+from platewise.interop.numpyro.whole import Whole
+from platewise.interop.result import HierarchyFit
+from platewise.interop.storage import Loaded, Saved
+from platewise.io.archive.container import Arrays, Contents
+from platewise.io.archive.schema import conformed
+from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities, Hierarchy, densities
+from platewise.model.space import Packing
+from platewise.report import arviz
+
+# Each comparison with the whole model compiles a program.
+_MAX_COMPARISONS = 4
+_MIN_ROWS_IN_SINGLE = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class NumPyroModel:
+    """What `from_numpyro` returns. It is split into groups when `platewise.fit` has the data."""
+
+    function: Callable[..., Any]
+    plate: str
+    index: str | None
+    rows: tuple[str, ...]
+
+
+def from_numpyro(
+    model: Callable[..., Any], plate: str, *, index: str | None = None, rows: Sequence[str] = ()
+) -> NumPyroModel:
+    """Prepare a NumPyro model for `platewise.fit`, whose data are then the model's arguments.
+
+    The latent sites inside the plate are each group's z, and the others are theta. The fit
+    checks that the groups are independent given theta, and names the site if they are not.
+
+    Args:
+        model: The model function. It must get its data as arguments.
+        plate: The name of the plate of groups.
+        index: For a flat table, the argument that holds each row's group, numbered from 0.
+        rows: For a flat table, the other arguments whose first axis is the row.
+    """
+    if not callable(model):
+        raise ModelError(f"The model must be a NumPyro function, not {type(model).__name__}.")
+    if not isinstance(plate, str):
+        raise ModelError(f"plate must be the name of a plate, not {plate!r}.")
+    return NumPyroModel(model, plate, index, row_names(index, rows))
+
+
+def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) -> HierarchyFit:
+    """Split the model, check the split, and run the engine."""
+    # The derivative rules of a model's own functions are traced only inside the engine.
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        arguments = Arguments.of(model.function, data, model.index, model.rows)
+        whole = Whole.of(model.function, arguments, model.plate)
+        if whole.sizes["group"] < 2:
+            raise DataError(f"The plate {model.plate!r} has one group. A fit needs at least two.")
+        pieces, verifier, start = _split(whole)
+        if ml:
+            _require_only_priors(pieces)
+
+        def run(dtype: type) -> tuple[driver.Result, _Sites]:
+            assembly = Assembly.of(pieces, dtype)
+            hierarchy, groups = assembly.hierarchy(pieces, start), assembly.groups(pieces)
+            result = driver.run(hierarchy, groups, ml=ml, seed=seed, **options)
+            return result, _Sites(model, pieces, assembly, hierarchy)
+
+        single = _suits_single_precision(pieces)
+        result, sites = run(np.float32 if single else np.float64)
+        if single and options.get("method") is None and result.outcome()["problems"]:
+            result, sites = run(np.float64)
+        # The random points may be far from where the posterior turned out to be.
+        draw = sites.latents(result.draws[:1], result.local_draws(seed, 1))
+        verifier.at({key: value[0] for key, value in draw.items()})
+    num_rows = whole.sizes.get("row", whole.sizes["group"])
+    groups = {model.plate: whole.sizes["group"]}
+    return HierarchyFit.of(result, sites, num_rows, groups, functools.partial(load, model=model))
+
+
+def load(contents: Contents, model: Any) -> HierarchyFit:
+    """Rebuild a saved fit around the model, once that is known to be the same."""
+    saved, arrays = Saved.read(contents), contents.arrays
+    outline: Outline = conformed(contents.document, {"outline": Outline})["outline"]
+    if not (
+        isinstance(model, NumPyroModel)
+        and (model.plate, model.index, set(model.rows)) == (*outline[:2], set(outline.rows))
+    ):
+        table = f", index={outline.index!r}, rows={list(outline.rows)}" * bool(outline.index)
+        raise ModelError(
+            "A file holds no code, so pass the model that was fitted, as "
+            f"model=from_numpyro(function, {outline.plate!r}{table})."
+        )
+    outline.check_model(model.function, contents.document["arguments"], arrays)
+
+    def for_new(data: Any) -> tuple[_Sites, Groups, Densities]:
+        pieces = outline.pieces(model.function, data)
+        outline.check_groups(pieces.whole, arrays)
+        assembly = Assembly.of(pieces, np.dtype(outline.precision).type)
+        hierarchy = assembly.hierarchy(pieces, Verifier(pieces).at_random_points())
+        sites = _Sites(model, pieces, assembly, hierarchy)
+        return sites, assembly.groups(pieces), densities(hierarchy, ml=saved.ml)
+
+    theta, z = (dict(saved.leaves[level]) for level in ("theta", "z"))
+    groups = Loaded(saved, z, for_new)
+    return HierarchyFit(saved.summary, theta, groups, functools.partial(load, model=model))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sites:
+    """Reads the engine's draws as the values of a model's sites."""
+
+    model: NumPyroModel
+    pieces: Pieces
+    assembly: Assembly
+    hierarchy: Hierarchy
+
+    def global_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        return self.pieces.whole.values(self._names(local=False), self.latents(theta))
+
+    def local_values(self, theta: np.ndarray, z: np.ndarray) -> dict[str, np.ndarray]:
+        return self.pieces.whole.values(self._names(local=True), self.latents(theta, z))
+
+    def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
+        whole, names = self.pieces.whole, _observed_in_groups(self.pieces)
+        if not 0 < _num_terms(whole, names) <= arviz.MAX_ROWS_UNASKED:
+            return {}
+        return whole.values(names, self.latents(theta, z()), "term")
+
+    def latents(self, theta: np.ndarray, z: np.ndarray | None = None) -> Values:
+        """Give flat draws the shapes that the whole model takes, after a first axis of draws."""
+        draws = Packing.of(self.hierarchy.global_start).unravel(theta.T)
+        if z is not None:
+            by_site = Packing.of(self.hierarchy.local_start).unravel(z.transpose(1, 2, 0))
+            for key, value in by_site.items():
+                draws[key] = np.moveaxis(value, -2, self.pieces.position(key[1]))
+        return {key: np.moveaxis(x, -1, 0).astype(np.float64) for key, x in draws.items()}
+
+    def for_new(self, data: Any) -> tuple[_Sites, Groups]:
+        pieces = self._outline().pieces(self.model.function, data)
+        Verifier(pieces).at_random_points()
+        if Assembly.of(pieces, self.assembly.dtype)[1:] != self.assembly[1:]:
+            raise DataError(
+                "With the new data the model gives a group another density than in the fit. "
+                "The arguments that all groups share must keep their values."
+            )
+        return dataclasses.replace(self, pieces=pieces), self.assembly.groups(pieces)
+
+    def dims(self, name: str, *, local: bool) -> dict[int, str]:
+        whole = self.pieces.whole
+        site = whole.sites[name]
+        plates = {at: plate for plate, at in site.plates.items() if at is not None}
+        groups = {axis.position: whole.plate for axis in self.pieces.axes["value", name][:1]}
+        # A deterministic site does not say which of its axes are a batch, so plates can mislead.
+        agree = all(plates.get(at) == plate for at, plate in groups.items())
+        return plates if agree else groups
+
+    def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
+        outline = self._outline()
+        arguments, arrays = outline.probed(self.pieces.whole, self.latents(theta, z[:, :, None]))
+        return {"kind": "numpyro", "outline": outline._asdict(), "arguments": arguments}, arrays
+
+    def _outline(self) -> Outline:
+        return Outline.of(self.pieces, self.model.rows, self.assembly.dtype)
+
+    def _names(self, *, local: bool) -> list[str]:
+        whole, names = self.pieces.whole, []
+        for name in (name for name, site in whole.sites.items() if site.role != "observed"):
+            kinds = {axis.kind for axis in self.pieces.axes["value", name]}
+            is_local = "group" in kinds or "z" in whole.graph.kinds_behind(("value", name))
+            if "row" not in kinds and is_local == local:
+                names.append(name)
+        return names
+
+
+def _split(whole: Whole) -> tuple[Pieces, Verifier, Values]:
+    """Return the first split that reproduces the model, with its verifier and a start."""
+    misshapen, mismatched = [], []
+    for cut in whole.arguments.cuts(whole.sizes, whole.plate, whole.plates_without_latents()):
+        try:
+            pieces = Pieces.of(whole, cut)
+        except ModelError as error:
+            misshapen.append(error)
+            continue
+        verifier = Verifier(pieces)
+        try:
+            return pieces, verifier, verifier.at_random_points()
+        except ModelError as error:
+            mismatched.append(error)
+        if len(mismatched) == _MAX_COMPARISONS:
+            break
+    raise (mismatched + misshapen)[0]
+
+
+def _require_only_priors(pieces: Pieces) -> None:
+    for name, level in pieces.levels.items():
+        if level == "theta" and pieces.whole.sites[name].role == "observed":
+            raise ModelError(
+                f"The site {name!r} is observed but belongs to no group, so ml=True would drop "
+                "it with the priors. Fit the posterior, or remove the site."
+            )
+
+
+def _observed_in_groups(pieces: Pieces) -> list[str]:
+    observed = (name for name, site in pieces.whole.sites.items() if site.role == "observed")
+    return [name for name in observed if pieces.levels[name] != "theta"]
+
+
+def _num_terms(whole: Whole, sites: list[str]) -> int:
+    return sum(math.prod(whole.shape("term", name)) for name in sites)
+
+
+def _suits_single_precision(pieces: Pieces) -> bool:
+    """Tell whether the data are many small counts, whose terms lose little to rounding."""
+    whole, local = pieces.whole, _observed_in_groups(pieces)
+    if _num_terms(whole, local) < _MIN_ROWS_IN_SINGLE:
+        return False
+    if not all(whole.sites[name].distribution in SAFE_IN_SINGLE for name in local):
+        return False
+    arrays = whole.arguments.split(pieces.cut).values()
+    # A large count, or a predictor far from zero, makes a term the difference of large numbers.
+    return all(np.square(x, dtype=float).mean(axis=0).max(initial=0) < 100 for x in arrays)

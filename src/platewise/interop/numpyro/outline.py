@@ -1,0 +1,155 @@
+"""What a fit remembers of a NumPyro model, by which it knows the model and its data again."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from platewise.errors import DataError, listed
+from platewise.interop import plain
+from platewise.interop.numpyro.arguments import Arguments, Cut
+from platewise.interop.numpyro.graph import Values
+from platewise.interop.numpyro.pieces import Pieces
+from platewise.interop.numpyro.sites import Run
+from platewise.interop.numpyro.whole import Whole
+from platewise.io.archive import container, probes
+from platewise.io.archive.container import Arrays
+from platewise.io.archive.probes import Probe
+
+# Arguments beyond these are likelier to be data than settings.
+_MAX_MADE_UP, _MAX_CHARACTERS = 2**20, 10_000
+
+
+class Outline(NamedTuple):
+    """The structure of a split model, with none of its data.
+
+    Attributes:
+        roles: Each site's.
+        theta: The shape of each global latent, unconstrained.
+        shapes: Those of the arguments that are cut.
+        dtypes: Those of all the numeric arguments.
+        local: The sites that have a term for each group or row.
+        precision: That of the rows.
+    """
+
+    plate: str
+    index: str | None  # type: ignore[assignment]
+    rows: tuple[str, ...]
+    cut: Cut
+    roles: dict[str, str]
+    theta: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, str]
+    local: list[str]
+    precision: Literal["float32", "float64"]
+
+    @staticmethod
+    def of(pieces: Pieces, rows: tuple[str, ...], dtype: type) -> Outline:
+        whole, arrays = pieces.whole, pieces.whole.arguments.arrays
+        return Outline(
+            whole.plate,
+            whole.arguments.index,
+            rows,
+            pieces.cut,
+            {name: site.role for name, site in whole.sites.items()},
+            {name: x.shape for (kind, name), x in whole.latents.items() if kind == "theta"},
+            {name: arrays[name].shape for name in pieces.cut.arrays},
+            {name: array.dtype.name for name, array in arrays.items()},
+            [name for name, level in pieces.levels.items() if level != "theta"],
+            "float32" if dtype == np.float32 else "float64",
+        )
+
+    def pieces(self, function: Callable[..., Any], data: Any) -> Pieces:
+        """Split the model on new data, which must have the structure of the old."""
+        arguments = Arguments.of(function, data, self.index, self.rows).like(self.dtypes)
+        whole = Whole.of(function, arguments, self.plate)
+        roles = {name: site.role for name, site in whole.sites.items()}
+        if changed := sorted({name for name, _ in roles.items() ^ self.roles.items()}):
+            raise DataError(f"With the new data, the site {listed(changed)} is not as in the fit.")
+        for name, shape in self.theta.items():
+            if getattr(whole.latents.get(("theta", name)), "shape", None) != shape:
+                raise DataError(
+                    f"With the new data the global site {name!r} has another shape than in the fit."
+                )
+        for name, (kind, position) in self.cut.arrays.items():
+            shape = list(self.shapes[name])
+            shape[position] = whole.sizes[kind]
+            if (found := np.shape(arguments.leaves.get(name, 0))) != tuple(shape):
+                raise DataError(f"In the new data {name!r} has shape {found}, not {tuple(shape)}.")
+        return Pieces.of(whole, self.cut)
+
+    def probed(self, whole: Whole, latents: Values) -> tuple[list[Any] | None, Arrays]:
+        """Run the model on one made-up group, whose latents are given for each of some points.
+
+        The arguments that all groups share may be observations too, so no file holds them. One
+        probe makes them up, and can be checked at once. The other waits for the real ones.
+        """
+        inputs = {f"latent.{name}": values for (_, name), values in latents.items()}
+        for seed, ((_, name), rows) in enumerate(whole.arguments.split(self.cut).items()):
+            at = 1 + self.cut.arrays[name].position
+            inputs[f"data.{name}"] = np.expand_dims(probes.stand_ins(rows, seed), at)
+        arrays = Probe.of(self._code(whole.function, whole.arguments, self.local), inputs)
+        arrays, leaves = arrays.arrays("groups"), []
+        try:
+            made_up = plain.described(self._made_up(whole.arguments), leaves)
+        except plain.NotPlainError:
+            return None, arrays
+        arrays |= container.numbered("argument", leaves)
+        probe = Probe.of(self._on_made_up(whole.function, made_up, arrays), inputs, is_spare=True)
+        return made_up, arrays | probe.arrays("model")
+
+    def check_model(self, function: Callable[..., Any], made_up: Any, arrays: Arrays) -> None:
+        """Refuse a function whose sites are not what `probed` found."""
+        Probe.read("model", arrays).check(self._on_made_up(function, made_up, arrays), "The model")
+
+    def check_groups(self, whole: Whole, arrays: Arrays) -> None:
+        """Refuse new data under which a group has another density than in the fit."""
+        what = "With these values of the arguments that all groups share, the model"
+        code = self._code(whole.function, whole.arguments, self.local)
+        Probe.read("groups", arrays).check(code, what)
+
+    def _made_up(self, arguments: Arguments) -> dict[str, Any]:
+        """Return the arguments that were given, for one group and one row, with made-up arrays."""
+        types, concrete = arguments.shrunk(self.cut, {"group": 1, "row": 1})
+        leaves = concrete | {name: np.zeros(x.shape, x.dtype) for (_, name), x in types.items()}
+        for seed, (name, array) in enumerate(arguments.arrays.items()):
+            if name not in leaves:
+                if array.size > _MAX_MADE_UP:
+                    raise plain.NotPlainError(name)
+                leaves[name] = probes.stand_in(array, seed)
+        if sum(len(str(x)) for x in arguments.leaves.values() if np.isscalar(x)) > _MAX_CHARACTERS:
+            raise plain.NotPlainError("constants")
+        keywords = jax.tree.unflatten(arguments.structure, (arguments.leaves | leaves).values())
+        return {name: keywords[name] for name in arguments.given}
+
+    def _on_made_up(
+        self, function: Callable[..., Any], made_up: Any, arrays: Arrays
+    ) -> probes.Code:
+        def code(inputs: Arrays) -> Any:
+            data = plain.rebuilt(made_up, container.in_order("argument", arrays))
+            return self._code(function, Arguments.of(function, data, self.index, self.rows))(inputs)
+
+        return code
+
+    def _code(
+        self, function: Callable[..., Any], arguments: Arguments, only: list[str] | None = None
+    ) -> probes.Code:
+        """Return each site's log density and value, or `only` some sites' log densities."""
+        concrete = arguments.shrunk(self.cut, {"group": 1, "row": 1})[1]
+
+        def of_point(point: dict[str, Any]) -> dict[str, Any]:
+            data = {name: point[f"data.{name}"] for name in self.cut.arrays}
+            run = Run(
+                lambda name, shape, _: point.get(f"latent.{name}", jnp.zeros(shape)).reshape(shape),
+                dict.fromkeys(self.cut.plates, 1),
+                is_probe=True,
+            )
+            values = run.through(function, arguments.keywords(data | concrete)).values
+            terms = {name: jnp.sum(x) for (kind, name), x in values.items() if kind == "term"}
+            if only is not None:
+                return {name: terms[name] for name in only}
+            return terms | {f"{at[1]}'s value": x for at, x in values.items() if at[0] == "value"}
+
+        return probes.at_each(of_point)

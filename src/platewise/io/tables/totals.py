@@ -1,0 +1,89 @@
+"""The refusal of a row of totals or a footnote, which must not be fitted as data."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from platewise.errors import DataError, excerpt
+from platewise.io.tables import numerals
+
+Row = list[str]
+
+_SUMMARY = re.compile(
+    r"((.+ )?(sub)?totaa?l[est]?|sum|mean|average|avg|median|overall|summe|somme|gesamt\w*"
+    r"|mittelwert|moyenne|promedio|razem|итого|всего|合計|合计|总计|합계)\W*(\(.*\))?",
+    re.IGNORECASE,
+)
+# A sentence is longer than a name such as Saint Vincent and the Grenadines.
+_NOTE = re.compile(r"[*†‡#]\D|(notes?|sources?)$|.*\w: |\S+( \S+){5}", re.IGNORECASE)
+_LAST_ROWS = 8
+# No spreadsheet has more, and it is spreadsheets that add totals.
+_SHEET_ROWS = 2**20
+
+
+def refuse_suspect_row(
+    columns: list[pa.Array], num_rows: int, opening: list[Row], closing: list[Row]
+) -> None:
+    """Check the first row and the last few. `opening` and `closing` have all their cells."""
+    closing = closing[max(len(closing) - num_rows, 0) :]
+    last = [(j, row) for j, row in enumerate(closing, num_rows - len(closing)) if any(row)]
+    rows = [*last[-_LAST_ROWS:], *enumerate(opening[: min(num_rows, 1)])]
+    numeric = (x for x in columns if any(numerals.is_number(x[j].as_py() or "") for j, _ in rows))
+    numbers = list(map(_numbers, numeric)) if num_rows <= _SHEET_ROWS else []
+    for index, row in rows:
+        label = next(filter(numerals.is_word, row), "")
+        is_one_off = sum(label in each for each in (closing if index else opening)) == 1 and all(
+            numerals.pc.equal(column, label).true_count < 2 for column in columns
+        )
+        is_note = len(row) > 1 == sum(map(bool, row)) and row[0] and _NOTE.match(label)
+        cells = [(x[index], x[:index] if index else x[1:]) for x in numbers]
+        is_sum = any(itertools.starmap(_adds_up, cells))
+        is_mean = sum(itertools.starmap(_is_mean, cells)) >= max(sum(x != 0 for x, _ in cells), 2)
+        if is_sum or is_mean or (is_one_off and (is_note or _SUMMARY.fullmatch(label))):
+            raise _suspect(index, row)
+
+
+def refuse_ragged_note(rows: list[Row], width: int) -> None:
+    """Refuse the first row of another width, if it is near the end and reads like a note."""
+    for index, row in itertools.islice((x for x in enumerate(rows) if len(x[1]) != width), 1):
+        is_last = sum(map(any, rows[index:])) <= _LAST_ROWS
+        is_alone = len(row) == 1 and numerals.is_word(row[0])
+        if is_last and (is_alone or _NOTE.match(row[0]) or _SUMMARY.fullmatch(row[0])):
+            raise _suspect(index, row)
+
+
+def _suspect(index: int, row: Row) -> DataError:
+    return DataError(
+        f"Row {index + 1} ({excerpt(', '.join(filter(None, row)))}) looks like a total, an "
+        "average or a note. Remove it or, if it is data, move it to the table's middle."
+    )
+
+
+def _numbers(text: pa.Array) -> np.ndarray:
+    """Read a column as well as it can be, since a total's label may stand among its numbers."""
+    if (numbers := numerals.plain(text)) is None:
+        text = numerals.pc.replace_substring(numerals.ungrouped(text, continental=True), ",", ".")
+        is_number = numerals.pc.match_substring_regex(text, numerals.NUMBER)
+        numbers = numerals.plain(numerals.pc.if_else(is_number, text, None))
+    assert numbers is not None
+    return np.where(np.isfinite(numbers), numbers, 0)
+
+
+@np.errstate(over="ignore")
+def _adds_up(cell: float, others: np.ndarray) -> bool:
+    """Tell whether a cell is the sum or the count of the others."""
+    # Among a few values, or sparse or signed ones, a cell often equals the sum by chance.
+    stands_out = np.count_nonzero(others) > 5 and abs(cell) > 2 * np.abs(others).max()
+    return bool(stands_out) and (
+        cell == len(others) or math.isclose(cell, others.sum(), rel_tol=1e-3)
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _is_mean(cell: float, others: np.ndarray) -> bool:
+    """Tell whether a cell is the mean of the others, and not a design's centre, which recurs."""
+    is_new = len(others) > 20 and cell != 0 and cell not in others
+    return is_new and abs(cell - others.mean()) < others.std() / 200

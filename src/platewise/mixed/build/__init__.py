@@ -1,0 +1,1 @@
+"""From design matrices and priors to the model that inference takes."""

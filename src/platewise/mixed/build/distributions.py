@@ -1,0 +1,201 @@
+"""A prior for one number, from text or from a NumPyro distribution. Text is matched, never run."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+lazy import jax
+lazy from numpyro import distributions
+
+from platewise.errors import ModelError, excerpt, nearest
+from platewise.mixed.formula.limits import LARGEST_IN_A_PRIOR, MAX_PRIOR_CHARACTERS
+
+# NumPyro's name for each, and the parameters that the text gives in order.
+_WRITTEN = {
+    "Normal": ("loc", "scale"),
+    "StudentT": ("df", "loc", "scale"),
+    "Cauchy": ("loc", "scale"),
+    "Logistic": ("loc", "scale"),
+    "HalfNormal": ("scale",),
+    "HalfCauchy": ("scale",),
+    "HalfStudentT": ("df", "loc", "scale"),
+    "Exponential": ("rate",),
+    "Gamma": ("concentration", "rate"),
+    "InverseGamma": ("concentration", "rate"),
+    "LogNormal": ("loc", "scale"),
+    "Beta": ("concentration1", "concentration0"),
+    "Uniform": ("low", "high"),
+    "LKJ": ("concentration",),
+}
+RANGES = {"identity": (-math.inf, math.inf), "log": (0.0, math.inf), "logit": (0.0, 1.0)}
+_MIN_MASS = 0.01
+
+
+class Normal(NamedTuple):
+    location: float
+    scale: float
+
+    def __str__(self) -> str:
+        return f"Normal({self.location:.6g}, {self.scale:.4g})"
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.normal(self.location, self.scale, count)
+
+
+class HalfStudent(NamedTuple):
+    scale: float
+
+    def __str__(self) -> str:
+        return f"half Student-t(3, 0, {self.scale:.4g})"
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.scale * np.abs(rng.standard_t(3, count))
+
+
+class Lkj(NamedTuple):
+    """Under LKJ, a partial correlation is a symmetric beta variable, whose shape adds `later`."""
+
+    concentration: float
+    later: float = 0.0
+
+    def __str__(self) -> str:
+        return f"LKJ({self.concentration:g})"
+
+    @property
+    def shape(self) -> float:
+        return self.concentration + self.later
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        inside = np.nextafter(1, 0)
+        return np.clip(2 * rng.beta(self.shape, self.shape, count) - 1, -inside, inside)
+
+
+class Cut(NamedTuple):
+    """A NumPyro distribution, cut down to a parameter's `limits`, which hold `mass` of it."""
+
+    distribution: Any
+    limits: tuple[float, float]
+    mass: float
+
+    def __str__(self) -> str:
+        name = type(self.distribution).__name__
+        fields = _WRITTEN.get(name, self.distribution.arg_constraints)
+        values = ", ".join(f"{float(getattr(self.distribution, each)):.6g}" for each in fields)
+        return f"{name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
+
+    @property
+    def heavy_tailed_core(self) -> tuple[float, float] | None:
+        """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
+        base: Any = getattr(self.distribution, "base_dist", self.distribution)
+        if type(base).__name__ not in ("StudentT", "Cauchy", "HalfCauchy"):
+            return None
+        return float(getattr(base, "loc", 0)), float(base.scale)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        with jax.enable_x64(), jax.threefry_partitionable(True):
+            key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")
+            drawn = np.asarray(self.distribution.sample(key, (int(2 * count / self.mass),)), float)
+        low, high = self.limits
+        kept = drawn[(low <= drawn) & (drawn <= high)][:count]
+        if len(kept) < count:
+            raise ModelError(f"The prior {self} is too extreme to draw from.")
+        # A vague prior's draws round to the ends of the range, where the link is infinite.
+        largest, least = LARGEST_IN_A_PRIOR, 1 / LARGEST_IN_A_PRIOR
+        return np.clip(kept, max(low + least, -largest), min(np.nextafter(high, 0), largest))
+
+
+Distribution = Normal | HalfStudent | Lkj | Cut
+
+
+def read(given: Any, name: str, link: str) -> Distribution:
+    """Return the prior of the parameter `name`. The link `correlation` takes LKJ alone."""
+    kind, numbers = _parsed(given, name) if isinstance(given, str) else (type(given).__name__, [])
+    if kind.startswith("LKJ") != (link == "correlation"):
+        raise ModelError(f"LKJ is the prior of correlations, and of nothing else. See {name!r}.")
+    if link == "correlation":
+        if np.ndim(concentration := numbers[0] if isinstance(given, str) else given.concentration):
+            raise ModelError(f"The prior of {name!r} needs one concentration.")
+        concentration = float(concentration)
+        if not 0 < concentration <= LARGEST_IN_A_PRIOR:
+            raise ModelError(f"The prior of {name!r} needs a finite concentration above 0.")
+        return Lkj(concentration)
+    if (kind, link) == ("Normal", "identity") and numbers and numbers[1] > 0:
+        return Normal(*numbers)
+    if kind == "HalfStudentT" and link == "identity":
+        raise ModelError(f"The prior of {name!r} must allow negative values.")
+
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        return _cut(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
+
+
+def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
+    if numbers:
+        maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
+        with _as_invalid(name):
+            given = maker(*map(np.float64, numbers), validate_args=False)
+    if not isinstance(given, distributions.Distribution) or given.shape() or given.is_discrete:
+        raise ModelError(
+            f"The prior of {name!r} must be text such as 'Normal(0, 1)', or a NumPyro distribution "
+            "of one continuous number."
+        )
+    return given
+
+
+def _parsed(text: str, name: str) -> tuple[str, list[float]]:
+    if len(text) > MAX_PRIOR_CHARACTERS:
+        raise ModelError(
+            f"The prior of {name!r}, {excerpt(text)}, is longer than the limit of "
+            f"{MAX_PRIOR_CHARACTERS:,} characters."
+        )
+    found = re.fullmatch(r"\s*([A-Za-z][A-Za-z _-]*)\(([^()]*)\)\s*", text)
+    if found is None:
+        raise ModelError(f"Cannot read the prior {text!r} of {name!r}. Write it like Normal(0, 1).")
+    letters = re.sub("[ _-]", "", found[1])
+    kind = {each.lower(): each for each in _WRITTEN}.get(letters.lower())
+    if kind is None:
+        raise ModelError(f"There is no prior called {found[1]!r}. {nearest(letters, _WRITTEN)}")
+    try:
+        numbers = [float(each) for each in found[2].split(",")]
+    except ValueError:
+        numbers = []
+    if len(numbers) != len(_WRITTEN[kind]) or not np.isfinite(numbers).all():
+        usage = f"{kind}({', '.join(_WRITTEN[kind])})"
+        raise ModelError(f"The prior of {name!r} must be {usage} with plain numbers, not {text!r}.")
+    largest = LARGEST_IN_A_PRIOR
+    if not all(each == 0 or 1 / largest <= abs(each) <= largest for each in numbers):
+        raise ModelError(
+            f"The numbers in the prior {text!r} of {name!r} must be 0, or from {1 / largest:g} to "
+            f"{largest:g} in size."
+        )
+    return kind, numbers
+
+
+@contextlib.contextmanager
+def _as_invalid(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
+
+
+def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
+    with _as_invalid(name):
+        distribution.validate_args()
+    low = float(getattr(distribution.support, "lower_bound", -math.inf))
+    high = float(getattr(distribution.support, "upper_bound", math.inf))
+    if low > limits[0] or high < limits[1]:
+        raise ModelError(
+            f"The prior of {name!r} must allow every value from {limits[0]:g} to {limits[1]:g}, "
+            f"but it runs from {low:g} to {high:g}."
+        )
+    try:
+        mass = float(distribution.cdf(limits[1])) if high > limits[1] else 1.0
+        mass -= float(distribution.cdf(limits[0])) if low < limits[0] else 0.0
+    except NotImplementedError as error:
+        raise ModelError(f"The prior of {name!r} allows values that it cannot take.") from error
+    if not mass >= _MIN_MASS:
+        raise ModelError(f"The prior of {name!r} lies almost wholly on values that it cannot take.")
+    return Cut(distribution, limits, mass)

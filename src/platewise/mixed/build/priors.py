@@ -1,0 +1,271 @@
+"""The priors, default or given, as one density of the unconstrained vector.
+
+The three default densities are written out because importing NumPyro's would add a tenth to the
+time of a small fit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from platewise.errors import ModelError, nearest
+from platewise.mixed.build import distributions
+from platewise.mixed.build.basis import Basis
+from platewise.mixed.build.distributions import Cut, Distribution, HalfStudent, Lkj, Normal
+from platewise.mixed.build.parameters import Parameters, log_cosh, pairs
+from platewise.mixed.families.links import LINKS
+
+WIDTH = 2.5
+AT_MEANS = " (at the columns' means)"
+_AT_FAR_MEANS = " (at the means of the columns far from zero)"
+_LKJ = 2
+# Data that are within this many of a Student-t's scales cannot make a second mode.
+_SCALES_APART = 5
+# On a link's scale or in residual sd. A start any further off could overflow.
+_MAX_MOVE = 10
+_MAX_STARTS = 8
+
+
+class Term(NamedTuple):
+    """The prior of one quantity, whose `link` is a `combination` of the linear parameters.
+
+    Attributes:
+        name: The parameter that a prior of the user's would be for, in this one's place.
+        label: What the quantity is called.
+        kind: `slopes`, `sd`, `cor`, or None. A prior given for a kind is for all of its terms.
+        block: The terms of one matrix of correlations share this.
+        offset: What is added to the combination.
+        own_link: The link of the parameter itself, if it is not the quantity's.
+    """
+
+    name: str
+    label: str
+    combination: dict[int, float]
+    link: str
+    distribution: Distribution
+    kind: str | None = None
+    block: int | None = None
+    offset: float = 0.0
+    own_link: str | None = None
+
+
+def of_regression(
+    basis: Basis, names: list[str], first: int, *, centre: float, spread: float
+) -> list[Term]:
+    """Scale normal priors to the columns of a design, whose first parameter has that number.
+
+    Args:
+        basis: The design's basis.
+        names: Its coefficients.
+        first: The number of the first among all parameters.
+        centre: The link of the mean response, less the mean offset.
+        spread: The response's standard deviation if the link is the identity, and otherwise 1.
+    """
+    terms, sizes = [], np.hypot(basis.sd, basis.mean)
+    # With nothing to carry the mean, the slopes have to be able to reach it.
+    for j, (name, size) in enumerate(zip(names, sizes, strict=True)):
+        wide = Normal(0, WIDTH * math.hypot(spread, centre) / size)
+        terms.append(Term(name, name, {first + j: 1}, "identity", wide, "slopes"))
+    if basis.constant is None:
+        return terms
+    # Columns that add up to 1 get the prior they would have with an intercept for the first.
+    carrier = intercept_column(basis)
+    for j, (term, weight) in enumerate(zip(terms, basis.constant, strict=True)):
+        weight /= basis.constant[carrier]
+        if j == carrier:
+            label = (term.name if term.name.endswith("Intercept") else "Intercept") + AT_MEANS
+            at_means, prior = dict(enumerate(basis.mean, first)), Normal(centre, WIDTH * spread)
+            terms[j] = Term(term.name, label, at_means, "identity", prior)
+            continue
+        terms[j] = term._replace(distribution=Normal(0, WIDTH * spread / basis.sd[j]))
+        if abs(weight) * sizes[j] > 1e-6:
+            factor = "" if math.isclose(weight, 1) else f"{weight:.4g} * "
+            label = f"{term.name} - {factor}{names[carrier]}"
+            terms[j] = terms[j]._replace(label=label)
+            term.combination[first + carrier] = -weight
+    return terms
+
+
+def intercept_column(basis: Basis) -> int:
+    """Return the first of the columns that add up to 1."""
+    assert basis.constant is not None
+    return int(np.argmax(np.abs(basis.constant) * np.hypot(basis.sd, basis.mean) > 1e-6))
+
+
+def of_groups(
+    blocks: tuple[int, ...], scales: np.ndarray, names: list[str], first: int
+) -> list[Term]:
+    """Return the terms of the standard deviations, with these scales, and of the correlations."""
+    priors: list[tuple] = [("log", HalfStudent(scale), "sd") for scale in scales]
+    ends = np.repeat(np.cumsum(blocks, dtype=int), np.array(blocks, int))
+    for column in pairs(blocks)[1]:
+        later = (ends[column] - column - 2) / 2
+        priors.append(("correlation", Lkj(_LKJ, later), "cor", int(ends[column])))
+    numbered = enumerate(zip(names, priors, strict=True), first)
+    return [Term(name, name, {j: 1}, *prior) for j, (name, prior) in numbered]
+
+
+def replaced(terms: list[Term], given: Mapping[str, Any]) -> list[Term]:
+    """Put the user's priors in. One for a name overrides one for its kind."""
+    if not isinstance(given, Mapping):
+        raise ModelError("priors must be a dictionary, such as {'x': 'Normal(0, 1)'}.")
+    names, terms = [term.name for term in terms], list(terms)
+    for key in sorted(given, key=names.__contains__):
+        if key in names:
+            block = terms[names.index(key)].block
+            chosen = [x.name == key or (block is not None and x.block == block) for x in terms]
+        elif not any(chosen := [term.kind == key and key is not None for term in terms]):
+            kinds = dict.fromkeys(term.kind for term in terms if term.kind)
+            hint = nearest(str(key), [*names, *kinds])
+            raise ModelError(f"A prior is given for {key!r}, which is no parameter here. {hint}")
+        for j in np.flatnonzero(chosen):
+            old = terms[j]
+            new = distributions.read(given[key], key, link := old.own_link or old.link)
+            if isinstance(old.distribution, Lkj) and isinstance(new, Lkj):
+                new = new._replace(later=old.distribution.later)
+            terms[j] = Term(old.name, old.name, {int(j): 1}, link, new, old.kind, old.block)
+    return terms
+
+
+def centred(
+    terms: list[Term], defaults: list[Term], first: int, bases: list[Basis], is_far: np.ndarray
+) -> tuple[list[Term], np.ndarray]:
+    """Move the default priors of group intercepts to the means of columns that are far from zero.
+
+    At year 0, slopes that vary need huge intercepts with a correlation near -1, which those priors
+    all but forbid. A user's prior is on the parameter as it is reported, so its term stays at zero.
+
+    Args:
+        terms: The priors, with the user's.
+        defaults: The same, without them.
+        first: The number of the first group effect's term.
+        bases: Those of the blocks of correlated effects.
+        is_far: Whether each effect's column is far from zero.
+
+    Returns:
+        The terms, and the matrix that maps the group design to the columns that they are for.
+    """
+    terms, centring, end = list(terms), np.eye(len(is_far)), 0
+    for basis in bases:
+        own = slice(end, end := end + len(basis.mean))
+        if basis.constant is None:
+            continue
+        is_intercept = np.abs(basis.constant * basis.mean) > 1e-6
+        shift = basis.mean * (is_far[own] & ~is_intercept)
+        moved = [*(first + own.start + np.flatnonzero(is_intercept))]
+        moved += [j for j, term in enumerate(terms) if term.block == end]
+        if shift.any() and all(terms[j] is defaults[j] for j in moved):
+            centring[own, own] -= np.outer(basis.constant * is_intercept, shift)
+            for j in moved:
+                terms[j] = terms[j]._replace(label=terms[j].label + _AT_FAR_MEANS)
+    return terms, centring
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Prior:
+    """The terms as arrays. Each one's linked quantity, less its location, is `matrix v + shift`.
+
+    Attributes:
+        precision: Its reciprocal variance if its prior is normal, and otherwise 0.
+        half_student: 1 if it is the log of a half Student-t, and otherwise 0.
+        shape: If it is a partial correlation, the shape of its beta distribution.
+        others: The NumPyro distributions, whose terms' numbers and links are in `places`.
+        constant: The log of all normalising constants and of the linear map's determinant.
+    """
+
+    matrix: np.ndarray
+    shift: np.ndarray
+    precision: np.ndarray
+    half_student: np.ndarray
+    shape: np.ndarray
+    others: list[Any]
+    constant: float
+    places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(terms: list[Term], parameters: Parameters) -> Prior:
+        matrix, shift = _linear_map(terms, parameters)
+        (precision, half_student, shape), others = np.zeros((3, len(terms))), {}
+        constant = np.linalg.slogdet(matrix)[1]
+        for j, term in enumerate(terms):
+            match term.distribution:
+                case Normal(location, scale):
+                    # Subtracting here keeps the digits when the response is far from zero.
+                    shift[j], precision[j] = shift[j] - location, scale**-2
+                    constant -= math.log(scale * math.sqrt(2 * math.pi))
+                case HalfStudent(scale):
+                    shift[j], half_student[j] = shift[j] - math.log(scale), 1
+                    constant += math.log(4 / (math.pi * math.sqrt(3)))
+                case Lkj() as lkj:
+                    shape[j] = b = lkj.shape
+                    constant += math.lgamma(b + 0.5) - math.lgamma(b) - math.lgamma(0.5)
+                case Cut(distribution, _, mass):
+                    others[j, term.link] = distribution
+                    constant -= math.log(mass)
+        arrays = matrix, shift, precision, half_student, shape
+        return Prior(*arrays, list(others.values()), constant, tuple(others))
+
+    def log_density(self, vector: Array) -> Array:
+        x = self.matrix @ vector + self.shift
+        half_student = x - 2 * jnp.logaddexp(0, 2 * x - math.log(3))
+        terms = self.half_student * half_student - 2 * self.shape * log_cosh(x)
+        total = self.constant + jnp.sum(terms - self.precision * x**2 / 2)
+        for distribution, (j, link) in zip(self.others, self.places, strict=True):
+            value, log_slope = x[j], 0.0
+            if link == "log":
+                value, log_slope = jnp.exp(value), value
+            elif link == "logit":
+                log_slope = LINKS[link].log_below(value) + LINKS[link].log_above(value)
+                value = jnp.clip(jax.nn.sigmoid(value), 1e-300, 1 - 1e-16)
+            total += distribution.log_prob(value) + log_slope
+        return total
+
+
+def _linear_map(terms: list[Term], parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
+    matrix, origin = parameters.linear_map()
+    combinations = np.zeros((len(terms), len(origin)))
+    for row, term in zip(combinations, terms, strict=True):
+        row[list(term.combination)] = list(term.combination.values())
+    return combinations @ matrix, combinations @ origin + [term.offset for term in terms]
+
+
+def starts(
+    terms: list[Term], parameters: Parameters, first: np.ndarray, num_rows: int
+) -> list[np.ndarray]:
+    """Move the first start to the centre of each heavy-tailed prior that is far from it.
+
+    The posterior can have one mode there and another at the data. Of many such starts, keep those
+    where the log density that the prior gains is most like what the likelihood roughly loses.
+    """
+    found = []
+    for term in terms:
+        prior = term.distribution
+        if not isinstance(prior, Cut) or (core := prior.heavy_tailed_core) is None:
+            continue
+        (location, scale), (low, high), link = core, prior.limits, LINKS[term.link]
+        row, shift = (each[0] for each in _linear_map([term], parameters))
+        now, centre = row @ first + shift, np.clip(location, low + scale, high - scale)
+        if (apart := abs(link.inverse(now) - centre) / scale) < _SCALES_APART:
+            continue
+        # In the orthonormal design, the shortest move is the one that changes the fit least.
+        move = row * (link.forward(centre) - now) / (row @ row)
+        # The likelihood levels off as a group sd goes to zero.
+        if term.kind == "sd" or np.linalg.norm(move) < _MAX_MOVE:
+            mismatch = abs(math.log(num_rows * (move @ move) / (8 * math.log(apart))))
+            found.append((0 if term.kind == "sd" else mismatch, first + move))
+    return [start for _, start in sorted(found, key=lambda each: each[0])[:_MAX_STARTS]]
+
+
+def draws(rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int) -> Any:
+    """Draw the unconstrained vector from the prior."""
+    forward = {name: link.forward for name, link in LINKS.items()} | {"correlation": np.arctanh}
+    linked = [forward[term.link](term.distribution.draw(rng, count)) for term in terms]
+    matrix, shift = _linear_map(terms, parameters)
+    return np.linalg.solve(matrix, np.array(linked) - shift[:, None]).T

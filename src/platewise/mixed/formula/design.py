@@ -1,0 +1,242 @@
+"""From a formula and a table to design matrices, for training rows and for new ones."""
+
+import ast
+import dataclasses
+import itertools
+from collections import Counter
+from typing import Any, NamedTuple
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.materializers import PandasMaterializer
+from formulaic.parser.types import Factor, Term
+
+from platewise.errors import DataError, FormulaError, listed
+from platewise.io.partition import checksum
+from platewise.io.pieces import Pieces
+from platewise.io.tables.table import Table
+from platewise.mixed.formula import admissible, evaluation, limits, sizes, variables, weights
+from platewise.mixed.formula.expansion import Terms
+from platewise.mixed.formula.expressions import PI, Expression, State
+from platewise.mixed.formula.parser import NO_TERMS, Formula, Side
+
+_KINDS = "~kinds"
+
+
+class Matrix(NamedTuple):
+    """Columns with their names."""
+
+    names: list[str]
+    values: np.ndarray
+
+
+class Regression(NamedTuple):
+    """The fixed columns of a linear predictor, and the sum of its offsets or None.
+
+    Attributes:
+        is_implied: Whether it has no formula, and is there only to carry precision weights.
+    """
+
+    columns: Matrix
+    offset: np.ndarray | None
+    is_implied: bool = False
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.columns.values
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.broadcast_to(0.0 if self.offset is None else self.offset, len(self.values))
+
+
+class Matrices(NamedTuple):
+    """The design of some rows.
+
+    Attributes:
+        mean: That of eta.
+        blocks: For each grouping factor, the columns of its effects. They are correlated only
+            within a block.
+        sides: Those of the extras that have a formula, by role.
+    """
+
+    mean: Regression
+    blocks: list[list[Matrix]]
+    sides: dict[str, Regression]
+
+    @property
+    def every(self) -> list[Matrix]:
+        """The columns of eta, of each block, and of each side."""
+        sides = (side.columns for side in self.sides.values())
+        return [self.mean.columns, *itertools.chain(*self.blocks), *sides]
+
+    def with_every(self, every: list[Matrix]) -> Matrices:
+        new = iter(every)
+        mean = self.mean._replace(columns=next(new))
+        blocks = [[next(new) for _ in factor] for factor in self.blocks]
+        sides = {role: side._replace(columns=next(new)) for role, side in self.sides.items()}
+        return Matrices(mean, blocks, sides)
+
+
+class Training(NamedTuple):
+    """The rows that a fit uses.
+
+    Attributes:
+        batches: Those rows.
+        num_rows: Their number.
+        left_out: The numbers of the others.
+        gaps: How many of those lack each column.
+        digest: If it was asked for, a checksum of each batch's cells.
+    """
+
+    batches: Pieces[Table]
+    num_rows: int
+    left_out: np.ndarray
+    gaps: dict[str, int]
+    digest: list[int]
+
+
+def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
+    """Keep the rows that have every column, and count the gaps in each."""
+    missing = {name: table.missing(name) for name in columns}
+    keep = ~np.logical_or.reduce([np.zeros(len(table), bool), *missing.values()])
+    return table.where(keep), {
+        name: int(gaps.sum()) for name, gaps in missing.items() if gaps.any()
+    }
+
+
+def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
+    """Apply one row mask for the whole formula, and count the gaps in each column."""
+    complete, gaps = complete_rows(table, formula.columns)
+    admissible.require_whole_branches(formula, table, gaps)
+    for name in formula.weights:
+        complete = weights.positive_rows(name, complete)
+    return complete, gaps
+
+
+def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = False) -> Training:
+    """Keep the usable rows, and refuse a table that leaves none."""
+
+    def survey(table: Table) -> tuple[Table, np.ndarray, dict[str, int], int]:
+        usable, gaps = usable_rows(formula, table)
+        is_left_out = np.ones(len(table), bool)
+        is_left_out[usable.rows] = False
+        left_out = table.source.number(np.flatnonzero(is_left_out))
+        return usable, left_out, gaps, checksum(usable, formula.columns) if digest else 0
+
+    surveyed = batches.map(survey)
+    counts, left_out, gaps, checksums = zip(
+        *surveyed.over(lambda x: (len(x[0]), *x[1:])), strict=True
+    )
+    left_out, gaps = np.concatenate(left_out), dict(sum(map(Counter, gaps), Counter()))
+    if not sum(counts):
+        if not len(left_out):
+            raise DataError("The table has no rows.")
+        if empty := [name for name, count in gaps.items() if count == len(left_out)]:
+            raise DataError(f"Column {listed(empty)} is empty.")
+        causes = [f"a missing value in one of {listed(gaps)}"] * bool(gaps)
+        causes += [f"a weight of zero in {name!r}" for name in formula.weights]
+        raise DataError(f"Every row has {', or '.join(causes)}.")
+    usable = surveyed.map(lambda each: each[0])
+    usable = dataclasses.replace(usable, each=lambda each=usable.each: filter(len, each()))
+    return Training(usable, sum(counts), left_out, gaps, list(checksums))
+
+
+def learn_state(formula: Formula, table: Table) -> State:
+    """Decide which variables are factors, and learn their levels and what each call needs."""
+    admissible.require_plain_meaning(formula)
+    state: State = {PI: {"constant": True}} if formula.has_constant_pi else {}
+    contrasts = 0
+    for variable in formula.variables:
+        if variables.is_boolean(variable, table):
+            state[variable.text] = {"boolean": True}
+        elif variables.is_factor(variable, table):
+            levels = variables.learn_levels(variable, table, state)
+            if len(levels) < 2:
+                raise DataError(
+                    f"{variable.text} is {levels[0]!r} in every row. Remove it from the formula."
+                )
+            # Each contrast is a column somewhere, and the levels of many wide factors fill memory.
+            contrasts += len(levels) - 1
+            if contrasts > limits.MAX_COLUMNS + limits.MAX_EFFECTS_IN_ALL:
+                raise sizes.too_many_columns(((variable,),), state)
+    sizes.require_room(formula, state, 1)
+    admissible.require_margins(formula, state)
+    with np.errstate(all="ignore"):
+        for each in (*formula.variables, *formula.offsets):
+            if not isinstance(each.node, ast.Name):
+                _values(each, table, state)
+    numeric = [x for x in formula.variables if "levels" not in state.get(x.text, {})]
+    names = [name for each in (*numeric, *formula.offsets) for name in each.columns]
+    return state | {_KINDS: {name: table.kind(name) for name in names}}
+
+
+def require_same_kinds(table: Table, state: State) -> None:
+    """Refuse numbers for dates or the reverse, since spreadsheets count days from another year."""
+    for name, kind in state.get(_KINDS, {}).items():
+        if name not in table.source.assigned and table.kind(name) != kind:
+            raise DataError(f"Column {name!r} held {kind} in the fit, so give it as {kind} here.")
+
+
+@np.errstate(all="ignore")
+def matrices(formula: Formula, table: Table, state: State) -> Matrices:
+    """Build the design of a table's rows, none of which may have a missing value."""
+    sizes.require_room(formula, state, len(table))
+    values = {each.text: _values(each, table, state) for each in formula.variables}
+    blocks: dict[tuple[str, ...], list[Matrix]] = {each: [] for each in formula.groupings}
+    for term in formula.mean.group_terms:
+        names, columns = _encode(term.terms, values, table)
+        single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
+        blocks[term.grouping] += [Matrix(names, columns)] if term.correlated else single
+        names = [name for block in blocks[term.grouping] for name in block.names]
+        if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+            raise FormulaError(
+                f"The group effect {listed(repeated)} appears twice. Write (0 + x | g) for a slope "
+                "without an intercept."
+            )
+
+    def regression(side: Side) -> Regression:
+        offset = None
+        for each in side.offsets:
+            offset = evaluation.numbers(each, table, state) + (0 if offset is None else offset)
+        return Regression(_encode(side.fixed, values, table), offset)
+
+    sides = {role: regression(side) for role, side in formula.sides.items()}
+    for name in formula.precisions:
+        own, offset = sides["dispersion"], weights.log_sigma_offset(name, table)
+        is_implied = formula.sides["dispersion"] == NO_TERMS
+        sides["dispersion"] = Regression(own.columns, own.offsets + offset, is_implied)
+    return Matrices(regression(formula.mean), list(blocks.values()), sides)
+
+
+def _values(variable: Expression, table: Table, state: State) -> Any:
+    try:
+        return variables.values(variable, table, state)
+    except np.linalg.LinAlgError as error:
+        raise DataError(f"The values in {variable.text} are too extreme. Rescale them.") from error
+
+
+def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
+    """Have formulaic code the factors and multiply out the terms, from ready-made values."""
+    if not terms:
+        return Matrix([], np.zeros((len(table), 0)))
+    # formulaic knows a factor by its text, and a column may be called 1. None has a back quote.
+    intercept = [Factor("1 #`", eval_method="literal")]
+    lookups = [[Factor(each.text, eval_method="lookup") for each in term] for term in terms]
+    ordered: Any = formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups])
+    spec = formulaic.ModelSpec(
+        formula=ordered,
+        na_action="ignore",  # type: ignore[arg-type]
+        output="numpy",
+    )
+    context = dict(values)
+    materializer = PandasMaterializer(pd.DataFrame(index=range(len(table))), context=context)
+    encoded: Any = materializer.get_model_matrix(spec)
+    # Cycles hold these two, so the columns in them would wait for the garbage collector.
+    for holder in (vars(materializer), context):
+        holder.clear()
+    names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
+    columns = np.asarray(encoded, np.float64, order="F")
+    evaluation.require_moderate(names, columns, table)
+    return Matrix(names, columns)

@@ -1,0 +1,96 @@
+"""The groups of a grouping factor, and the matching of new rows to them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from platewise.errors import DataError
+from platewise.io.tables.labels import Known, compact
+from platewise.io.tables.table import Labels, Table
+from platewise.mixed.formula import spellings
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping:
+    """The known groups. Group i has level `codes[i, j]` of grouping column j."""
+
+    columns: tuple[str, ...]
+    levels: list[np.ndarray]
+    numeric: list[bool]
+    codes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
+
+    def labels(self) -> list[np.ndarray]:
+        """Return each grouping column's label for every group."""
+        return [each.astype(object)[self.codes[:, j]] for j, each in enumerate(self.levels)]
+
+    def find(self, table: Table) -> np.ndarray:
+        """Return each row's group, or -1 if it is not known."""
+        return self.match([table.labels(name) for name in self.columns])
+
+    def match(self, new: list[Labels]) -> np.ndarray:
+        """Do the same, given the rows' labels in each column."""
+        known, groups = self._indexes
+        found = list(map(_level_of_each_row, self.columns, known, new, strict=True))
+        return groups.get_indexer(pd.MultiIndex.from_arrays(found))
+
+    @functools.cached_property
+    def _indexes(self) -> tuple[list[Known], pd.MultiIndex]:
+        known = list(map(Known, map(np.ndarray.tolist, self.levels), self.numeric, strict=False))
+        return known, pd.MultiIndex.from_arrays(list(self.codes.T))
+
+    @staticmethod
+    def joined(columns: tuple[str, ...], pieces: list[Sequence[Any]]) -> Grouping:
+        """Put the levels, `numeric` and codes of some pieces' groups one after another."""
+        levels, codes = [], []
+        for j in range(len(columns)):
+            starts = itertools.accumulate((len(piece[0][j]) for piece in pieces), initial=0)
+            own = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
+            every = np.concatenate([compact(piece[0][j]) for piece in pieces])
+            if len(columns) > 1 < len(pieces):
+                distinct, places = np.unique(every.astype(object), return_inverse=True)
+                every, own = compact(distinct), places[own]
+            levels.append(every)
+            codes.append(own)
+        return Grouping(columns, levels, pieces[0][1], np.column_stack(codes))
+
+
+def _level_of_each_row(column: str, known: Known, new: Labels) -> np.ndarray:
+    """Refuse a label that would count as a new group only because of how it is spelt."""
+    found = known.match(new._replace(codes=np.arange(len(new.levels))))
+    unseen = list(itertools.compress(new.levels, found < 0))
+    pair = unseen and spellings.respelt(unseen, known.labels)
+    # Ids that the fit kept apart by their spelling may well be told apart by it here too.
+    if pair and (found.max() < 0 or not spellings.lookalikes(known.labels)):
+        raise DataError(
+            f"Column {column!r} has {pair[0]!r}, which looks like the fit's {pair[1]!r}. Spell the "
+            "ids as they were fitted or, if these groups are new, set groups to 'new'."
+        )
+    return found[new.codes]
+
+
+def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndarray]:
+    """Number the groups in the order of their labels, so that the rows' order is irrelevant."""
+    return groups_of(columns, [table.labels(name) for name in columns])
+
+
+def groups_of(columns: tuple[str, ...], found: list[Labels]) -> tuple[Grouping, np.ndarray]:
+    """Do the same, given the rows' labels in each column."""
+    group = found[0].codes
+    for more in found[1:]:
+        group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
+    codes = np.zeros((group.max() + 1, len(found)), np.int64)
+    codes[group] = np.column_stack([each.codes for each in found])
+    levels, numeric = [compact(each.levels) for each in found], [each.numeric for each in found]
+    return Grouping(columns, levels, numeric, codes), group

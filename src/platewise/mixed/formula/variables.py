@@ -1,0 +1,260 @@
+"""The values of a term's variables: numbers, factors, polynomials and splines."""
+
+import ast
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import contrasts
+
+from platewise.errors import DataError, FormulaError, listed, nearest
+from platewise.io import partition
+from platewise.io.moments import Moments
+from platewise.io.tables import labels
+from platewise.io.tables.table import Labels, Table
+from platewise.mixed.formula import calls, evaluation, expressions, spellings, splines
+from platewise.mixed.formula.expressions import Expression, State
+
+_MAX_DEGREE, _MAX_COLUMNS = 20, 100
+_THINNING = 64
+# This leads every level that formulaic sees, since it drops the columns of names like `__a`.
+_LEVEL_MARK = "\x01"
+
+
+def plain_name(column: str) -> str:
+    """Remove the marks from a column's name. A boolean's contrast is named like the boolean."""
+    return column.replace("[T.True]", "").replace(_LEVEL_MARK, "")
+
+
+def options(expression: Expression) -> dict[str, Any]:
+    """Read the options of a basis or a factor, which are constants and are never evaluated."""
+    if expression.call == "poly":
+        if not isinstance(raw := calls.constant(expression.option("raw"), False), bool):
+            raise FormulaError(f"raw must be TRUE or FALSE in {expression.text}.")
+        return {"degree": _whole(expression, "degree", range(1, _MAX_DEGREE + 1)), "raw": raw}
+    if expression.call == "ns":
+        return {"df": _whole(expression, "df", range(1, _MAX_COLUMNS + 1)), "degree": 3}
+    if expression.call == "bs":
+        degree = _whole(expression, "degree", range(1, 6), 3)
+        df = _whole(expression, "df", range(degree, _MAX_COLUMNS + 1), degree)
+        return {"df": df, "degree": degree}
+    return _factor_options(expression) if expression.call in calls.FACTORS else {}
+
+
+def _factor_options(expression: Expression) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    inner = expression.argument(0)
+    if inner.call in calls.FACTORS and options(inner).keys() & {"sum", "baseline"}:
+        raise FormulaError(f"Give the contrasts in the outermost call of {expression.text}.")
+    match expression.option("contrasts"):
+        case None | ast.Attribute(ast.Name("contr"), "treatment"):
+            pass
+        case ast.Attribute(ast.Name("contr"), "sum"):
+            found["sum"] = True
+        case ast.Call(ast.Attribute(ast.Name("contr"), "treatment"), [ast.Constant(base)], []):
+            found["baseline"] = str(base)
+        case _:
+            raise FormulaError(
+                f"The contrasts in {expression.text} must be contr.treatment, "
+                "contr.treatment('baseline') or contr.sum."
+            )
+    if (node := expression.option("levels")) is not None:
+        if (levels := calls.constants(node)) is None:
+            raise FormulaError(f"The levels in {expression.text} must be a list like ['a', 'b'].")
+        found["levels"] = list(map(str, levels))
+    if expression.call == "relevel":
+        found["first"] = calls.constant(expression.option("ref"))
+        if type(found["first"]) not in (str, int):
+            raise FormulaError(f"{expression.text} needs a level, as in relevel(f, ref='b').")
+    return found
+
+
+def _whole(expression: Expression, name: str, allowed: range, default: int | None = None) -> int:
+    if isinstance(value := calls.constant(expression.option(name), default), int) and (
+        value in allowed
+    ):
+        return value
+    raise FormulaError(f"{expression.text} needs a {name} from {allowed[0]} to {allowed[-1]}.")
+
+
+def layers(expression: Expression) -> list[Expression]:
+    """Return an expression, and each in turn that a call such as `factor` wraps."""
+    found = [expression]
+    while found[-1].call in calls.FACTORS:
+        found.append(found[-1].argument(0))
+    return found
+
+
+def is_factor(expression: Expression, table: Table) -> bool:
+    """Decide, from the training rows, whether an expression is a factor."""
+    if isinstance(expression.node, ast.Name) and expression.columns:
+        return table.is_factor(expression.node.id)
+    return expressions.has_labels(expression.node)
+
+
+def is_boolean(expression: Expression, table: Table) -> bool:
+    """Tell whether an expression is true or false, and so is coded as a factor is."""
+    inner = expression.argument(0) if expression.call == "I" else expression
+    if isinstance(inner.node, ast.Name) and inner.columns:
+        return table.is_boolean(inner.node.id)
+    return expressions.is_logical(inner.node)
+
+
+def is_coded(variable: Expression, state: State) -> bool:
+    """Tell whether a variable was learned to be a factor or a boolean."""
+    return not {"levels", "boolean"}.isdisjoint(state.get(variable.text, {}))
+
+
+def learn_levels(expression: Expression, table: Table, state: State) -> list[str]:
+    """Record a factor's levels in `state`, and return them."""
+    found = evaluation.labels(expression, _witnesses(expression, table, state), state)
+    levels, (*outer, inner) = found.levels, layers(expression)
+    if isinstance(inner.node, ast.Name) and not any(x.call in calls.VERBATIM for x in outer):
+        spellings.require_distinct(inner.node.id, levels)
+    for layer in reversed(outer):
+        levels = _reordered(layer, levels, found.numeric)
+    state[expression.text] = {"levels": levels, "numeric": found.numeric}
+    return levels
+
+
+def _reordered(expression: Expression, levels: list[str], numeric: bool) -> list[str]:
+    chosen = options(expression)
+    if "levels" in chosen:
+        each_once = Labels(np.arange(len(levels)), levels, numeric)
+        rank = labels.Known(chosen["levels"], False).match(each_once)
+        if rank.min() < 0:
+            raise DataError(f"{expression.text} leaves out the level {levels[rank.argmin()]!r}.")
+        return [levels[index] for index in np.argsort(rank)]
+    if (first := chosen.get("first")) is None:
+        return levels
+    # As in R, a number is a place among the levels.
+    if isinstance(first, int) and not 1 <= first <= len(levels):
+        raise DataError(
+            f"{expression.text} asks for level number {first} of {len(levels)}. For the level "
+            f"of that name, write '{first}'."
+        )
+    index = first - 1 if isinstance(first, int) else _place(first, expression, levels, numeric)
+    return [levels[index], *levels[:index], *levels[index + 1 :]]
+
+
+def _place(baseline: str, expression: Expression, levels: list[str], numeric: bool) -> int:
+    [index] = labels.Known(levels, numeric).match(Labels(np.zeros(1, int), [baseline], False))
+    if index < 0:
+        hint = nearest(baseline, levels)
+        raise DataError(f"The baseline of {expression.text} is not in the data. {hint}")
+    return index
+
+
+def _witnesses(expression: Expression, table: Table, state: State) -> Table:
+    """Return rows that have every level of the whole table between them."""
+    if table.whole is None:
+        return table
+
+    def of(batch: Table) -> Any:
+        firsts = np.unique(evaluation.labels(expression, batch, state).codes, return_index=True)[1]
+        return partition.to_arrow(batch, firsts)
+
+    evaluation.labels(expression, table, state)
+    return partition.from_arrow(table.over(of), table.source)
+
+
+def codes(expression: Expression, table: Table, state: State) -> np.ndarray:
+    """Return each row's index among the levels that were learned."""
+    learned, found = state[expression.text], evaluation.labels(expression, table, state)
+    matched = labels.Known(learned["levels"], learned["numeric"]).match(found)
+    if matched.min() < 0:
+        position = matched.argmin()
+        raise DataError(
+            f"{expression.text} is {found.levels[found.codes[position]]!r} in "
+            f"{table.place(position)}, but the fit only saw {listed(learned['levels'])}."
+        )
+    return matched
+
+
+def values(expression: Expression, table: Table, state: State) -> Any:
+    """Evaluate a variable to something that formulaic can encode."""
+    if "levels" in state.get(expression.text, {}):
+        return _encodable(expression, codes(expression, table, state), state)
+    if expression.call == "poly":
+        return _polynomial(expression, table, state)
+    if expression.call in calls.BASES:
+        return _spline(expression, table, state)
+    numbers = evaluation.numbers(expression, table, state)
+    if "boolean" not in state.get(expression.text, {}):
+        return numbers
+    if (wrong := (numbers != 0) & (numbers != 1)).any():
+        raise DataError(
+            f"{expression.text} is neither true nor false in {table.place(wrong.argmax())}."
+        )
+    return pd.Series(pd.Categorical.from_codes(numbers.astype(int), ["False", "True"]))
+
+
+def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
+    learned, chosen = state[expression.text], options(expression)
+    levels = learned["levels"]
+    marked = [_LEVEL_MARK + level for level in levels]
+    coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
+    if (baseline := chosen.get("baseline")) is not None:
+        index = _place(baseline, expression, levels, learned["numeric"])
+        coding = contrasts.TreatmentContrasts(base=marked[index])
+    series = pd.Series(pd.Categorical.from_codes(codes, marked))
+    return contrasts.C(series, coding, levels=marked)
+
+
+def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
+    x = evaluation.numbers(expression.argument(0), table, state)
+    chosen = options(expression) | {"natural": expression.call == "ns"}
+    if expression.text not in state:
+        state[expression.text] = splines.learn(
+            _quantiles(expression, table, state), expression.text, **chosen
+        )
+    del chosen["df"]
+    return dict(enumerate(splines.basis(x, state[expression.text]["knots"], **chosen).T, 1))
+
+
+def _quantiles(expression: Expression, table: Table, state: State) -> np.ndarray:
+    """Return the argument's values or, for a table in batches, evenly spaced ones and the ends."""
+    if table.whole is None:
+        return evaluation.numbers(expression.argument(0), table, state)
+
+    def of(batch: Table) -> tuple[np.ndarray, np.ndarray]:
+        x = np.sort(evaluation.numbers(expression.argument(0), batch, state))
+        return x[_THINNING // 2 :: _THINNING].copy(), x[[0, -1]]
+
+    inner, ends = map(np.concatenate, zip(*table.over(of), strict=True))
+    return np.r_[ends.min(), inner, ends.max()]
+
+
+def _learn_polynomial(expression: Expression, table: Table, state: State) -> dict[str, Any]:
+    def x(batch: Table) -> np.ndarray:
+        return evaluation.numbers(expression.argument(0), batch, state)
+
+    def survey(batch: Table) -> tuple[Moments, np.ndarray]:
+        distinct = np.unique(values := x(batch))
+        return Moments.of(values[:, None]), np.r_[distinct[:size], distinct[-1]]
+
+    def triangle(batch: Table) -> Any:
+        return np.linalg.qr(np.vander((x(batch) - center) / scale, size, increasing=True), "r")
+
+    size = options(expression)["degree"] + 1
+    moments, some = zip(*table.over(survey), strict=True)
+    if len(distinct := np.unique(np.concatenate(some))) < size:
+        raise DataError(f"{expression.text} needs more than {size - 1} different values.")
+    center, scale = float(Moments.joined(moments).mean[0]), float(np.ptp(distinct) / 2)
+    r = np.linalg.qr(np.vstack(table.over(triangle)), "r")
+    weights = np.linalg.inv(r * np.sign(np.diag(r))[:, None])
+    return {"center": center, "scale": scale, "weights": weights.tolist()}
+
+
+def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
+    """Return polynomials that are orthonormal over the training rows, or else plain powers."""
+    x, chosen = evaluation.numbers(expression.argument(0), table, state), options(expression)
+    degree = chosen["degree"]
+    if chosen["raw"]:
+        return {power: x**power for power in range(1, degree + 1)}
+    if expression.text not in state:
+        state[expression.text] = _learn_polynomial(expression, table, state)
+    learned = state[expression.text]
+    powers = np.vander((x - learned["center"]) / learned["scale"], degree + 1, increasing=True)
+    basis = powers @ np.array(learned["weights"])
+    return {power: basis[:, power] for power in range(1, degree + 1)}

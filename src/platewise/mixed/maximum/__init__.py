@@ -1,0 +1,1 @@
+"""The errors and intervals of a maximum-likelihood fit."""

@@ -1,0 +1,229 @@
+"""The restricted likelihood of a Gaussian response, and Satterthwaite's approximation from it.
+
+With V = Z L L' Z' + diag(1 / t), where t is a row's precision, and r the residual of generalised
+least squares, it is -(log|V| + log|X' V^-1 X| + r' V^-1 r) / 2. The coefficients' covariance is
+(X' V^-1 X)^-1. It is all NumPy, so it adds no compilation to a fit.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from platewise.inference.optimise import bfgs, mode_search
+from platewise.inference.optimise.bfgs import Curvature
+from platewise.inference.verdict import Problem
+from platewise.integrate.ep.density import UNUSED
+from platewise.integrate.ep.elimination import Gaussian, Pattern, inverse_root
+from platewise.integrate.grouped.marginal import CHEAP_ROWS, Particles, Positions, Sweep, Vector
+from platewise.mixed.build import crossproducts
+from platewise.mixed.build.model import MixedModel, Rows
+from platewise.mixed.build.parameters import pairs
+from platewise.model.crossed import Factor
+
+
+class Maximum(NamedTuple):
+    """The restricted maximum of the entries of L and of any free coefficients of log sigma.
+
+    Attributes:
+        root: With `slopes`, as in `Coefficients`, but for the orthonormal design. The errors
+            are the axes of `shape`.
+    """
+
+    position: Vector
+    shape: Curvature
+    root: Float[np.ndarray, "columns columns"]
+    slopes: Float[np.ndarray, "errors columns columns"]
+    problems: list[Problem]
+
+
+class _Rows(NamedTuple):
+    """Rows, scaled so that each one's precision is exp(-2 side e) for the free coefficients e.
+
+    Attributes:
+        values: X, and then the response.
+    """
+
+    levels: Int[np.ndarray, "rows factors"]
+    z: Float[np.ndarray, "rows effects"]
+    values: Float[np.ndarray, "rows columns"]
+    side: Float[np.ndarray, "rows free"]
+
+
+def maximise(
+    model: MixedModel, start: Vector, guess: Curvature, *, holds_dispersion: bool, is_done: bool
+) -> Maximum | None:
+    """Search from the fit's own maximum, or return None if the likelihood overflows there.
+
+    Args:
+        model: One whose family is Gaussian.
+        start: The fit's whole vector.
+        guess: The curvature of the parameters that are searched over.
+        holds_dispersion: Whether the dispersion formula stays at `start`, so that rows can merge.
+        is_done: Whether the fit was already restricted.
+    """
+    target, size = _Likelihood.of(model, start, holds_dispersion), len(model.parameters.origin)
+    here = target.sweep(start[size : size + len(guess.root)], UNUSED)
+    if here.value == -np.inf:
+        return None
+
+    def curvature(here: Sweep, guess: Curvature) -> Curvature:
+        return bfgs.curvature(target, here.position, UNUSED, guess)
+
+    if target.is_cheap or not is_done:
+        tolerance = mode_search.tolerance_for(target)
+        here, guess = mode_search.optimise(
+            target, here, guess, UNUSED, mode_search.Effort(), tolerance, curvature
+        )
+    root, slopes = target.at(here.position)[2:]
+    slopes = np.tensordot(guess.root.T, slopes, 1)
+    return Maximum(here.position, guess, root, slopes, mode_search.unconverged(here, guess))
+
+
+def _read(model: MixedModel, start: Vector, holds: bool, rows: Rows) -> tuple[_Rows, np.ndarray]:
+    """Return few rows with the likelihood of `rows`, and the side's weighted totals."""
+    x, observed = rows.columns["fixed"], rows.columns["observed"]
+    fixed, *_, extras = model.parameters.split(start)
+    offset = 0 if rows.columns["offset"] is None else rows.columns["offset"]
+    weight = np.ones(len(x)) if observed.weight is None else observed.weight
+    side, log_sigma = observed.sides[0] or (np.ones((len(x), 1)), 0)
+    if holds:
+        side, log_sigma = side[:, :0], log_sigma + side @ extras
+    scale = (np.sqrt(weight) * np.exp(-log_sigma))[:, None]
+    # Without a factor, an effect whose column is zero stands in for one.
+    z = scale * (crossproducts.effect_columns(rows) if rows.groups else np.zeros((len(x), 1)))
+    levels = np.column_stack(rows.groups or [np.zeros(len(x), int)])
+    # The likelihood is the same for the residual, which loses fewer digits.
+    found = _Rows(levels, z, scale * np.column_stack([x, observed.y - offset - x @ fixed]), side)
+    is_uniform = np.array_equal(side[1:], side[:-1])
+    return _merged(found) if is_uniform else found, weight @ side
+
+
+def _merged(rows: _Rows) -> _Rows:
+    """Replace the rows that share all their groups by one for each effect, and pool the rest."""
+    cell, width = functools.reduce(crossproducts.cells, rows.levels.T), rows.z.shape[1]
+    if 2 * width * (cell.max() + 1) > len(cell):
+        return rows
+    values, vectors = np.linalg.eigh(crossproducts.by_level(cell, rows.z, rows.z))
+    lengths = np.sqrt(np.where(values > 1e-13 * values[:, -1:], values, 0))[..., None]
+    inverse = vectors.mT / np.where(lengths > 0, lengths, np.inf)
+    between = inverse @ crossproducts.by_level(cell, rows.z, rows.values)
+    within = rows.values.copy()
+    for column, slopes in zip(rows.z.T, (inverse.mT @ between).swapaxes(0, 1), strict=True):
+        within -= column[:, None] * slopes[cell]
+    squares, axes = np.linalg.eigh(within.T @ within)
+    pooled = np.sqrt(np.maximum(squares, 0))[:, None] * axes.T
+    like = np.r_[np.repeat(crossproducts.members(cell), width), np.zeros(len(pooled), int)]
+    z = np.vstack([*(lengths * vectors.mT), np.zeros((len(pooled), width))])
+    return _Rows(rows.levels[like], z, np.vstack([*between, pooled]), rows.side[like])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Likelihood:
+    """A `MarginalDensity` over the entries of L, and then the free coefficients of log sigma.
+
+    Attributes:
+        entries: The row and the column of each of those entries.
+        counts: The slope of the rows' summed log sigma in each free coefficient.
+    """
+
+    rows: _Rows
+    pattern: Pattern
+    entries: tuple[np.ndarray, np.ndarray]
+    counts: np.ndarray
+    dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(float))
+
+    @staticmethod
+    def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _Likelihood:
+        found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
+        pieces, first = [], 0
+        for (levels, *rest), _ in found:
+            # Each piece numbers its own groups from 0.
+            pieces.append([first + levels, *rest])
+            first += levels.max() + 1
+        rows = _Rows(*map(np.concatenate, zip(*pieces, strict=True)))
+        widths = list(map(len, model.names.effects.values())) or [1]
+        columns = np.split(rows.z.T, np.cumsum(widths)[:-1])
+        pattern = Pattern([Factor(*each) for each in zip(rows.levels.T, columns, strict=True)])
+        diagonal, below = np.arange(sum(model.parameters.blocks)), pairs(model.parameters.blocks)
+        entries = np.r_[diagonal, below[0]], np.r_[diagonal, below[1]]
+        return _Likelihood(rows, pattern, entries, np.sum([each for _, each in found], axis=0))
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.rows.z)
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.num_rows + self.pattern.num_shared**2 / 10 <= CHEAP_ROWS
+
+    def during(self, stage: str) -> Self:
+        return self
+
+    def settle(self, sweep: Sweep) -> None:
+        pass
+
+    def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
+        failed = Sweep(position, -np.inf, 0 * position, np.empty(0), 0, {})
+        try:
+            value, slope = self.at(position, with_slopes=False)[:2]
+        except np.linalg.LinAlgError:
+            return failed
+        is_finite = np.isfinite([value, *slope]).all()
+        return failed._replace(value=value, gradient=slope) if is_finite else failed
+
+    def evaluate(
+        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
+    ) -> tuple[np.ndarray, Positions]:
+        values, slopes = zip(*(self.sweep(x, UNUSED)[1:3] for x in positions), strict=True)
+        return np.array(values), np.array(slopes)
+
+    @np.errstate(all="ignore")
+    def at(
+        self, position: Vector, *, with_slopes: bool = True
+    ) -> tuple[float, Vector, np.ndarray, np.ndarray]:
+        """Return the value, its gradient, the covariance's root, and its slope in each parameter.
+
+        For a change D of V, and Q = V^-1 X R, the covariance R R' changes by R Q' D Q R'.
+        """
+        (_, z, values, side), pattern, count = self.rows, self.pattern, len(self.entries[0])
+        loadings, extras = np.zeros((z.shape[1],) * 2), position[count:]
+        loadings[self.entries] = position[:count]
+        a, precision = z @ loadings, np.exp(-2 * side @ extras)[:, None]
+        gaussian, design = Gaussian(pattern, a.T, precision[:, 0]), self._sparse(a)
+        effects = gaussian.solve(design.T @ (precision * values))
+        rest = values - design @ effects
+        products = rest.T @ (precision * rest) + effects.T @ effects
+        root = inverse_root(products[:-1, :-1]).T
+        # These columns become the whitened X and the residual r.
+        change = np.eye(len(products))
+        change[:-1] = np.column_stack([root, -root @ (root.T @ products[:-1, -1])])
+        effects, rest = effects @ change, rest @ change
+        value = gaussian.log_pivots.sum() + np.log(np.diag(root)).sum() - self.counts @ extras
+        value -= (np.sum(effects[:, -1] ** 2) + precision[:, 0] @ rest[:, -1] ** 2) / 2
+
+        weighted, with_eta = precision * rest, precision * gaussian.with_eta().T
+        forces, effects = self._by_effect(self._sparse(z).T @ weighted), self._by_effect(effects)
+        # Each Q' D Q is left' right, plus its transpose.
+        halves = [(forces[i], effects[j]) for i, j in zip(*self.entries, strict=True)]
+        of_loadings = [np.vdot(*each) for each in halves] - (z.T @ with_eta)[self.entries]
+        of_extras = np.sum(weighted * rest, axis=1) + np.sum(a * with_eta, axis=1)
+        gradient = np.r_[of_loadings, of_extras @ side - self.counts]
+        if not with_slopes:
+            return float(value), gradient, root, np.empty(0)
+        slopes = [left.T @ right for left, right in halves]
+        slopes = np.array([*slopes, *(weighted.T * column @ rest for column in side.T)])
+        return float(value), gradient, root, (slopes + slopes.mT)[:, :-1, :-1]
+
+    def _sparse(self, columns: np.ndarray) -> sparse.csr_array:
+        """Spread each row's columns out to the effects of its own groups."""
+        pointers = np.arange(self.num_rows + 1) * columns.shape[1]
+        entries = columns.ravel(), self.pattern.index.T.ravel(), pointers
+        return sparse.csr_array(entries, (self.num_rows, self.pattern.size))
+
+    def _by_effect(self, stacked: np.ndarray) -> list[np.ndarray]:
+        parts = zip(self.pattern.places, self.pattern.spans, strict=True)
+        return [each for place, span in parts for each in np.split(stacked[place], len(span))]

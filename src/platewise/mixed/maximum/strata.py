@@ -1,0 +1,190 @@
+"""Between-within degrees of freedom (Schluchter and Elashoff, 1990), for any coding of the design.
+
+A combination of the fixed columns lies *between* groups if, in each group, it is a multiple of a
+group effect's column: the intercept, a treatment that is given by group, or a slope that varies.
+Each costs that effect one degree of freedom, and so does each of those of an enclosing factor.
+Any other lies partly between them, by the share of its precision that comes from comparing groups.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+lazy from scipy.optimize import root_scalar
+
+from platewise.integrate.grouped.marginal import Vector
+from platewise.mixed.build import crossproducts
+from platewise.mixed.build.model import MixedModel, Rows
+
+# A column is as good as constant in the groups if its variation within them is worth less than
+# this many rows a group.
+_ROWS_WITHIN = 0.25
+# These stand in for infinite odds, and leave rounding errors in a direction negligible.
+_MAX_ODDS = 1e10
+
+
+class Mixed(NamedTuple):
+    """Orthonormal combinations of the columns that vary within groups, the least so first.
+
+    Attributes:
+        between: The fraction of each one's sum of squares that is between groups.
+        per_size: The same sum, with each group's term divided by that group's size.
+    """
+
+    directions: Float[np.ndarray, "columns mixed"]
+    between: Float[np.ndarray, " mixed"]
+    per_size: Float[np.ndarray, " mixed"]
+
+
+class Stratum(NamedTuple):
+    """The groups of one effect, or the rows.
+
+    Attributes:
+        df: Its degrees of freedom.
+        size: What maximum likelihood divides its sum of squares by, in place of `df`.
+        directions: The coefficients of the orthonormal design that lie wholly in it.
+        mixed: Those that may lie partly in it.
+        group_sizes: Each group's weighted sum of squares of the effect's column.
+    """
+
+    df: float
+    size: float
+    directions: Float[np.ndarray, "columns directions"]
+    mixed: Mixed | None = None
+    group_sizes: Float[np.ndarray, " groups"] | None = None
+
+
+def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
+    """Return a stratum for each effect, given each factor's number of groups."""
+    flat = [(j, name) for j, own in enumerate(model.names.effects.values()) for name in own]
+    if not flat:
+        return []
+
+    def sums(rows: Rows) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        scale = np.sqrt(_row_sizes(model, rows))[:, None]
+        x = scale * rows.columns["fixed"]
+        z = scale * crossproducts.effect_columns(rows) @ _to_unit_columns(model)
+        between, per_size, sizes = [], [], []
+        for (j, _), column in zip(flat, z.T, strict=True):
+            squares = np.bincount(rows.groups[j], column**2)
+            has = squares > 1e-18
+            totals = crossproducts.by_level(rows.groups[j], column[:, None], x)[has, 0]
+            means = totals.T / squares[has]
+            between.append(means @ totals)
+            per_size.append(means @ means.T)
+            sizes.append(squares[has])
+        return [x.T @ x, np.array(between), np.array(per_size), np.array(len(x))], sizes
+
+    products, sizes = zip(*model.rows.over(sums), strict=True)
+    total, between, per_size, rows = map(np.add.reduce, zip(*products, strict=True))
+    sizes = [np.concatenate(each) for each in zip(*sizes, strict=True)]
+    basis, enclosing, found = crossproducts.whitening(total), _enclosing(model, counts), {}
+    for k in sorted(range(len(flat)), key=lambda k: counts[flat[k][0]]):
+        (j, name), (shares, vectors) = flat[k], np.linalg.eigh(basis.T @ between[k] @ basis)
+        directions = basis @ vectors[:, (1 - shares) * rows < _ROWS_WITHIN * len(sizes[k])]
+        outer = [found[i, name] for i in enclosing[j] if (i, name) in found]
+        df = max(len(sizes[k]) - directions.shape[1] - sum(each.df for each in outer), 1)
+        own = directions.shape[1] - max((x.directions.shape[1] for x in outer), default=0)
+        found[j, name] = Stratum(float(df), float(df + own), directions, group_sizes=sizes[k])
+    for k, (j, name) in enumerate(flat):
+        # The intercept is partly a multiple of an uncentred slope's column, but costs it nothing.
+        whole = np.hstack([each.directions for (i, _), each in found.items() if i == j])
+        axes, lengths, _ = np.linalg.svd(basis.T @ total @ whole)
+        rest = basis @ axes[:, np.sum(lengths > 1e-3) :]
+        shares, vectors = np.linalg.eigh(rest.T @ between[k] @ rest)
+        directions = rest @ vectors[:, ::-1]
+        divided = np.sum(per_size[k] @ directions * directions, axis=0)
+        mixed = Mixed(directions, np.clip(shares[::-1], 0, 1), divided)
+        found[j, name] = found[j, name]._replace(mixed=mixed)
+    return [found[each] for each in flat]
+
+
+def _row_sizes(model: MixedModel, rows: Rows) -> Float[np.ndarray, " rows"]:
+    """Return what each row counts for, by its weight and its trials or exposure."""
+    observed, offset, family = rows.columns["observed"], rows.columns["offset"], model.family
+    sizes = np.ones(len(rows.columns["fixed"])) if observed.weight is None else observed.weight
+    if family.support == "trials":
+        return sizes * observed.y[-1]
+    if (family.support, family.link) == ("count", "log") and offset is not None:
+        return sizes * np.exp(offset)
+    return sizes
+
+
+def _to_unit_columns(model: MixedModel) -> Float[np.ndarray, "effects effects"]:
+    """Map the orthonormal group design to the user's columns, each with a mean square of 1."""
+    triangle = model.parameters.group_triangle
+    return triangle / np.linalg.norm(triangle, axis=0)
+
+
+def own_variances(model: MixedModel, vector: Vector) -> list[float]:
+    """Return each effect's variance given the others of its group, for its unit column."""
+    loadings = np.linalg.solve(_to_unit_columns(model), model.parameters.inner_loadings(vector))
+    count = len(loadings)
+    return [np.linalg.qr(np.roll(loadings, -j - 1, 0).T, "r")[-1, -1] ** 2 for j in range(count)]
+
+
+def weighed(
+    stratum: Stratum, root: Float[np.ndarray, "columns columns"], variance: float
+) -> tuple[Stratum, Float[np.ndarray, "columns directions"]]:
+    """Charge a stratum for its mixed directions, and return the root of all its directions' odds.
+
+    With a fraction b between groups of size n, and a precision w in a row, a direction has the
+    precision w (1 - b) + b / (1 / w + n variance). The fit gives that, and so w. The second term's
+    share is also the share of its estimate's variance that the groups' means cause.
+
+    Args:
+        stratum: That of a group effect, or of the rows.
+        root: A root of the coefficients' covariance. The odds are in its coordinates.
+        variance: The effect's.
+    """
+    count = stratum.directions.shape[1]
+    mixed = stratum.mixed or Mixed(stratum.directions[:, :0], np.empty(0), np.empty(0))
+    axes, triangle = np.linalg.qr(
+        np.linalg.solve(root, np.hstack([stratum.directions, mixed.directions]))
+    )
+    b, precision = mixed.between, np.diag(triangle)[count:] ** 2
+    k = precision * variance * b / np.maximum(mixed.per_size, 1e-100)
+    shares = 2 * b / (1 + k + np.sqrt((k - 1) ** 2 + 4 * (1 - b) * k))
+    odds = np.r_[np.full(count, _MAX_ODDS), shares / np.maximum(1 - shares, 1 / _MAX_ODDS)]
+    return stratum._replace(df=max(stratum.df - float(shares @ shares), 1.0)), axes * np.sqrt(odds)
+
+
+def effective(stratum: Stratum, sd: float, error: float) -> Stratum:
+    """Count unequal groups by what they tell of their sd, given its estimate and error.
+
+    That is w, the square of a group's reliability, so there are sum(w)^2 / sum(w^2) in effect. The
+    reliabilities follow from the groups' sizes, since sum(w) is sd^2 / (2 error^2).
+    """
+    if stratum.group_sizes is None or not len(stratum.group_sizes) or not error > 0:
+        return stratum
+    sizes, counts = np.unique(stratum.group_sizes / stratum.group_sizes.max(), return_counts=True)
+
+    def weights(log_noise: float) -> np.ndarray:
+        return (sizes / (sizes + np.exp(log_noise))) ** 2
+
+    ends = -30.0, 30.0
+    total = np.clip((sd / error) ** 2 / 2, *(counts @ weights(end) for end in ends[::-1]))
+    search = root_scalar(lambda x: counts @ weights(x) - total, bracket=ends, xtol=1e-4)
+    w = weights(search.root)
+    fraction = (counts @ w) ** 2 / (counts @ w**2) / counts.sum()
+    fraction = max(float(fraction), 1 / stratum.df)
+    return stratum._replace(df=stratum.df * fraction, size=stratum.size * fraction)
+
+
+def without_reading(model: MixedModel, counts: list[int]) -> list[Stratum]:
+    """Take every column to lie between groups, which changes nothing where they are very many."""
+    size, widths = len(model.parameters.origin), map(len, model.names.effects.values())
+    every = np.repeat(counts, list(widths)).tolist() if counts else []
+    return [Stratum(max(count - size, 1), count, np.eye(size)) for count in every]
+
+
+def _enclosing(model: MixedModel, counts: list[int]) -> list[list[int]]:
+    """Return the factors that each is nested in."""
+    if len(counts) < 2:
+        return [[]]
+    groups, found = model.rows.first.groups, []
+    for inner, count in zip(groups, counts, strict=True):
+        member = crossproducts.members(inner)[inner]
+        fewer = (i for i in range(len(counts)) if counts[i] < count)
+        found.append([i for i in fewer if np.array_equal(groups[i][member], groups[i])])
+    return found

@@ -1,0 +1,96 @@
+"""The log-likelihood of each row, or of each whole group, at draws of the posterior."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from platewise.errors import ModelError, require_choice
+from platewise.integrate.ep import effects
+from platewise.mixed.build import likelihood
+from platewise.mixed.postfit import prediction
+from platewise.mixed.postfit.prediction import Known
+from platewise.mixed.predictor import Predictor, Rows
+from platewise.model.crossed import Crossed, Factor, Theta
+from platewise.montecarlo.streams import stream
+from platewise.runtime.compilation import jit
+from platewise.runtime.settings import one_blas_thread
+
+
+def of_rows(
+    predictor: Predictor, new: Rows, samplers: list[Any], count: int
+) -> Iterator[np.ndarray]:
+    """Yield batches of (row, draw), given the groups' effects."""
+    family, outcome = predictor.family, predictor.response(new.table)
+    observed, constants = likelihood.observe(family, outcome, [None] * len(family.extras))
+    function, size = jax.tree_util.Partial(likelihood.of_row(family)), 0
+    for rows in new.batches(count):
+        # The last batch is filled up, so that one program does them all.
+        filled = np.resize(rows, size := size or len(rows))
+        eta, extras, _ = predictor.draw(new, filled, samplers, count)
+        own = jax.tree.map(lambda column, at=filled: column[at], observed)
+        with jax.enable_x64():
+            values = jit(_by_draw)(function, own, eta, np.broadcast_arrays(eta, *extras)[1:])
+        yield np.asarray(values)[: len(rows)] + constants[rows, None]
+
+
+def _by_draw(function: Any, observed: Any, eta: Any, extras: Any) -> Any:
+    return jax.vmap(jax.vmap(function, (None, 0, 0)))(observed, eta, extras)
+
+
+def independent_factor(predictor: Predictor, new: Rows, name: str) -> int:
+    """Find the factor of that name. `groups` is the outermost that holds the one of most levels."""
+    names, counts = [x.name for x in predictor.groupings], list(map(len, predictor.groupings))
+    if not names:
+        raise ModelError("The formula has no groups to leave out.")
+    require_choice("unit", name, ["rows", "groups", *names])
+    if name != "groups":
+        return names.index(name)
+    finest = new.groups[int(np.argmax(counts))]
+    around = [j for j, each in enumerate(new.groups) if _is_nested(finest, each)]
+    return min(around, key=counts.__getitem__)
+
+
+def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    of_level = np.zeros(inner.max() + 1, outer.dtype)
+    of_level[inner] = outer
+    return bool((of_level[inner] == outer).all())
+
+
+@one_blas_thread()
+def of_groups(
+    predictor: Predictor, new: Rows, samplers: list[Any], factor: int, count: int
+) -> np.ndarray:
+    """Return (group, draw), with its effects and those nested in it integrated out."""
+    family, unit = predictor.family, new.groups[factor]
+    inside = [j for j, each in enumerate(new.groups) if _is_nested(each, unit)]
+    places = np.concatenate([np.r_[predictor.spans[j]] for j in inside])
+    sides = [x if x is None else (x[:, :-1], x[:, -1]) for x in new.columns[1:]]
+    observed, constants = likelihood.observe(family, predictor.response(new.table), sides)
+    factors = [Factor(new.groups[j], new.z[:, predictor.spans[j]].T.copy()) for j in inside]
+    rest = observed, likelihood.of_row(family), family.is_gaussian
+    model = Crossed(np.empty((len(unit), 0)), np.zeros(1), factors, *rest)
+
+    unknown = [np.full_like(x, -1) if j in inside else x for j, x in enumerate(new.groups)]
+    outside, offsets = new._replace(groups=unknown), np.empty((len(unit), count))
+    for rows in new.batches(count):
+        offsets[rows] = predictor.draw(outside, rows, samplers, count).eta
+    extras = np.hstack(
+        [np.empty((count, 0)), *(x.coefficients[:count] for x in predictor.linears[1:])]
+    )
+    loadings = predictor.loadings[:count][:, places][:, :, places]
+    thetas = (Theta(np.empty(0), *each) for each in zip(loadings, extras, strict=True))
+    values = effects.unit_likelihoods(model, unit, thetas, offsets)
+    return values + np.bincount(unit, constants)[:, None]
+
+
+def batches(
+    predictor: Predictor, new: Rows, known: Known, unit: str, count: int, seed: int
+) -> Iterator[np.ndarray]:
+    """Yield the log-likelihoods of `rows`, of `groups`, or of a named factor's groups."""
+    samplers = prediction.joint_samplers(stream(seed, "joint effects"), new, known, count)
+    if unit == "rows":
+        yield from of_rows(predictor, new, samplers, count)
+    else:
+        yield of_groups(predictor, new, samplers, independent_factor(predictor, new, unit), count)

@@ -1,0 +1,106 @@
+"""Annealed importance sampling with accept tests, between a standard normal q and a target p.
+
+The chains pass through q^(1 - beta) p^beta (Neal, "Annealed Importance Sampling"). From q to p,
+the mean weight is unbiased for p's normaliser, and from p to q for its reciprocal. The two
+logarithms therefore bracket the truth (Grosse et al., "Sandwiching the marginal likelihood").
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from platewise.montecarlo import metropolis
+from platewise.montecarlo.annealing import run_annealing
+from platewise.montecarlo.hamiltonian import State
+from platewise.montecarlo.metropolis import Density
+
+KEPT = 16
+"""How many of each chain's last states are returned."""
+
+LEAPFROG_STEPS = 4
+
+Points = Float[Array, "dimension chains targets"]
+
+
+class Path(NamedTuple):
+    """A run along the ladder of temperatures, on which 0 is q and 1 is p.
+
+    Attributes:
+        first: Where it starts.
+        last: Where it ends. If that is the same place, the run is plain HMC.
+        length: The number of transitions.
+        adaptation: The rate at which step sizes adapt. The weights are unbiased only at zero.
+    """
+
+    first: Any
+    last: Any
+    length: Any
+    adaptation: Any = 0.0
+
+
+class Tempered(NamedTuple):
+    """The chains' ends and log weights, their step sizes, and their last states in no order."""
+
+    end: Points
+    log_weights: Float[Array, "chains targets"]
+    log_step: Float[Array, "chains targets"]
+    draws: Float[Array, "kept dimension chains targets"]
+    log_densities: Float[Array, "kept chains targets"]
+
+
+def temper(
+    key: Array,
+    log_ratio: Density,
+    start: Points,
+    log_step: Float[Array, "chains targets"],
+    curvature: Float[Array, "dimension targets"],
+    path: Path,
+) -> Tempered:
+    """Run chains along a path.
+
+    Args:
+        key: Seeds the run.
+        log_ratio: log p - log q.
+        start: Draws from where the path starts.
+        log_step: Each chain's step, in the standard deviations that `curvature` implies.
+        curvature: Roughly that of -log p along each axis. It sets the ladder and the mass.
+        path: The temperatures to pass.
+    """
+    stiffness = jnp.sqrt(jnp.mean((curvature - 1) ** 2, axis=0, keepdims=True)) + 0.01
+
+    def beta_after(count: Any) -> Array:
+        place = path.first + (path.last - path.first) * jnp.asarray(
+            count / path.length, start.dtype
+        )
+        # A typical direction shrinks by the same factor at every rung. Near q, rungs are even.
+        return jnp.expm1(place * jnp.log1p(stiffness)) / stiffness
+
+    def tempered(state: State, beta: Any) -> State:
+        log_density = beta * state.log_density - 0.5 * jnp.sum(state.position**2, axis=0)
+        force = jnp.broadcast_to(beta, log_step.shape)[None] * state.gradient - state.position
+        return State(state.position, log_density, force)
+
+    def kernel(count: Array, state: State, carried: tuple) -> tuple[State, tuple, Array]:
+        (log_step, draws, log_densities), beta = carried, beta_after(count + 1)
+        jitter_key, move_key = jax.random.split(jax.random.fold_in(key, count))
+        step_size = metropolis.jittered(jitter_key, jnp.exp(log_step))[None]
+        step_size *= lax.rsqrt(1 - beta + beta * curvature)[:, None]
+        moved, info = metropolis.transition(
+            move_key, log_ratio, state, step_size, LEAPFROG_STEPS, lambda x: tempered(x, beta)
+        )
+        carried = (
+            log_step + path.adaptation * (info.acceptance - metropolis.ACCEPTANCE),
+            draws.at[count % KEPT].set(moved.position),
+            log_densities.at[count % KEPT].set(tempered(moved, 1.0).log_density),
+        )
+        return moved, carried, beta * (moved.log_density - state.log_density)
+
+    kept = (jnp.zeros((KEPT, *each.shape), start.dtype) for each in (start, log_step))
+    ladder = path.length, beta_after(0), beta_after(path.length)
+    end, carried, log_weights = run_annealing(
+        kernel, log_ratio.at(start), (log_step, *kept), *ladder
+    )
+    return Tempered(end.position, log_weights, *carried)

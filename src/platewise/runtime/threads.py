@@ -1,0 +1,34 @@
+"""Work spread over the processor's cores."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from platewise.runtime import cgroups
+
+# Beyond this the threads mostly wait for the interpreter.
+_MAX_THREADS = 16
+
+
+def num_cores() -> int:
+    """Return how many cores this process can keep busy, within its affinity and its quota."""
+    return math.ceil(min(os.process_cpu_count() or 1, cgroups.cpu_quota()))
+
+
+def in_parallel[Task, Outcome](
+    function: Callable[[Task], Outcome], tasks: Sequence[Task]
+) -> Iterator[Outcome]:
+    """Map over tasks, in order. This pays when they release the interpreter, as XLA does."""
+    workers = min(num_cores(), len(tasks), _MAX_THREADS)
+    if workers <= 1:
+        yield from map(function, tasks)
+        return
+    size = min(max(len(tasks) // (8 * workers), 1), 32)
+
+    def run(start: int) -> list[Outcome]:
+        return [function(task) for task in tasks[start : start + size]]
+
+    with ThreadPoolExecutor(workers) as threads:
+        for outcomes in threads.map(run, range(0, len(tasks), size)):
+            yield from outcomes
