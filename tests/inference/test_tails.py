@@ -1,9 +1,8 @@
 """Every tier of the sampler of theta, on densities whose spreads are known exactly."""
 
-import hard_gaussian
-import hard_scores
 import numpy as np
 import pytest
+from reference import hard_gaussian, hard_scores
 from scipy import stats
 
 import platewise as pw

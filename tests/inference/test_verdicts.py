@@ -1,12 +1,8 @@
-"""A sample of benchmarks/verdicts.py, and checks of the references and scores that it rests on."""
+"""A sample of the hard problems, and checks of the references and scores that it rests on."""
 
-import hard_gaussian
-import hard_marginals
-import hard_problems
-import hard_scores
 import numpy as np
 import pytest
-import verdicts
+from reference import hard_gaussian, hard_marginals, hard_problems, hard_scores, verdicts
 from scipy import stats
 
 from platewise.mixed import families

@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import numpyro_models
 import pytest
+from reference import numpyro_models
 from scipy import stats
 
 import platewise as pw

@@ -8,9 +8,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-import quadrature
-import real_data
-from panels import PANELS, PREDICTORS
+from reference import quadrature, real_data
+from reference.panels import PANELS, PREDICTORS
 from scipy import optimize, special, stats
 
 import platewise as pw

@@ -1,8 +1,8 @@
-"""The published models of `benchmarks/published.py`, as they were written."""
+"""The published models of `reference/published.py`, as they were written."""
 
 import numpy as np
-import published
 import pytest
+from reference import published
 from scipy import optimize
 
 import platewise as pw
