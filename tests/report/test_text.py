@@ -13,7 +13,7 @@ import platewise as pw
 from platewise.cli import answers
 from platewise.deep.postfit import plots
 from platewise.io.tables import sources
-from platewise.report.summary import one_line
+from platewise.report.text import one_line
 
 NAME, RESPONSE = "_$a$ <b>", "=$y$"
 LABELS = ["\x1b[31mred", "$1 or $2", "<img src=x>", "[bold]a[/]", "=1+1", "a\nVerdict: ok", r"\$"]

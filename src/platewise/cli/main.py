@@ -19,8 +19,8 @@ from platewise.inference import methods
 from platewise.io import files
 from platewise.io.datasets.demo import PATH as DEMO_DATA
 from platewise.report.progress import progress_bar
+from platewise.report.text import printable
 from platewise.runtime.settings import patient_collector
-lazy from platewise.report.summary import printable
 
 app = options.new_app()
 app.add_typer(deep.app, name="deep")

@@ -98,3 +98,5 @@ class Expanded:
 
 
 Effects = Drawn | Expanded
+LazyEffects = Callable[[], list[Effects]]
+"""Gives each factor's effects. They cost more sweeps, so they wait until needed."""

@@ -9,45 +9,12 @@ from platewise.errors import DataError
 from platewise.io import batches
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
-from platewise.mixed.families import Response
+from platewise.mixed.effects import LazyEffects
 from platewise.mixed.formula import design
 from platewise.mixed.maximum.coefficients import Coefficients
-from platewise.mixed.postfit.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
+from platewise.mixed.signature import Signature, are_close
 from platewise.report.summary import Parameter, Summary
-
-
-class Signature(NamedTuple):
-    """A few sums over the training rows, by which to know them again.
-
-    Attributes:
-        response: The mean response, the number of rows, and sums that depend on their order.
-        design: Such sums of the kept fixed columns and the groups.
-    """
-
-    response: list[float]
-    design: list[float]
-
-    @staticmethod
-    def sums(
-        response: Response, x: np.ndarray, kept: Any, groups: list[np.ndarray], places: np.ndarray
-    ) -> np.ndarray:
-        """Return what some rows add, given their places among them all."""
-        probe, (values, *others) = places * 0.618034 % 1, response
-        sums = [response.total(values), response.total(response.trials), len(x), probe @ values]
-        sums += [probe.sum() if each is None else probe @ each for each in others]
-        return np.array([*sums, *(probe @ x)[kept], *(probe @ each for each in groups)])
-
-    @staticmethod
-    def of(sums: np.ndarray) -> Signature:
-        return Signature([float(sums[0] / sums[1]), *sums[2:6].tolist()], sums[6:].tolist())
-
-    def has_response_of(self, other: Signature) -> bool:
-        return are_close(self.response, other.response)
-
-
-def are_close(first: list[float], second: list[float]) -> bool:
-    return len(first) == len(second) and np.allclose(first, second, rtol=1e-8, atol=1e-8)
 
 
 class Fitted(NamedTuple):
@@ -55,7 +22,6 @@ class Fitted(NamedTuple):
 
     Attributes:
         draws: Those of the reported parameters.
-        effects: Gives each factor's effects. They cost more sweeps, so they wait until needed.
         signature: None for a file of version 1.
         table: The training table, unless the fit was loaded or the table is large.
         profile: Gives the profile limits of a maximum that was not loaded.
@@ -66,7 +32,7 @@ class Fitted(NamedTuple):
     summary: Summary
     draws: np.ndarray
     predictor: Predictor
-    effects: Known
+    effects: LazyEffects
     signature: Signature | None
     table: Table | None = None
     profile: Callable[[], dict[str, Parameter]] | None = None

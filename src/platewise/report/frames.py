@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from platewise.report.summary import one_line, printable, without_mathematics
+from platewise.report.text import one_line, printable, without_mathematics
 
 
 class Frame(pd.DataFrame):

@@ -3,20 +3,21 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
+lazy from rich import progress as bars
 lazy from rich.console import Console
-lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from platewise.errors import ModelError
+from platewise.runtime.progress import Progress
 
-Report = Callable[[str, int, int], None]
-ProgressOption = Report | bool | None
+ProgressOption = Progress | bool | None
+Report = Progress
 _QUIET_SECONDS = 5.0
 
 
-def reporting(progress: object) -> contextlib.AbstractContextManager[Report | None]:
+def reporting(progress: object) -> contextlib.AbstractContextManager[Progress | None]:
     """Give the callback that a user's `progress` stands for: their own, a bar's, or none."""
     if callable(progress):
         return contextlib.nullcontext(progress)  # pyright: ignore[reportReturnType]
@@ -26,15 +27,15 @@ def reporting(progress: object) -> contextlib.AbstractContextManager[Report | No
 
 
 @contextlib.contextmanager
-def progress_bar(*, quiet: bool = False) -> Iterator[Report | None]:
+def progress_bar(*, quiet: bool = False) -> Iterator[Progress | None]:
     """Yield the fit's callback. Without a terminal, a long fit prints a line for each stage."""
     if quiet or not sys.stderr.isatty():
         yield None if quiet else _stage_printer()
         return
 
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeElapsedColumn()
     console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Reading", total=None)
         # A bar that reaches its total stops its clock, and a fit has many passes.
         yield lambda stage, done, total: bar.update(
@@ -42,7 +43,7 @@ def progress_bar(*, quiet: bool = False) -> Iterator[Report | None]:
         )
 
 
-def _stage_printer() -> Report:
+def _stage_printer() -> Progress:
     start, shown = time.monotonic(), ""
 
     def report(stage: str, _done: int, _total: int) -> None:

@@ -4,13 +4,13 @@ import dataclasses
 import html
 import math
 import textwrap
-import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 lazy import pandas as pd
 
 from platewise.inference.verdict import Problem, Verdict, verdict
+from platewise.report.text import one_line, plot_text, without_mathematics  # noqa: F401
 lazy from platewise.report.frames import Frame
 
 INTERVAL = (0.025, 0.975)
@@ -48,31 +48,6 @@ class Parameter(NamedTuple):
 def describe(draws: np.ndarray) -> Parameter:
     """Summarise one parameter's draws, of which the most extreme may have overflowed."""
     return Parameter(*map(float, (draws.mean(), draws.std(), *np.quantile(draws, INTERVAL))))
-
-
-def printable(text: str) -> str:
-    """Escape control characters, which a terminal would obey."""
-    return "\n".join(map(one_line, text.split("\n")))
-
-
-def one_line(label: str) -> str:
-    """Escape a label's control characters, and its line breaks too."""
-    return "".join(c if _is_harmless(c) else ascii(c)[1:-1] for c in label)
-
-
-def _is_harmless(character: str) -> bool:
-    is_joiner = character in "\u200c\u200d"
-    return character.isprintable() or is_joiner or unicodedata.category(character) == "Zs"
-
-
-def plot_text(text: str) -> str:
-    """Escape what Matplotlib would typeset as mathematics."""
-    return one_line(text).replace("$", r"\$")
-
-
-def without_mathematics(markup: str) -> str:
-    """Keep a notebook from typesetting whatever stands between dollar signs."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

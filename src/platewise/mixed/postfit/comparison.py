@@ -10,9 +10,9 @@ import pandas as pd
 lazy from scipy.special import chdtrc
 
 from platewise.errors import DataError, ModelError, listed
-from platewise.mixed.fitted import are_close
 from platewise.mixed.postfit.leave_out import LeaveOut
 from platewise.mixed.result import MixedFit
+from platewise.mixed.signature import are_close
 from platewise.report.frames import Frame
 from platewise.runtime.settings import usual_arithmetic
 

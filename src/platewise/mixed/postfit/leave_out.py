@@ -9,7 +9,8 @@ import pandas as pd
 
 from platewise.montecarlo import weights
 from platewise.report.frames import Frame
-from platewise.report.summary import json_ready, printable
+from platewise.report.summary import json_ready
+from platewise.report.text import printable
 
 _MAX_THRESHOLD = 0.7
 # Weights whose logarithms span less than this have no tail to smooth.

@@ -18,7 +18,8 @@ from platewise.mixed.formula import design
 from platewise.mixed.formula.groupings import groups_in
 from platewise.mixed.postfit import prediction, residuals
 from platewise.mixed.postfit.averages import Averages, By
-from platewise.report.summary import INTERVAL, plot_text
+from platewise.report.summary import INTERVAL
+from platewise.report.text import plot_text
 lazy from platewise.mixed.result import MixedFit
 
 _KINDS = "coefficients", "groups", "check", "residuals", "effect", "convergence"

@@ -9,8 +9,8 @@ import numpy as np
 from platewise.errors import ModelError, require_choice
 from platewise.integrate.ep import effects
 from platewise.mixed.build import likelihood
+from platewise.mixed.effects import LazyEffects
 from platewise.mixed.postfit import prediction
-from platewise.mixed.postfit.prediction import Known
 from platewise.mixed.predictor import Predictor, Rows
 from platewise.model.crossed import Crossed, Factor, Theta
 from platewise.montecarlo.streams import stream
@@ -86,7 +86,7 @@ def of_groups(
 
 
 def batches(
-    predictor: Predictor, new: Rows, known: Known, unit: str, count: int, seed: int
+    predictor: Predictor, new: Rows, known: LazyEffects, unit: str, count: int, seed: int
 ) -> Iterator[np.ndarray]:
     """Yield the log-likelihoods of `rows`, of `groups`, or of a named factor's groups."""
     samplers = prediction.joint_samplers(stream(seed, "joint effects"), new, known, count)

@@ -1,6 +1,5 @@
 """Each row's prediction, each group's effects, and simulated responses."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from platewise.errors import DataError, require_choice
 from platewise.io.tables.table import Table
 from platewise.mixed import response
-from platewise.mixed.effects import Effects
+from platewise.mixed.effects import Effects, LazyEffects
 from platewise.mixed.families.links import LINKS, OF_PROBABILITY
 from platewise.mixed.families.outcomes import chances_up_to
 from platewise.mixed.formula.groupings import groups_in
@@ -18,18 +17,18 @@ from platewise.mixed.predictor import Drawing, GroupChoice, Predictor, Rows
 from platewise.montecarlo.lattice import normal_points
 from platewise.montecarlo.streams import stream
 from platewise.report.summary import INTERVAL
+from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread
 from platewise.runtime.threads import in_parallel
 
-Known = Callable[[], list[Effects]]
-Progress = Callable[[str, int, int], None]
+Known = LazyEffects
 
 
 @one_blas_thread()
 def predict(
     predictor: Predictor,
     table: Table,
-    known: Known,
+    known: LazyEffects,
     maximum: Coefficients | None,
     *,
     groups: GroupChoice,
@@ -119,7 +118,12 @@ def _t_limits(maximum: Coefficients, new: Rows, rows: np.ndarray) -> np.ndarray:
 
 
 def simulate(
-    predictor: Predictor, table: Table, known: Known, groups: GroupChoice, count: int, seed: int
+    predictor: Predictor,
+    table: Table,
+    known: LazyEffects,
+    groups: GroupChoice,
+    count: int,
+    seed: int,
 ) -> np.ndarray:
     """Draw whole data sets, as (row, draw). The rows of one unseen group share its effects."""
     result, rng = np.full((table.source.num_rows, count), np.nan), stream(seed, "simulations")
@@ -149,7 +153,9 @@ def simulate(
     return result
 
 
-def joint_samplers(rng: np.random.Generator, new: Rows, known: Known, count: int) -> list[Any]:
+def joint_samplers(
+    rng: np.random.Generator, new: Rows, known: LazyEffects, count: int
+) -> list[Any]:
     """Return samplers under which the groups have their true joint distribution."""
     if all(each.max() < 0 for each in new.groups):
         return []

@@ -7,10 +7,11 @@ import pandas as pd
 
 from platewise.io.tables.table import Table
 from platewise.mixed.effects import Drawn, Effects
-from platewise.mixed.fitted import Fitted, are_close
+from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import design
 from platewise.mixed.postfit import population, prediction
 from platewise.mixed.predictor import GroupChoice, Predictor, Rows
+from platewise.mixed.signature import are_close
 from platewise.montecarlo.streams import stream
 
 _SIMULATIONS, _MIN_SIMULATIONS, _MAX_NUMBERS = 500, 50, 2e7
