@@ -28,7 +28,7 @@ from platewise.inference.budget import Budget
 from platewise.inference.verdict import Problem
 from platewise.io.archive.checkpoints import Checkpoint, fingerprint
 from platewise.io.resources import Resources
-from platewise.report.progress import Report
+from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread
 from platewise.runtime.stacks import SEGMENT
 
@@ -58,7 +58,7 @@ def fit(
     batch_size: int | None,
     budget: Budget,
     seed: int,
-    progress: Report | None,
+    progress: Progress | None,
 ) -> DeepFit:
     """Train, and return the last decoder, unless an earlier one was clearly better."""
     require_whole_number("seed", seed, least=0)
@@ -152,7 +152,7 @@ def _train(
     decoder: Decoder,
     batch_size: int,
     file: Checkpoint | None,
-    progress: Report | None,
+    progress: Progress | None,
     budget: Budget,
 ) -> None:
     ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline

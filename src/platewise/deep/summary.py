@@ -14,7 +14,8 @@ from platewise.deep.scaling import Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.train import held_out
 from platewise.inference.verdict import Problem, Verdict, graded, verdict
-from platewise.report.summary import json_ready, one_line
+from platewise.report.summary import json_ready
+from platewise.report.text import one_line
 lazy from platewise.deep.train.checkpoint import Run
 
 _MIN_STEPS = 100

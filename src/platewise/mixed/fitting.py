@@ -22,7 +22,7 @@ from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import Natural
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
-from platewise.mixed.fitted import Fitted, Signature
+from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import design
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping
@@ -30,6 +30,7 @@ from platewise.mixed.formula.parser import Formula
 from platewise.mixed.maximum import sampling_distribution
 from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
+from platewise.mixed.signature import Signature
 from platewise.montecarlo.streams import stream
 from platewise.report.summary import Summary, describe
 from platewise.runtime.settings import one_blas_thread

@@ -12,8 +12,7 @@ from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import Parameters
-from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
-from platewise.mixed.postfit.prediction import Known
+from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded, LazyEffects
 from platewise.montecarlo.streams import stream
 from platewise.runtime.cluster import ALONE, Cluster
 lazy from platewise.integrate.ep import effects as crossed_effects
@@ -28,7 +27,7 @@ _VAGUE = 0.1
 
 def plan(
     model: MixedModel, result: Result | None, vectors: np.ndarray, counts: list[int], seed: int
-) -> tuple[int, Known]:
+) -> tuple[int, LazyEffects]:
     """Return the number of draws that the effects will have, and what works them out once."""
     parameters, widths = model.parameters, list(map(len, model.names.effects.values()))
     target, size = result and result.sweeps and result.sweeps.target, int(np.dot(counts, widths))
@@ -89,7 +88,7 @@ def _compact(values: np.ndarray, parameters: Parameters) -> np.ndarray:
     return values.astype(np.float32 if 1e-15 < parameters.unit < 1e15 else float, copy=False)
 
 
-def _once(known: Known, cluster: Cluster) -> Known:
+def _once(known: LazyEffects, cluster: Cluster) -> LazyEffects:
     """Wait until they are needed, unless other processes have to take part."""
     known = functools.cache(known)
     if cluster.processes > 1 and cluster.wants_groups:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from platewise.deep import examples
 from platewise.deep.postfit.spectrum import USED, Spectrum
 from platewise.errors import DataError, ModelError, require_choice
-from platewise.report.summary import plot_text
+from platewise.report.text import plot_text
 lazy from platewise.deep.result import DeepFit
 
 _KINDS = "spectrum", "training", "sample", "embed", "reconstruct", "impute"

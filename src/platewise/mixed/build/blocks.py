@@ -11,13 +11,13 @@ from platewise.io.pieces import AT_ONCE, Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed import response
 from platewise.mixed.families import Family, Response
-from platewise.mixed.fitted import Signature
 from platewise.mixed.formula import design, sizes, spellings, weights
 from platewise.mixed.formula.design import Matrices
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping, groups_in
 from platewise.mixed.formula.parser import NO_TERMS, Formula
 from platewise.mixed.predictor import OF_RESPONSE
+from platewise.mixed.signature import Signature
 from platewise.runtime import spill
 from platewise.runtime.cluster import Cluster
 
