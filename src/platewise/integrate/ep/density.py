@@ -1,8 +1,9 @@
 """The log density of theta with all the effects integrated out, as a `MarginalDensity`."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,11 @@ from platewise.integrate.ep.elimination import inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Start, Tolerance
 from platewise.integrate.ep.rows import Sites
 from platewise.integrate.grouped.marginal import CHEAP_ROWS, Particles, Positions, Sweep, Vector
-from platewise.model.crossed import Theta
+from platewise.integrate.marginal_density import DeterministicDensity, Status
+from platewise.integrate.programs import compile_for_theta
+from platewise.model.crossed import Crossed, Theta
+from platewise.model.hierarchy import GlobalDensity
+from platewise.runtime.executor import Executor
 from platewise.runtime.progress import Progress
 from platewise.runtime.threads import in_parallel
 
@@ -69,6 +74,7 @@ class Memory:
     visited: list[tuple[Vector, Sites]] | None = None
     tries: int = 0
     failures: int = 0
+    status: Status = Status.OK
 
     def start_for(self, position: Vector) -> Start | None:
         if self.start is None or self.slopes is None:
@@ -92,7 +98,7 @@ class Memory:
 
 
 @dataclasses.dataclass(frozen=True)
-class Density:
+class Density(DeterministicDensity):
     """It has no noise, so it ignores particles. Its views share one `memory`.
 
     Attributes:
@@ -112,6 +118,42 @@ class Density:
     # Its values are about as exact as those of rows in single precision.
     dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(np.float32))
 
+    executor: Executor | None = None
+
+    @staticmethod
+    def of(
+        model: Crossed, prior: GlobalDensity, start: Vector, *, restricted: bool, executor: Executor
+    ) -> Density:
+        none = QuadraticCorrection(start, 0 * start)
+        own = Propagation(model), compile_for_theta(prior, start), none, restricted
+        return Density(*own, executor.progress, executor=executor)
+
+    @property
+    def cost(self) -> float:
+        return self.propagation.pattern.cost
+
+    @property
+    def status(self) -> Status:
+        return self.memory.status
+
+    @property
+    def correction(self) -> QuadraticCorrection:
+        return self.ridge
+
+    def corrected(self, correction: QuadraticCorrection) -> Density:
+        return dataclasses.replace(self, ridge=correction)
+
+    def warm_start(self, sweep: Sweep) -> None:
+        self.settle(sweep)
+
+    @contextlib.contextmanager
+    def learning_site_slopes(self) -> Iterator[None]:
+        is_worthwhile = self.num_rows * len(self.ridge.origin) <= _MAX_SLOPES
+        if is_worthwhile and not self.propagation.model.is_gaussian:
+            self.memory.visited, self.memory.slopes = [], None
+        yield
+        self.memory.learn_slopes()
+
     @property
     def num_rows(self) -> int:
         return len(self.propagation.model.fixed)
@@ -124,7 +166,7 @@ class Density:
         return dataclasses.replace(self, stage=stage)
 
     def settle(self, sweep: Sweep) -> None:
-        self.memory.origin, self.memory.start = sweep.position, sweep.modes[0]
+        self.memory.origin, self.memory.start = sweep.position, sweep.state
 
     def to_within(self, move: float, share: float = 0.0) -> Density:
         return dataclasses.replace(self, tolerance=Tolerance(move, share))
@@ -151,23 +193,34 @@ class Density:
     def approximate(self, position: Vector) -> tuple[np.ndarray, Approximation | None]:
         """Return the output of `for_theta`, and the Gaussian if it could be found."""
         table, theta = self.theta(position)
+        if self.executor and self.status is not Status.OK:
+            return table, None
         found = self.propagation.approximate(theta, self.memory.start_for(position), self.tolerance)
         self.memory.tries += 1
         if found is None or not found.converged:
             self.memory.failures += 1
             if self.memory.failures > _MAX_FAILURES + _MAX_FAILED_SHARE * self.memory.tries:
-                raise UnsettledError
+                self.memory.status = Status.NOT_CONVERGED
+                if not self.executor:
+                    raise UnsettledError
             return table, None
         if self.memory.visited is not None:
             self.memory.visited.append((position, found.following.sites))
         return table, found
 
-    def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
+    def sweep(
+        self, position: Vector, particles: Particles | None = None, *, gradient: bool = True
+    ) -> Sweep:
         self._report(0, 1)
         return self._sweep(position, gradient)
 
     def evaluate(
-        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
+        self,
+        positions: Positions,
+        particles: object = None,
+        *,
+        gradient: bool,
+        seeds: object = None,
     ) -> tuple[np.ndarray, Positions]:
         def run(position: Vector) -> tuple[float, Vector]:
             return self._sweep(position, gradient)[1:3]
@@ -203,7 +256,7 @@ class Density:
             )
         if not np.isfinite([value, *slope]).all():
             return failed
-        return failed._replace(value=float(value), gradient=slope, modes={0: at.following})
+        return failed._replace(value=float(value), gradient=slope, state=at.following)
 
 
 def _without_fixed(propagation: Propagation, at: Approximation) -> tuple[Approximation, float]:

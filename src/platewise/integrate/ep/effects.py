@@ -8,7 +8,6 @@ import numpy as np
 from scipy import sparse
 
 from platewise.errors import ModelError
-from platewise.inference.optimise import mode_search
 from platewise.integrate.ep import remainder, rows
 from platewise.integrate.ep.density import Density
 from platewise.integrate.ep.elimination import Pattern, inverse_root
@@ -151,7 +150,7 @@ def unit_likelihoods(
     for theta, shift in zip(thetas, shifts.T, strict=True):
         if (at := propagation.approximate(theta, start, Tolerance(), shift)) is None:
             raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
-        values = _by_unit(propagation, at, unit, mode_search.fresh(rng, _UNIT_PARTICLES))
+        values = _by_unit(propagation, at, unit, Particles.fresh(rng, _UNIT_PARTICLES))
         # With one factor, the particles mend whatever the sites have left undone.
         found.append(values if at.converged or len(model.factors) == 1 else values * np.nan)
         start = start or at.following

@@ -74,6 +74,11 @@ class Pattern:
         if self.blocks is None and self.num_local * size <= _SMALL_COUPLING:
             self._filled = np.repeat(np.arange(self.num_local), lengths), indices
 
+    @property
+    def cost(self) -> float:
+        """The work of one factorisation, as a number of rows."""
+        return len(self.group) + self.num_shared**2 / 10
+
     def coupling(self, values: np.ndarray) -> Any:
         """Lay values, given as (local effect, cell), out as C."""
         shape = self.num_local, self.num_shared

@@ -22,27 +22,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from platewise.integrate.grouped import laplace, matrices
+from platewise.integrate.marginal_density import BLOCK, Particles
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk, copies, lane_sum, pool
 from platewise.montecarlo import lattice, logistic
 from platewise.runtime.pytrees import PyTree
 
-BLOCK = 16
-"""Particles are visited this many at a time, so their number is no part of the program."""
-
 _FAR = 200
-
-
-class Particles(NamedTuple):
-    """Which particles to use: `number` of them for each group, as a function of `seed`."""
-
-    number: int
-    seed: int
-    calibrated: bool = True
-
-    @property
-    def num_blocks(self) -> int:
-        return -(-self.number // BLOCK)
 
 
 class Estimate(NamedTuple):

@@ -1,5 +1,6 @@
 """The posterior of each group's z: joint draws with theta, or moments given theta."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +25,14 @@ class LatentMoments(NamedTuple):
     mean: Float[np.ndarray, "size groups"]
     root: Float[np.ndarray, "size size groups"]
     skew: Float[np.ndarray, "size size size groups"]
+
+
+class LocalModes(NamedTuple):
+    """A mode of each group. The group is the first axis, after any axis of modes."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    log_mass: np.ndarray
 
 
 def joint_draws(
@@ -91,6 +100,21 @@ def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points s
         visits = target.during("Summarising group effects").visit(positions, requests, read)
         found = np.stack([np.concatenate(outcomes, axis=1) for _, outcomes in visits])
     return found[:, :, np.argsort(target.groups)]
+
+
+def local_modes(target: Marginal, position: Vector, starts: np.ndarray | None = None) -> LocalModes:
+    """Search for a mode of each of `target.groups`, by default from the last one found."""
+
+    def read(part: Part, estimate: Estimate) -> LocalModes:
+        found = np.where(np.asarray(estimate.effective_size) > 0, estimate.log_evidence, -np.inf)
+        arrays = estimate.mode, estimate.root, np.nan_to_num(found, nan=-np.inf, neginf=-np.inf)
+        return LocalModes(*(np.moveaxis(np.asarray(x), -1, 0)[part.leaders] for x in arrays))
+
+    if starts is not None:
+        target = dataclasses.replace(target, modes=target.by_lane(starts))
+    request = target.request(Particles(16, 0), gradient=False)
+    [(_, outcomes)] = target.visit(position[None], [request], read)
+    return LocalModes(*map(np.concatenate, zip(*outcomes, strict=True)))
 
 
 def regions(loadings: np.ndarray, halvings: int) -> np.ndarray:

@@ -12,46 +12,34 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from platewise.integrate.grouped import importance
-from platewise.integrate.grouped.importance import Estimate, Particles
+from platewise.integrate.grouped import importance, mixture
+from platewise.integrate.grouped.importance import Estimate
 from platewise.integrate.grouped.programs import Programs, compile_programs
+from platewise.integrate.marginal_density import Matrix, Particles, Positions, Status, Sweep, Vector  # noqa: F401
 from platewise.model import layout
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.layout import Part
 from platewise.model.shards import Shards
+from platewise.montecarlo.weights import log_mean_exp
 from platewise.runtime.cluster import ALONE, Cluster
+from platewise.runtime.executor import Executor
 from platewise.runtime.journal import Journal
 from platewise.runtime.progress import Progress
 from platewise.runtime.pytrees import PyTree
 from platewise.runtime.threads import in_parallel
 
-Vector = Float[np.ndarray, " theta"]
-Matrix = Float[np.ndarray, "theta theta"]
-Positions = Float[np.ndarray, "points theta"]
-
 CHEAP_ROWS = 20_000
 _POSITIONS_AT_ONCE = 256
 
 
-class Sweep(NamedTuple):
-    """One pass over the groups.
+class Replicated(NamedTuple):
+    """A log density, its Monte Carlo error, and how the groups' weights fared."""
 
-    Attributes:
-        position: Theta, unconstrained.
-        value: The log density there, or minus infinity if it could not be computed.
-        gradient: Its gradient.
-        outer: The sum of the outer products of the groups' scores.
-        support: The effective number of groups behind the least supported part of that sum.
-        modes: This process's groups' modes, by the number of their chunk.
-    """
-
-    position: Vector
     value: float
-    gradient: Vector
-    outer: Matrix
-    support: float
-    modes: dict[int, PyTree]
+    error: float
+    effective_size: float
+    num_poor: int
 
 
 class Totals(NamedTuple):
@@ -85,10 +73,10 @@ class Marginal:
     totals: Totals
     modes: dict[int, PyTree]
     dtype: np.dtype
-    progress: Progress | None
-    cluster: Cluster
+    executor: Executor
     journal: Journal | None = None
-    stage: str = ""
+    particles: Particles = Particles(16, 0)  # noqa: RUF009
+    status: Status = Status.OK
     weight: float = 1.0
     tail: float = 0.0
 
@@ -96,12 +84,12 @@ class Marginal:
     def of(
         model: Densities,
         data: Groups | Shards,
-        progress: Progress | None = None,
+        executor: Executor | Progress | None = None,
         pilot: tuple[np.random.Generator, int] | None = None,
     ) -> Marginal:
         """Lay the data out, and compile. A `pilot` of that many groups gets chunks of its own."""
-        if progress is not None:
-            progress("Compiling", 0, 1)
+        executor = executor if isinstance(executor, Executor) else Executor(progress=executor)
+        executor.during("Compiling").report(0, 1)
         shards, parts, pilot_parts, lanes = Shards.of(data), [], [], None
         first, wanted = shards.first, -(-pilot[1] // shards.cluster.processes) if pilot else 0
         rng = pilot and pilot[0].spawn(1)[0]
@@ -124,7 +112,7 @@ class Marginal:
         modes = {part.number: guess(part.device) for part in parts}
         programs = _compile(model, parts[0], modes[0], importance.estimate)
         totals = Totals.of(parts, shards.cluster)
-        rest = modes, start.dtype, progress, shards.cluster  # type: ignore[unbound]
+        rest = modes, start.dtype, dataclasses.replace(executor, cluster=shards.cluster)  # type: ignore[unbound]
         return Marginal(model, programs, parts, pilot_parts, totals, *rest)
 
     def with_estimate(self, estimate: Callable, modes: dict[int, PyTree]) -> Marginal:
@@ -142,7 +130,11 @@ class Marginal:
 
     def on(self, parts: list[Part]) -> Marginal:
         """Keep to some of this process's parts, apart from the other processes and the journal."""
-        alone = {"cluster": ALONE, "journal": None, "totals": Totals.of(parts, ALONE)}
+        alone = {
+            "executor": self.executor.alone(),
+            "journal": None,
+            "totals": Totals.of(parts, ALONE),
+        }
         return dataclasses.replace(self, parts=parts, weight=1.0, **alone)
 
     def by_shard(self) -> list[Marginal]:
@@ -151,15 +143,87 @@ class Marginal:
 
     def during(self, stage: str) -> Marginal:
         """Name the stage that progress is reported under."""
-        return dataclasses.replace(self, stage=stage)
+        return dataclasses.replace(self, executor=self.executor.during(stage))
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.executor.cluster
+
+    @property
+    def stage(self) -> str:
+        return self.executor.stage
+
+    @property
+    def num_particles(self) -> int:
+        return self.particles.number
+
+    @property
+    def cost(self) -> float:
+        return self.num_rows * max(len(self.model.local_start) / 4, 1) ** 2
+
+    def with_particles(self, number: int, seed: int | None = None) -> Marginal:
+        seed = self.particles.seed if seed is None else seed
+        return dataclasses.replace(self, particles=Particles(number, seed))
+
+    def alone(self) -> Marginal:
+        return self.on(self.parts)
+
+    def sampled(self, count: int) -> Marginal:
+        chosen = np.unique(np.linspace(0, len(self.parts) - 1, count).round().astype(int))
+        return self.on([self.parts[index] for index in chosen])
+
+    def forked(self, *, mirrored: bool = False) -> Marginal:
+        modes = dict(self.modes)
+        if mirrored:
+            modes = {key: jax.device_put(-np.asarray(x), x.sharding) for key, x in modes.items()}
+        return dataclasses.replace(self, modes=modes)
+
+    def with_mixture(self, anchors: mixture.Anchors) -> Marginal:
+        return self.with_estimate(mixture.estimate, self.by_lane(anchors))
+
+    def by_lane(self, by_group: PyTree) -> dict[int, PyTree]:
+        order, found = np.argsort(self.groups), {}
+        for part in self.parts:
+            places = order[np.searchsorted(self.groups, np.asarray(part.chunk.group), sorter=order)]
+            lanes = layout.lanes_last(by_group, places, self.dtype.type)
+            found[part.number] = jax.device_put(lanes, part.device)
+        return found
+
+    def replicate(
+        self, position: Vector, seeds: tuple[int, int], min_effective_size: float
+    ) -> Replicated:
+        sets = [Particles(self.num_particles, seed) for seed in seeds]
+
+        def of_shard(shard: Marginal) -> list[float]:
+            (first, sizes), (second, more) = (shard.by_group(position, each) for each in sets)
+            variance, sizes = (
+                np.sum(np.tanh((second - first) / 2) ** 2),
+                np.nan_to_num(sizes + more),
+            )
+            value = np.sum(log_mean_exp(np.array([first, second]))) + variance / 2
+            return [value, variance, np.sum(sizes < min_effective_size), sizes.min()]
+
+        def own() -> np.ndarray:
+            found, cluster = np.array([of_shard(each) for each in self.by_shard()]), self.cluster
+            least = found[:, 3].min() * (np.arange(cluster.processes) == cluster.process_id)
+            return np.r_[found[:, :3].sum(axis=0), least]
+
+        with np.errstate(invalid="ignore"):
+            value, variance, poor, *least = self.summed((2, position, sets), own)
+        value += np.asarray(self.programs.for_theta(position))[0, 0]
+        value = float(value) if np.isfinite(value) else -math.inf
+        return Replicated(value, math.sqrt(variance), float(min(least)), int(poor))
+
+    def warm_start(self, sweep: Sweep) -> None:
+        self.settle(sweep)
 
     def settle(self, sweep: Sweep) -> None:
         """Start later searches from this sweep's modes. Those of a recalled one are found again."""
-        if not sweep.modes:
+        if not sweep.state:
             request = self.request(Particles(1, 0), False, range(0))
             [(_, modes)] = self.visit(sweep.position[None], [request], lambda _, x: x.mode)
-            sweep.modes.update(zip((part.number for part in self.parts), modes, strict=True))
-        self.modes.update(sweep.modes)
+            sweep.state.update(zip((part.number for part in self.parts), modes, strict=True))
+        self.modes.update(sweep.state)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -180,8 +244,11 @@ class Marginal:
         """Whether some group has several modes, each with a proposal of its own."""
         return any(self.cluster.gather(isinstance(self.modes[self.parts[0].number], tuple)))
 
-    def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
+    def sweep(
+        self, position: Vector, particles: Particles | None = None, *, gradient: bool = True
+    ) -> Sweep:
         """Evaluate one theta in full."""
+        particles = particles or self.particles
         modes, table = {}, np.asarray(self.programs.for_theta(position))
         jacobian, size = table[1:, 1:], len(table) - 1
 
@@ -207,22 +274,34 @@ class Marginal:
         support = float(supports[jacobian.any(axis=1)].min(initial=self.totals.groups))
         return Sweep(position, value, slope, outer, support, modes)
 
-    def by_group(self, position: Vector, particles: Particles) -> Float[np.ndarray, "2 groups"]:
+    def by_group(
+        self, position: Vector, particles: Particles | None = None
+    ) -> Float[np.ndarray, "2 groups"]:
         """Return the log evidence and the effective number of particles of each of `groups`."""
 
         def read(part: Part, estimate: Estimate) -> np.ndarray:
             return np.array([estimate.log_evidence, estimate.effective_size])[:, part.leaders]
 
-        [(_, outcomes)] = self.visit(position[None], [self.request(particles, False)], read)
+        [(_, outcomes)] = self.visit(
+            position[None], [self.request(particles or self.particles, False)], read
+        )
         return np.hstack(outcomes)
 
     def evaluate(
-        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
+        self,
+        positions: Positions,
+        particles: Particles | list[Particles] | None = None,
+        *,
+        gradient: bool,
+        seeds: Any = None,
     ) -> tuple[Float[np.ndarray, " points"], Positions]:
         """Return the log density at many values of theta, and the gradients if asked for.
 
         They share their particles, unless a list gives each its own.
         """
+        particles = particles or self.particles
+        if seeds is not None:
+            particles = [Particles(self.num_particles, int(seed)) for seed in seeds]
 
         def read(part: Part, estimate: Estimate) -> np.ndarray:
             value = np.asarray(estimate.log_evidence)[part.leaders].sum(keepdims=True)
@@ -251,13 +330,8 @@ class Marginal:
 
     def summed(self, question: tuple[Any, ...], own: Callable[[], np.ndarray]) -> np.ndarray:
         """Add up a vector over the processes. This is all that a sweep exchanges or records."""
-
-        def answer() -> np.ndarray:
-            return self.cluster.total(own())[0]
-
-        if self.journal is None:
-            return answer()
-        return self.journal.recall((*question, self.weight), answer)
+        executor = dataclasses.replace(self.executor, journal=self.journal or self.executor.journal)
+        return executor.total((*question, self.weight), own)
 
     def request(
         self,
@@ -299,8 +373,7 @@ class Marginal:
             for fetch, [*parts] in itertools.groupby(self.parts, _fetch_of):
                 tasks = [(*each, part) for each in thetas for part in parts]
                 for index, outcome in in_parallel(functools.partial(run, fetch and fetch()), tasks):
-                    if self.progress is not None:
-                        self.progress(self.stage, next(done), total)
+                    self.executor.report(next(done), total)
                     outcomes[index].append(outcome)
                     if len(outcomes[index]) == len(self.parts):
                         yield tables[index - start], outcomes.pop(index)
