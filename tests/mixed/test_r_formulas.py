@@ -9,7 +9,6 @@ import pytest
 import platewise as pw
 from platewise.io import batches
 from platewise.io.pieces import Pieces
-from platewise.mixed import response
 from platewise.mixed.families import named
 from platewise.mixed.formula import design, parser
 
@@ -151,7 +150,7 @@ def test_the_groups_of_a_mean_have_no_effect_and_a_rounded_number_no_slope():
 def test_the_success_is_the_last_label_without_regard_to_case(left, success):
     parsed = parser.parse(f"{left} ~ n")
     table = parsed.read(TABLE.assign(r=["Yes", "no"] * 3))
-    assert response.read(parsed, table, named("bernoulli"), {})[1][0].endswith(f"{success}.")
+    assert named("bernoulli").read(parsed, table, {})[1][0].endswith(f"{success}.")
 
 
 @pytest.mark.parametrize(

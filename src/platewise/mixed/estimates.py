@@ -12,9 +12,9 @@ from platewise.inference.result import Result
 from platewise.inference.verdict import Problem
 from platewise.mixed.build.model import MixedModel, Rows
 from platewise.mixed.build.parameters import Natural, Parameters, pairs
+from platewise.mixed.coefficients import Coefficients, t_quantile
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.maximum import sampling_distribution
-from platewise.mixed.maximum.coefficients import Coefficients, t_quantile
 from platewise.mixed.maximum.sampling_distribution import Sampling
 from platewise.report.summary import INTERVAL, Parameter
 lazy from platewise.inference.optimise.profile import limits

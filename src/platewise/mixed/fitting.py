@@ -16,7 +16,7 @@ from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
 from platewise.io.resources import Resources
 from platewise.io.tables.table import Table
-from platewise.mixed import checkpoint, estimates, families, notes, recovery, response
+from platewise.mixed import checkpoint, estimates, families, notes, recovery
 from platewise.mixed.build import blocks, identification, model, priors
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import Natural
@@ -163,8 +163,8 @@ def _prepare(
 ) -> _Prepared:
     """Every process learns the same from the whole table, and then keeps its own groups."""
     table, num_rows = sample_of(training.batches), training.num_rows
-    remarks = response.read(formula, table, family, of_response := {})[1]
-    if family.support == "ordered":
+    remarks = family.read(formula, table, of_response := {})[1]
+    if family.response_type.is_ordered:
         family = outcomes.ordinal(family.link, tuple(of_response[formula.response.text]["levels"]))
     state = design.learn_state(formula, table) | {OF_RESPONSE: of_response}
     count = blocks.count_for(formula, state, num_rows, resources.memory)
@@ -188,7 +188,7 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
     for role in ROLES:
         if role in formula.texts and role not in [extra.role for extra in family.extras]:
             raise ModelError(f"The {family.name} family has no {role} to give a formula.")
-    if family.support == "ordered" and () not in formula.mean.fixed:
+    if family.response_type.is_ordered and () not in formula.mean.fixed:
         raise FormulaError("An ordinal model's thresholds are its intercept, so do not remove it.")
     if ml and (options.priors or options.prior_only):
         raise ModelError("A maximum has no priors. Leave out ml and reml to use them.")

@@ -6,7 +6,6 @@ import numpy as np
 
 from platewise.errors import listed
 from platewise.io.tables.table import Table
-from platewise.mixed import response
 from platewise.mixed.families import Family
 from platewise.mixed.formula import variables
 from platewise.mixed.formula.expressions import State
@@ -14,7 +13,6 @@ from platewise.mixed.formula.parser import Formula
 from platewise.mixed.predictor import OF_RESPONSE
 
 _FEW_GROUPS = 5
-_ENDS = ["zero", "a success"]
 
 
 def omissions(
@@ -36,12 +34,12 @@ def omissions(
 
 def one_sided_levels(formula: Formula, table: Table, state: State, family: Family) -> list[str]:
     """Name the levels of fixed factors whose outcomes are all at an end of the support."""
-    sides = {"count": ["zero"], "binary": _ENDS, "trials": _ENDS}.get(family.support, [])
+    sides = family.response_type.ends
     single = (term[0] for term in formula.mean.fixed if len(term) == 1)
     factors = {x: levels for x in single if (levels := state.get(x.text, {}).get("levels"))}
 
     def totals(batch: Table) -> list[np.ndarray]:
-        values, trials, _ = response.read(formula, batch, family, state[OF_RESPONSE])[0]
+        values, trials, _ = family.read(formula, batch, state[OF_RESPONSE])[0]
         others, found = [values, (1 if trials is None else trials) - values][: len(sides)], []
         for variable, levels in factors.items():
             codes = variables.codes(variable, batch, state)

@@ -9,7 +9,6 @@ from platewise.errors import DataError
 from platewise.io import partition
 from platewise.io.pieces import AT_ONCE, Pieces
 from platewise.io.tables.table import Table
-from platewise.mixed import response
 from platewise.mixed.families import Family, Response
 from platewise.mixed.formula import design, sizes, spellings, weights
 from platewise.mixed.formula.design import Matrices
@@ -78,17 +77,15 @@ def build(
 
     def block(table: Table) -> tuple[Block, list[Grouping]]:
         found = [groups_in(columns, table) for columns in formula.groupings]
-        outcome = response.read(formula, table, family, state[OF_RESPONSE])[0]
+        outcome = family.read(formula, table, state[OF_RESPONSE])[0]
         numbers = table.source.number(table.rows)
         places = numbers - np.searchsorted(training.left_out, numbers)
         matrices, groups = design.matrices(formula, table, state), [group for _, group in found]
         return Block(matrices, outcome, groups, places), [grouping for grouping, _ in found]
 
     both = tables.map(block).stored()
-    own, ends = zip(
-        *both.map(lambda x: (x[1], response.extremes(x[0].response))).each(), strict=True
-    )
-    response.require_variation(formula.response, both.gathered(list(ends)))
+    own, ends = zip(*both.map(lambda x: (x[1], _extremes(x[0].response))).each(), strict=True)
+    _require_variation(formula.response.text, both.gathered(list(ends)))
     groupings = [
         Grouping.joined(
             columns, both.gathered([(x[j].levels, x[j].numeric, x[j].codes) for x in own])
@@ -116,6 +113,23 @@ def build(
     return Grouped(
         both.map(lambda each: each[0]), groupings, np.cumsum([before, *counts])[:-1].tolist()
     )
+
+
+def _extremes(response: Response) -> np.ndarray:
+    """Return the greatest value and its negative, and the most failures and trials."""
+    values, trials = response.values, np.ones(1) if response.trials is None else response.trials
+    return np.array([values.max(), -values.min(), (trials - values).max(), trials.max()])
+
+
+def _require_variation(text: str, extremes: list[np.ndarray]) -> None:
+    """Refuse a response that is constant, given the `_extremes` of its pieces."""
+    greatest, minus_least, failures, trials = np.max(extremes, axis=0)
+    if trials == 1:
+        if greatest == -minus_least:
+            raise DataError(f"The response {text} has the same value in every row.")
+    elif not (greatest and failures):
+        lacking = "failures" if greatest else "successes"
+        raise DataError(f"{text} has no {lacking}, so there is nothing to fit.")
 
 
 def _require_plain_weights(column: str, family: Family, responses: Pieces[Response]) -> None:

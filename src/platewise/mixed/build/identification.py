@@ -113,8 +113,8 @@ def _has_sigma(model: MixedModel) -> bool:
 
 def _has_single_outcomes(model: MixedModel) -> bool:
     """One outcome shows which side of a threshold a latent variable fell on, but not its scale."""
-    if model.family.support != "trials":
-        return model.family.support in ("binary", "ordered")
+    if not (response_type := model.family.response_type).has_trials:
+        return response_type.is_categorical
     has_more = any(rows.columns["observed"].y[-1].max() > 1 for rows in model.rows.each())
     return not any(model.rows.cluster.gather(has_more))
 

@@ -18,7 +18,7 @@ from platewise.mixed.build.blocks import Block
 from platewise.mixed.build.extras import Part
 from platewise.mixed.build.parameters import Parameters, block_diagonal, pairs
 from platewise.mixed.build.standard import Standard
-from platewise.mixed.families import Family
+from platewise.mixed.families import Family, suits_float32
 from platewise.mixed.formula.design import Matrices
 from platewise.model.crossed import Crossed, Factor, Globals
 from platewise.model.groups import Groups
@@ -143,11 +143,13 @@ class _Units(NamedTuple):
     @staticmethod
     def of(standard: Standard, family: Family) -> _Units:
         def sums(block: Block) -> np.ndarray:
-            return np.r_[family.level(block.response), block.design.mean.offsets.sum()]
+            return np.r_[
+                family.response_type.mean_parts(block.response), block.design.mean.offsets.sum()
+            ]
 
         means, fixed = standard.plain.total(sums) / standard.num_rows, standard.fixed
-        centre, zeros = family.centre(means[:2]) - means[2], np.zeros(len(fixed.mean))
-        spread = 1.0
+        centre = family.response_type.centre(family.link, means[0] / means[1]) - means[2]
+        spread, zeros = 1.0, np.zeros(len(fixed.mean))
         if family.link == "identity":
             moments = standard.plain.over(lambda x: Moments.of(x.response.values[:, None]))
             spread = float(Moments.joined(moments).sd[0])
@@ -248,10 +250,7 @@ def _suits_single_precision(blocks: Pieces[Block], family: Family) -> bool:
             [weights is not None, len(values), len(totals), totals.sum(), totals @ totals]
         )
 
-    if family.name not in ("bernoulli", "binomial", "poisson") or family.link not in (
-        "logit",
-        "log",
-    ):
+    if not suits_float32(family):
         return False
     weighted, rows, groups, total, squares = blocks.total(sums)
     # The first keeps the log-likelihood accurate, and the second differences of the gradient.

@@ -28,9 +28,9 @@ def residual(block: Block, y: np.ndarray, coefficients: np.ndarray) -> np.ndarra
 def pooled(standard: Standard, family: Family, start: np.ndarray) -> np.ndarray:
     """Match the means of some of the rows."""
     link, stride = LINKS[family.link], -(-standard.num_rows // _ROWS)
-    if family.support == "ordered":
+    if family.response_type.is_ordered:
         return start
-    if family.support in ("positive", "real"):
+    if family.response_type.is_measurement:
         return least_squares(standard, lambda block: link.forward(block.response.values))
 
     def sample(block: Block) -> list[np.ndarray]:

@@ -9,8 +9,9 @@ import numpy as np
 lazy import jax.numpy as jnp
 lazy from scipy.special import polygamma
 
-from platewise.mixed.families.contract import Extra, Family, Response
+from platewise.mixed.families.contract import Extra, Family
 from platewise.mixed.families.links import LINKS
+from platewise.mixed.families.responses import Response
 lazy from platewise.montecarlo.special import log1p, log_gamma
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

@@ -2,29 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 lazy from scipy.special import gammaln
 
 from platewise.errors import ModelError, require_choice
 from platewise.mixed.families.links import LINKS
+from platewise.mixed.families.responses import BY_SUPPORT, Reader, Response, ResponseType
+lazy from platewise.io.tables.table import Table
+lazy from platewise.mixed.formula import weights
+lazy from platewise.mixed.formula.expressions import State
+lazy from platewise.mixed.formula.parser import Formula
 
-SUPPORTS = "real", "positive", "unit", "binary", "trials", "count", "ordered"
 ROLES = "dispersion", "zero_inflation"
-
-
-class Response(NamedTuple):
-    """The response of every row: a value, or successes out of `trials`, and any weight."""
-
-    values: np.ndarray
-    trials: np.ndarray | None = None
-    weights: np.ndarray | None = None
-
-    def total(self, values: np.ndarray | None = None) -> float:
-        """Add up a number for each row, or else 1, with the rows' weights."""
-        values = np.ones(len(self.values)) if values is None else values
-        return float(values.sum() if self.weights is None else values @ self.weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,27 +89,36 @@ class Family:
     levels: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require_choice("support", self.support, SUPPORTS)
+        require_choice("support", self.support, BY_SUPPORT)
         require_choice("link", self.link, LINKS)
         object.__setattr__(self, "extras", tuple(self.extras))
 
     @property
+    def response_type(self) -> ResponseType:
+        return BY_SUPPORT[self.support]
+
+    @property
     def is_discrete(self) -> bool:
-        return self.support not in ("real", "positive", "unit")
+        return self.response_type.is_discrete
 
     def expected(self, eta: Any, *extras: Any) -> Any:
         """Return the mean response, or with `trials` the chance of a success."""
         return LINKS[self.link].inverse(eta) if self.mean is None else self.mean(eta, *extras)
 
-    def level(self, response: Response) -> np.ndarray:
-        """Return a total and a count. Their ratio is the mean, or the lowest level's share."""
-        values = response.values == 0 if self.support == "ordered" else response.values
-        return np.array([response.total(values), response.total(response.trials)])
+    def read(self, formula: Formula, table: Table, state: State) -> tuple[Response, list[str]]:
+        """Return the response, and notes on how it was coded. What `state` lacks is learned."""
+        if formula.precisions and not self.rescales:
+            raise weights.no_precision(formula.precisions[0], self.name)
+        reader = Reader(formula=formula, table=table, family=self.name, state=state)
+        response = self.response_type.read(reader)
+        if response.weights is not None and "weight_type" not in formula.texts:
+            reader.notes.append(weights.AS_FREQUENCIES)
+        return response, reader.notes
 
-    def centre(self, level: np.ndarray) -> float:
-        """Return the eta that suits a response of that `level` as a whole."""
-        eta = float(LINKS[self.link].forward(level[0] / level[1]))
-        return -eta if self.support == "ordered" else eta
+    def draw_arguments(self, formula: Formula, table: Table) -> list[np.ndarray]:
+        """Return what `draw` takes after the extras."""
+        reader = Reader(formula=formula, table=table, family=self.name)
+        return self.response_type.draw_arguments(reader)
 
 
 def log_factorial(counts: np.ndarray) -> np.ndarray:

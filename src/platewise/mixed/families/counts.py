@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 lazy import jax.numpy as jnp
 
-from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
+from platewise.mixed.families.contract import Extra, Family, log_factorial
 from platewise.mixed.families.links import LINKS, log_complement
+from platewise.mixed.families.responses import Response
 lazy from platewise.montecarlo.special import log_gamma
 
 # NumPy refuses to draw from a rate much above this.
@@ -129,3 +130,9 @@ def hurdle(base: Family) -> Family:
     hu = Extra("hu", "logit", "Beta(1, 1)", start, "zero_inflation")
     family = _with_zeros(base, "hurdle", hu, log_likelihood=log_likelihood, draw=draw, mean=mean)
     return dataclasses.replace(family, log_concave=not base.extras, is_exponential=False)
+
+
+ZERO_INFLATED_POISSON = zero_inflated(POISSON)
+ZERO_INFLATED_NEGATIVE_BINOMIAL = zero_inflated(NEGATIVE_BINOMIAL)
+HURDLE_POISSON = hurdle(POISSON)
+HURDLE_NEGATIVE_BINOMIAL = hurdle(NEGATIVE_BINOMIAL)

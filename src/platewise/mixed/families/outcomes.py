@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 lazy import jax.numpy as jnp
 
-from platewise.mixed.families.contract import Extra, Family, Response, log_factorial
+from platewise.mixed.families.contract import Extra, Family, log_factorial
 from platewise.mixed.families.links import LINKS, log_complement, log_tail
+from platewise.mixed.families.responses import Response
 lazy from platewise.montecarlo.special import with_stored_slopes
 
 

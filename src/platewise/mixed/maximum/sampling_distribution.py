@@ -19,8 +19,8 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Positions, Vector
 from platewise.mixed.build.model import MixedModel, Rows
 from platewise.mixed.build.parameters import block_diagonal, pairs
+from platewise.mixed.coefficients import Coefficients, t_quantile
 from platewise.mixed.maximum import strata
-from platewise.mixed.maximum.coefficients import Coefficients, t_quantile
 from platewise.mixed.maximum.strata import Stratum
 from platewise.montecarlo import lattice
 from platewise.report.summary import INTERVAL

@@ -103,9 +103,9 @@ def _row_sizes(model: MixedModel, rows: Rows) -> Float[np.ndarray, " rows"]:
     """Return what each row counts for, by its weight and its trials or exposure."""
     observed, offset, family = rows.columns["observed"], rows.columns["offset"], model.family
     sizes = np.ones(len(rows.columns["fixed"])) if observed.weight is None else observed.weight
-    if family.support == "trials":
+    if family.response_type.has_trials:
         return sizes * observed.y[-1]
-    if (family.support, family.link) == ("count", "log") and offset is not None:
+    if family.response_type.is_count and family.link == "log" and offset is not None:
         return sizes * np.exp(offset)
     return sizes
 
