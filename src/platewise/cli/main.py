@@ -18,6 +18,7 @@ from platewise.errors import ModelError, PlatewiseError
 from platewise.inference import methods
 from platewise.io import files
 from platewise.io.datasets.demo import PATH as DEMO_DATA
+from platewise.mixed import families
 from platewise.report.progress import progress_bar
 from platewise.report.text import printable
 from platewise.runtime.settings import patient_collector
@@ -58,13 +59,7 @@ def demo(out: Out = None, as_json: Json = False) -> None:
 def fit(
     data: Data,
     formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
-    family: Annotated[
-        str,
-        typer.Option(
-            help="gaussian, student_t, lognormal, gamma, beta, bernoulli, binomial, ordinal, "
-            "poisson or negative_binomial. The last two may follow zero_inflated_ or hurdle_."
-        ),
-    ] = "gaussian",
+    family: Annotated[str, typer.Option(help=f"One of {', '.join(families.NAMES)}.")] = "gaussian",
     link: Annotated[str | None, typer.Option(help="probit or cloglog, in place of logit.")] = None,
     dispersion: Annotated[
         str | None, typer.Option(help="A formula for the log of sigma or the like: '~ x'.")

@@ -9,9 +9,9 @@ from platewise.errors import DataError
 from platewise.io import batches
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.effects import LazyEffects
 from platewise.mixed.formula import design
-from platewise.mixed.maximum.coefficients import Coefficients
 from platewise.mixed.predictor import Predictor, Rows
 from platewise.mixed.signature import Signature, are_close
 from platewise.report.summary import Parameter, Summary

@@ -11,7 +11,6 @@ import pandas as pd
 
 from platewise.errors import DataError, ModelError, nearest
 from platewise.io.tables.table import Table
-from platewise.mixed import response
 from platewise.mixed.effects import Sampler
 from platewise.mixed.families import Family, Response, outcomes
 from platewise.mixed.formula import design, weights
@@ -228,7 +227,7 @@ class Predictor:
 
     def response(self, table: Table) -> Response:
         learned = copy.deepcopy(self.state.get(OF_RESPONSE, {}))
-        return response.read(self.formula, table, self.family, learned)[0]
+        return self.family.read(self.formula, table, learned)[0]
 
     def observed(self, table: Table) -> np.ndarray:
         return self.scored(self.response(table).values)

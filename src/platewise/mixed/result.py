@@ -236,7 +236,7 @@ class MixedFit(Fit):
     def icc(self) -> pd.DataFrame:
         """Return each factor's intraclass correlation: its share of the variance of a row."""
         signature = self.fitted.signature
-        if signature is None and self.fitted.predictor.family.support == "count":
+        if signature is None and self.fitted.predictor.family.response_type.is_count:
             raise ModelError("This needs the mean count, which the saved fit lacks. Fit it again.")
         found = averages.intraclass(
             self.fitted.predictor, signature.response[0] if signature else 0

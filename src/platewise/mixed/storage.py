@@ -11,12 +11,12 @@ from platewise.io.archive.container import Arrays, Contents
 from platewise.io.archive.schema import Shapes, conformed, require
 from platewise.io.tables.labels import compact
 from platewise.mixed import families
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
 from platewise.mixed.families import Family, outcomes, own_family
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import parser
 from platewise.mixed.formula.groupings import Grouping
-from platewise.mixed.maximum.coefficients import Coefficients
 from platewise.mixed.predictor import Linear, Predictor
 from platewise.mixed.signature import Signature
 from platewise.report.saved import summary_of

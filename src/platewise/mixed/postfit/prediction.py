@@ -6,12 +6,11 @@ import numpy as np
 
 from platewise.errors import DataError, require_choice
 from platewise.io.tables.table import Table
-from platewise.mixed import response
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.effects import Effects, LazyEffects
 from platewise.mixed.families.links import LINKS, OF_PROBABILITY
 from platewise.mixed.families.outcomes import chances_up_to
 from platewise.mixed.formula.groupings import groups_in
-from platewise.mixed.maximum.coefficients import Coefficients
 from platewise.mixed.postfit import population
 from platewise.mixed.predictor import Drawing, GroupChoice, Predictor, Rows
 from platewise.montecarlo.lattice import normal_points
@@ -51,7 +50,7 @@ def predict(
     if any(each.max() >= 0 for each in new.groups):
         samplers = [x.sampler(noise[:, at]) for x, at in zip(known(), predictor.spans, strict=True)]
     fresh = np.einsum("sef,sf->es", predictor.loadings[:count], noise)
-    trials = _trials(predictor, new) if observation else []
+    trials = family.draw_arguments(predictor.formula, new.table) if observation else []
     is_linear = scale == "link" or predictor.is_linear
 
     def chances(eta: np.ndarray, *extras: np.ndarray) -> np.ndarray:
@@ -133,7 +132,7 @@ def simulate(
     if new is None:
         return result
     samplers = joint_samplers(rng, new, known, count)
-    fresh, trials = [], _trials(predictor, new)
+    fresh, trials = [], predictor.family.draw_arguments(predictor.formula, new.table)
     for grouping, span, found in zip(predictor.groupings, predictor.spans, new.groups, strict=True):
         # Without its column, every row is a group of its own.
         group = np.arange(len(found))
@@ -195,15 +194,8 @@ def _draw(predictor: Predictor, rng: np.random.Generator, *given: np.ndarray) ->
 
 
 def _trial_columns(predictor: Predictor, table: Table) -> list[str]:
-    needed = response.trial_columns(predictor.formula, predictor.family)
+    needed = predictor.family.response_type.columns_to_draw(predictor.formula)
     if absent := [name for name in needed if name not in table.source.names]:
         what = "precision" if predictor.formula.precisions else "number of trials"
         raise DataError(f"A new response needs its {what}, and so the column {absent[0]!r}.")
     return needed
-
-
-def _trials(predictor: Predictor, new: Rows) -> list[np.ndarray]:
-    """Return what `Family.draw` takes after the extras."""
-    if predictor.family.support != "trials":
-        return []
-    return [response.trials(predictor.formula, new.table, predictor.family)[:, None]]

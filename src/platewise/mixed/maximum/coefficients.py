@@ -1,1 +1,0 @@
-from platewise.mixed.coefficients import Coefficients, t_quantile  # noqa: F401
