@@ -54,7 +54,7 @@ def _log_likelihood(family: Family, inputs: Arrays) -> Arrays:
     def of_row(row: dict[str, Any]) -> Any:
         return family.log_likelihood(row["y"], row["eta"], *row["extras"])
 
-    trials = inputs["trials"] if family.support == "trials" else None
+    trials = inputs["trials"] if family.response_type.has_trials else None
     y, constant = family.columns(Response(inputs["y"], trials))
     return {"log_likelihood": probes.at_each(of_row)(inputs | {"y": y}) + constant}
 
@@ -64,7 +64,9 @@ def _mean(family: Family, inputs: Arrays) -> Arrays:
 
 
 def _draws(family: Family, inputs: Arrays) -> Arrays:
-    given = [inputs["eta"], *inputs["extras"].T] + [inputs["trials"]] * (family.support == "trials")
+    given = [inputs["eta"], *inputs["extras"].T] + [inputs["trials"]] * (
+        family.response_type.has_trials
+    )
     repeated = (np.repeat(each[:_DRAWN_POINTS, None], _DRAWS, axis=1) for each in given)
     return {"draw": family.draw(np.random.default_rng(0), *repeated)}
 
