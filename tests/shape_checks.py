@@ -8,7 +8,7 @@ import functools
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
-from beartype import beartype
+from beartype import BeartypeConf, FrozenDict, beartype
 from jaxtyping import jaxtyped
 
 PACKAGES = tuple(
@@ -21,9 +21,15 @@ PACKAGES = tuple(
 )
 
 
+def typechecker(function):
+    """beartype fails on a generic NamedTuple, so those are checked only as tuples."""
+    generic = FrozenDict({each: tuple for each in tuple.__subclasses__() if each.__type_params__})
+    return beartype(function, conf=BeartypeConf(hint_overrides=generic))
+
+
 def checked(function):
     # An annotation may name a class that is defined later, so they are read at the first call.
-    decorated = functools.cache(lambda: jaxtyped(function, typechecker=beartype))
+    decorated = functools.cache(lambda: jaxtyped(function, typechecker=typechecker))
     return functools.wraps(function)(lambda *args, **options: decorated()(*args, **options))
 
 

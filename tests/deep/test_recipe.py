@@ -7,7 +7,7 @@ import pytest
 
 import platewise as pw
 from platewise.deep import examples, model
-from platewise.deep.model import Marginals, Theta
+from platewise.deep.model import DeepTheta, Marginals
 from platewise.deep.networks import MLP
 from platewise.deep.scaling import Scaling
 from platewise.deep.train.kl_warm_up import Opening
@@ -64,7 +64,7 @@ def test_recentring_standardises_wide_chains_and_changes_no_output():
     z = np.float32([[1.5, 0.3], [0.3, 1.4]] @ rng.normal(size=(40, 2, 1000)) + [[0.5], [-1]])
     filled = np.arange(1000) < np.full((40, 1), 900)
     z[:, :, 900:] = 9
-    theta = Theta(MLP.first(rng, [3, 5, 4]), None)
+    theta = DeepTheta(MLP.first(rng, [3, 5, 4]), None)
     before = Carried(theta, None, Tuning.first(2, None, np.float32), Chains.at(z))
     after, covariate = recentred(before, filled, 1, Placement()), np.ones((1, 1000), np.float32)
     outputs = [each.theta.network(each.own.position[0], covariate) for each in (before, after)]

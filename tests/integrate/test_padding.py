@@ -49,7 +49,7 @@ def test_a_deep_step_ignores_the_empty_slots(name):
         found = rule(jax.random.key(0), carried, batch, jnp.float32(1))
         return found.gradient, found.shared, found.tally
 
-    batch = model.Batch.of(data, np.arange(5), 8)
+    batch = model.DeepBatch.of(data, np.arange(5), 8)
     altered = (batch._replace(x=batch.x + np.float32(np.arange(8) == slot)) for slot in (4, 5))
     plain, real, padding = (
         np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(step(each))])

@@ -21,7 +21,8 @@ from platewise.inference.stochastic.batch_density import Target
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.propagation import Propagation, Tolerance
 from platewise.model.crossed import Crossed, Factor, Theta
-from platewise.montecarlo import ais, hamiltonian, metropolis
+from platewise.montecarlo import ais, hmc
+from platewise.montecarlo.adaptation import run_chains
 
 
 @pytest.fixture(autouse=True)
@@ -47,10 +48,10 @@ def compiled(move):
 
 def test_hamiltonian_on_the_host():
     def kernel(rng, y, z):
-        def evaluate(z):
-            return hamiltonian.State(z, geweke.log_joint(y, z), geweke.gradient(y, z))
+        def log_density(z):
+            return geweke.log_joint(y, z), geweke.gradient(y, z)
 
-        return hamiltonian.transition(rng, evaluate, evaluate(z), 0.9, 3)[0].position
+        return run_chains(rng, log_density, z, 0.9, [0.0]).positions[-1]
 
     geweke.assert_exact(kernel)
 
@@ -63,8 +64,8 @@ def test_chains_in_a_skewed_proposals_coordinates():
         def target(z):
             return geweke.log_joint(y, z), geweke.gradient(y, z)
 
-        last = chains._Segment(z[None], 0.7, 0)
-        return chains._advance(rng, target, bent, last, 1, adapt=False).visited[-1]
+        last = chains.Segment(z[None], 0.7, 0)
+        return chains._advance(rng, target, bent, last, np.zeros(1)).positions[-1]
 
     geweke.assert_exact(kernel)
 
@@ -74,8 +75,9 @@ def test_metropolis_with_a_wrong_force():
         def exact(z):
             return geweke.log_joint(y, z.T)
 
-        density = metropolis.Density(exact, lambda z: 0.7 * exact(z - 0.2))
-        return metropolis.transition(key, density, density.at(z), jnp.float32(0.7), 3)[0].position
+        density = hmc.differentiated(exact, lambda z: 0.7 * exact(z - 0.2))
+        noise = hmc.noise_from_key(key, z)._replace(jitter=1.0)
+        return hmc.transition(noise, density, density.at(z), jnp.float32(0.7), 3)[0].position
 
     geweke.assert_exact(compiled(move))
 
@@ -85,7 +87,7 @@ def test_tempering_at_the_target():
         def log_ratio(z):
             return geweke.log_likelihood(y, z[:, 0].T)[None]
 
-        density, path = metropolis.Density(log_ratio, log_ratio), ais.Path(1, 1, 4)
+        density, path = hmc.differentiated(log_ratio), ais.Path(1, 1, 4)
         log_step, curvature = jnp.zeros((1, len(y))), jnp.full(z.shape, 2.0)
         return ais.temper(key, density, z[:, None], log_step, curvature, path).end[:, 0]
 

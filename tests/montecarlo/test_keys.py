@@ -8,7 +8,7 @@ import pytest
 from jax.tree_util import Partial
 
 import platewise as pw
-from platewise.deep.model import Batch
+from platewise.deep.model import DeepBatch
 from platewise.inference.posterior import nuts
 from platewise.inference.posterior.sampling import Roles
 from platewise.inference.stochastic import minibatch
@@ -29,7 +29,9 @@ def test_each_step_of_an_ascent_has_a_key_of_its_own():
         return Step((carried.theta, None), drawn, None, Tally())
 
     state = State.first(Carried(np.zeros(1, "f4"), shared=np.zeros(12, "f4")), np.float32)
-    ascent = Ascent(Partial(record), Batch(None, None, np.ones((3, 1), bool)), state, 0, 0.1, 12)
+    ascent = Ascent(
+        Partial(record), DeepBatch(None, None, np.ones((3, 1), bool)), state, 0, 0.1, 12
+    )
     while ascent.done < 1:
         ascent.advance(5)
     assert len(np.unique(ascent.state.carried.shared)) == 12

@@ -4,7 +4,8 @@ from scipy import special, stats
 
 from platewise.inference.posterior import chains
 from platewise.inference.posterior.proposal import skewed
-from platewise.montecarlo import hamiltonian, weights
+from platewise.montecarlo import hmc, weights
+from platewise.montecarlo.diagnostics import r_hat_and_ess
 
 SHAPE = 1.5
 
@@ -64,14 +65,17 @@ def test_chains_that_start_at_the_target_stay_there():
     rng = np.random.default_rng(0)
 
     def evaluate(x):
-        return hamiltonian.State(x, *log_gamma(x))
+        values, gradients = log_gamma(x.T)
+        return hmc.HMCState(x, values, gradients.T)
 
-    state = evaluate(np.log(rng.gamma(SHAPE, size=(20_000, 1))))
+    target = hmc.HMCTarget(evaluate, lambda x: evaluate(x).gradient)
+    state = evaluate(np.log(rng.gamma(SHAPE, size=(1, 20_000))))
     for _ in range(5):
         # Steps this long would be badly biased without the accept test.
-        state, info = hamiltonian.transition(rng, evaluate, state, 1.0, 3)
+        noise = hmc.noise_from_generator(rng, state.position)
+        state, info = hmc.transition(noise, target, state, 1.0, 3)
     assert 0.3 < info.acceptance.mean() < 0.9
-    assert stats.kstest(state.position[:, 0], stats.loggamma(SHAPE).cdf).pvalue > 1e-4
+    assert stats.kstest(state.position[0], stats.loggamma(SHAPE).cdf).pvalue > 1e-4
 
 
 def test_tuned_chains_find_the_mean_from_a_poor_start():
@@ -95,7 +99,7 @@ def test_effective_size_matches_an_autoregression():
     draws = rng.normal(size=(4000, 16, 1))
     for t in range(1, len(draws)):
         draws[t] = correlation * draws[t - 1] + np.sqrt(1 - correlation**2) * draws[t]
-    r_hat, size = hamiltonian.mixing(draws)
+    r_hat, size = r_hat_and_ess(draws)
     assert r_hat < 1.01
     assert size == pytest.approx(draws.size * (1 - correlation) / (1 + correlation), rel=0.15)
 
@@ -104,4 +108,4 @@ def test_effective_size_matches_an_autoregression():
 def test_r_hat_sees_a_chain_that_disagrees(shift, stretch):
     draws = np.random.default_rng(0).normal(size=(500, 4, 2))
     draws[:, 0, 1] = shift + stretch * draws[:, 0, 1]
-    assert hamiltonian.mixing(draws)[0] > 1.1
+    assert r_hat_and_ess(draws)[0] > 1.1

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.deep import networks
-from platewise.deep.model import Batch, Model, Theta
+from platewise.deep.model import DeepBatch, DeepTheta, Model
 from platewise.deep.scaling import Data
 from platewise.inference.stochastic.batch_density import Points
 from platewise.runtime.compilation import jit
@@ -29,7 +29,7 @@ class Decoder:
     """Its methods take and return NumPy arrays, in the model's units."""
 
     model: Model
-    theta: Theta
+    theta: DeepTheta
     latent: int
 
     @property
@@ -55,15 +55,15 @@ class Decoder:
         outputs = jit(program, large=True)(self.model, self.theta, *arguments)
         return jax.tree.map(np.asarray, outputs)
 
-    def blocks(self, data: Data) -> Iterator[tuple[slice, Batch]]:
+    def blocks(self, data: Data) -> Iterator[tuple[slice, DeepBatch]]:
         """Yield some rows, and their batch. Very few examples get a narrower batch."""
         count = len(data.x)
         slots = self.slots if count > 16 else min(self.slots, 16)
         for first in range(0, count, slots):
             rows = slice(first, min(first + slots, count))
-            yield rows, jax.device_put(Batch.of(data, np.arange(rows.start, rows.stop), slots))
+            yield rows, jax.device_put(DeepBatch.of(data, np.arange(rows.start, rows.stop), slots))
 
-    def mean(self, batch: Batch, z: np.ndarray) -> Float[np.ndarray, "slots cells"]:
+    def mean(self, batch: DeepBatch, z: np.ndarray) -> Float[np.ndarray, "slots cells"]:
         """Average E[x | z] over points given as (draw, coordinate, particle, slot)."""
         return self.run(_mean, batch.covariates, z.astype(np.float32)).T
 
@@ -84,7 +84,9 @@ class Decoder:
             ]
         )
 
-    def curvature(self, batch: Batch, z: np.ndarray) -> Float[np.ndarray, "slots latent latent"]:
+    def curvature(
+        self, batch: DeepBatch, z: np.ndarray
+    ) -> Float[np.ndarray, "slots latent latent"]:
         """Return the Gauss-Newton curvature of -log p(z, x), averaged over each slot's points."""
         found = self.run(_curvature, batch, z.astype(np.float32)).astype(float)
         found[~np.isfinite(found).all(axis=(1, 2))] = 0
@@ -122,23 +124,25 @@ class Decoder:
 
     def _prior(
         self, rng: np.random.Generator, covariates: np.ndarray, count: int
-    ) -> Iterator[tuple[Batch, np.ndarray]]:
+    ) -> Iterator[tuple[DeepBatch, np.ndarray]]:
         """Yield mirrored pairs of draws of z, each with the covariates of a random example."""
         x, filled = np.zeros((self.cells, self.slots), np.float32), np.ones(self.slots, bool)
         for _ in range(count // (2 * self.slots)):
             z = rng.standard_normal((self.latent, 1, self.slots), np.float32)
-            batch = Batch(x, covariates[rng.integers(len(covariates), size=self.slots)].T, filled)
+            batch = DeepBatch(
+                x, covariates[rng.integers(len(covariates), size=self.slots)].T, filled
+            )
             yield batch, np.concatenate([z, -z], axis=1)
 
 
-def _mean(model: Model, theta: Theta, covariates: Array, z: Array) -> Array:
+def _mean(model: Model, theta: DeepTheta, covariates: Array, z: Array) -> Array:
     def add(total: Array, points: Points) -> tuple[Array, None]:
         return total + model.likelihood.mean(model.eta(theta, covariates, points)).mean(1), None
 
     return lax.scan(add, jnp.zeros((len(model.marginals.eta), z.shape[-1])), z)[0] / len(z)
 
 
-def _slopes(model: Model, theta: Theta, batch: Batch, z: Array) -> tuple[Array, Array]:
+def _slopes(model: Model, theta: DeepTheta, batch: DeepBatch, z: Array) -> tuple[Array, Array]:
     """Return the Jacobian of eta as (cell, slot, coordinate), and eta, at one z for each slot."""
 
     def shifted(shift: Array) -> tuple[Array, Array]:
@@ -148,7 +152,7 @@ def _slopes(model: Model, theta: Theta, batch: Batch, z: Array) -> tuple[Array, 
     return jax.jacfwd(shifted, has_aux=True)(jnp.zeros(len(z)))
 
 
-def _curvature(model: Model, theta: Theta, batch: Batch, z: Points) -> Array:
+def _curvature(model: Model, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
     def one(points: Array) -> Array:
         slopes, eta = _slopes(model, theta, batch, points)
         weights = model.likelihood.information(eta, model.log_dispersion(theta)[:, None])
@@ -158,7 +162,7 @@ def _curvature(model: Model, theta: Theta, batch: Batch, z: Points) -> Array:
     return lax.map(one, jnp.moveaxis(z, 1, 0)).mean(axis=0)
 
 
-def _mean_jacobian(model: Model, theta: Theta, batch: Batch, z: Points) -> Array:
+def _mean_jacobian(model: Model, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
     def one(points: Array) -> Array:
         slopes, eta = _slopes(model, theta, batch, points)
         link = jax.jvp(model.likelihood.mean, (eta,), (jnp.ones_like(eta),))[1]
@@ -167,6 +171,6 @@ def _mean_jacobian(model: Model, theta: Theta, batch: Batch, z: Points) -> Array
     return lax.map(one, jnp.moveaxis(z, 1, 0)).mean(axis=0)
 
 
-def _independent(model: Model, theta: Theta, batch: Batch) -> Array:
+def _independent(model: Model, theta: DeepTheta, batch: DeepBatch) -> Array:
     alone = theta._replace(dispersion=0 * theta.dispersion)
     return model.log_likelihood(alone, batch, model.marginals.eta[:, None, None])[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from platewise.deep import examples, model, storage, summary
 from platewise.deep.decoder import Decoder
-from platewise.deep.model import Marginals, Theta
+from platewise.deep.model import DeepTheta, Marginals
 from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.result import DeepFit
 from platewise.deep.scaling import Data, Scaling
@@ -116,7 +116,7 @@ def _usual_batch_size(examples: int) -> int:
 
 def _begin(
     rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options, memory: float | None
-) -> tuple[Scaling, Data, Marginals, Theta, list[Problem]]:
+) -> tuple[Scaling, Data, Marginals, DeepTheta, list[Problem]]:
     """Read the data. A fit that starts from another keeps that one's columns and units."""
     if options.start is None:
         cells = examples.for_training(source, options.covariates, options.drop)

@@ -27,7 +27,7 @@ _VECTOR = 16
 ByCell = Float[Array, "cells particles slots"]
 
 
-class Batch(NamedTuple):
+class DeepBatch(NamedTuple):
     """Examples on the last axis, or batches of them stacked. An empty slot repeats an example."""
 
     x: Any
@@ -35,12 +35,12 @@ class Batch(NamedTuple):
     filled: Any
 
     @staticmethod
-    def of(data: Data, rows: np.ndarray, slots: int) -> Batch:
+    def of(data: Data, rows: np.ndarray, slots: int) -> DeepBatch:
         chosen = data.take(np.resize(rows, slots))
-        return Batch(chosen.x.T, chosen.covariates.T, np.arange(slots) < len(rows))
+        return DeepBatch(chosen.x.T, chosen.covariates.T, np.arange(slots) < len(rows))
 
 
-def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) -> Batch:
+def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) -> DeepBatch:
     """Cut the rows into batches of even sizes, none above `batch_size`, and stack our slots."""
     parts = np.array_split(rows, -(-len(rows) // batch_size))
     slots = len(parts[0])
@@ -50,19 +50,19 @@ def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) ->
     for index, part in enumerate(parts):
         own = data.take(placement.own(np.resize(part, slots)))
         x[index], covariates[index] = own.x.T, own.covariates.T
-    return Batch(x, covariates, filled)
+    return DeepBatch(x, covariates, filled)
 
 
-class Theta(NamedTuple):
+class DeepTheta(NamedTuple):
     """The decoder, and the change in each log dispersion from that of the column alone."""
 
     network: Network
     dispersion: Any
 
-    def two_way(self, dtype: str) -> Theta:
+    def two_way(self, dtype: str) -> DeepTheta:
         return self._replace(network=self.network.two_way(dtype))
 
-    def after(self, shift: np.ndarray, matrix: np.ndarray) -> Theta:
+    def after(self, shift: np.ndarray, matrix: np.ndarray) -> DeepTheta:
         """Return the decoder that takes z where this one, an MLP, takes `shift + matrix @ z`."""
         assert isinstance(self.network, MLP)
         return self._replace(network=self.network.after(shift, matrix))
@@ -112,39 +112,41 @@ class Model:
     def likelihood(self) -> Likelihood:
         return LIKELIHOODS[self.likelihood_name]
 
-    def eta(self, theta: Theta, covariates: Array, z: Points) -> ByCell:
+    def eta(self, theta: DeepTheta, covariates: Array, z: Points) -> ByCell:
         size, particles, slots = z.shape
         output = theta.network(z.reshape(size, -1), jnp.tile(covariates, (1, particles)))
         eta = self.marginals.eta[:, None] + self.marginals.gain[:, None] * output
         return eta.reshape(-1, particles, slots)
 
-    def log_dispersion(self, theta: Theta) -> Any:
+    def log_dispersion(self, theta: DeepTheta) -> Any:
         return self.marginals.log_dispersion + _DISPERSION_GAIN * theta.dispersion
 
-    def log_likelihood(self, theta: Theta, batch: Batch, eta: ByCell) -> Array:
+    def log_likelihood(self, theta: DeepTheta, batch: DeepBatch, eta: ByCell) -> Array:
         """Sum over the observed cells. The others are made harmless first, for the gradient."""
         observed = ~jnp.isnan(batch.x[:, None])
         x, eta = jnp.where(observed, batch.x[:, None], 0), jnp.where(observed, eta, 0)
         terms = self.likelihood.log_density(x, eta, self.log_dispersion(theta)[:, None, None])
         return jnp.where(observed, terms, 0).sum(axis=0)
 
-    def log_joint(self, batch: Batch, theta: Theta, z: Points) -> Float[Array, "particles slots"]:
+    def log_joint(
+        self, batch: DeepBatch, theta: DeepTheta, z: Points
+    ) -> Float[Array, "particles slots"]:
         eta = self.eta(theta, batch.covariates, z)
         return log_standard_normal(z) + self.log_likelihood(theta, batch, eta)
 
-    def log_conditional(self, batch: Batch, theta: Theta, z: Points) -> Array:
+    def log_conditional(self, batch: DeepBatch, theta: DeepTheta, z: Points) -> Array:
         eta = self.eta(theta.two_way("float32"), batch.covariates, z)
         return self.log_likelihood(theta, batch, eta)
 
-    def target(self, theta: Theta, batch: Batch) -> Target:
+    def target(self, theta: DeepTheta, batch: DeepBatch) -> Target:
         rough = None if self.force_type == "float32" else theta.two_way(self.force_type)
         log_joint = functools.partial(self.log_joint, batch)
         return Target(log_joint, theta.two_way("float32"), batch.filled, rough)
 
-    def log_prior(self, theta: Theta) -> float:
+    def log_prior(self, theta: DeepTheta) -> float:
         return 0.0
 
-    def proposal(self, encoder: Network, batch: Batch) -> Gaussian:
+    def proposal(self, encoder: Network, batch: DeepBatch) -> Gaussian:
         """Encode a batch. A missing cell counts as its column's mean, and an MLP may see a flag."""
         missing, marginals = jnp.isnan(batch.x), self.marginals
         inputs = self.likelihood.compress(jnp, batch.x) - marginals.centre[:, None]
@@ -156,17 +158,17 @@ class Model:
         return Gaussian(mean, jnp.exp(log_sd))
 
 
-def model_of(scaling: Scaling, marginals: Marginals, theta: Theta) -> Model:
+def model_of(scaling: Scaling, marginals: Marginals, theta: DeepTheta) -> Model:
     return Model(marginals, scaling.likelihood, networks.force_type(theta.network))
 
 
-def first_theta(rng: np.random.Generator, spec: DeepLatent, scaling: Scaling) -> Theta:
+def first_theta(rng: np.random.Generator, spec: DeepLatent, scaling: Scaling) -> DeepTheta:
     (_, cells), (_, covariates) = scaling.units.shape, scaling.covariate_units.shape
     if spec.decoder is None:
         network = MLP.first(rng, [spec.latent + covariates, *spec.hidden, cells])
     else:
         network = Module.of(spec.decoder, "decoder", (spec.latent,), covariates, scaling.form.shape)
-    return Theta(network, np.zeros(1 if scaling.shared_noise else cells, np.float32))
+    return DeepTheta(network, np.zeros(1 if scaling.shared_noise else cells, np.float32))
 
 
 def first_encoder(

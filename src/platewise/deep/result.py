@@ -11,9 +11,9 @@ import numpy as np
 lazy from matplotlib.figure import Figure
 
 from platewise.deep import examples, storage
-from platewise.deep.model import Batch
+from platewise.deep.model import DeepBatch
 from platewise.deep.postfit import evaluation
-from platewise.deep.postfit.evaluation import Bracket, Evaluation, Inference
+from platewise.deep.postfit.evaluation import Annealer, Bracket, Evaluation
 from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Data
 from platewise.deep.storage import Fitted
@@ -213,17 +213,17 @@ class DeepFit(Savable):
 
     def _inference(
         self, chains: int | None, temperatures: int | None, progress: ProgressOption
-    ) -> Inference:
+    ) -> Annealer:
         chains = (4 if self._decoder.is_large else 16) if chains is None else chains
         require_whole_number("chains", chains, least=2, most=1024)
         if temperatures is not None:
             require_whole_number("temperatures", temperatures, least=1, most=10**6)
         typical = self.fitted.typical_curvature
-        return Inference(self._decoder, typical, chains, temperatures, progress)
+        return Annealer(self._decoder, typical, chains, temperatures, progress)
 
     def _draws(
         self, rng: np.random.Generator, data: Data, progress: ProgressOption, fewest: int = 0
-    ) -> Iterator[tuple[slice, Batch, np.ndarray]]:
+    ) -> Iterator[tuple[slice, DeepBatch, np.ndarray]]:
         """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
         inference = self._inference(self._decoder.drawing_chains, None, progress)
         rounds = max(_ROUNDS, -(-2 * fewest // (KEPT * inference.chains)))

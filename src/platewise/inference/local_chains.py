@@ -25,7 +25,8 @@ from platewise.integrate.grouped.marginal import Positions
 from platewise.model.batches import Batch, log_joint
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
-from platewise.montecarlo import metropolis
+from platewise.montecarlo import hmc
+from platewise.montecarlo.adaptation import adapt_step_size
 from platewise.runtime.compilation import jit
 from platewise.runtime.threads import in_parallel
 
@@ -143,16 +144,15 @@ def _advance(
         def log_density(shift: Array) -> Array:
             return log_joint(bound.local_density, batch, theta, place(shift[:, None]))[0]
 
-        density = metropolis.Density(log_density, log_density)
+        density = hmc.differentiated(log_density)
 
         def transition(carried: tuple, index: Array) -> tuple[tuple, None]:
             state, log_step, sums = carried
-            jitter_key, move_key = jax.random.split(jax.random.fold_in(key, index))
-            step_size = metropolis.jittered(jitter_key, jnp.exp(log_step))[None]
-            state, info = metropolis.transition(move_key, density, state, step_size, num_steps)
+            noise = hmc.noise_from_key(jax.random.fold_in(key, index), state.position)
+            state, info = hmc.transition(noise, density, state, jnp.exp(log_step)[None], num_steps)
             is_warm = index >= num_transitions
             rate = jnp.where(is_warm, 0, 2 / (1 + 8 * index / num_transitions))
-            log_step += rate.astype(dtype) * (info.acceptance - metropolis.ACCEPTANCE)
+            log_step = adapt_step_size(log_step, info.acceptance, rate.astype(dtype))
             seen = jnp.vstack([place(state.position[:, None])[:, 0], state.log_density])
             seen = seen.astype(jnp.float64)
             return (state, log_step, sums + jnp.where(is_warm, jnp.stack([seen, seen**2]), 0)), None

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from platewise.montecarlo import metropolis
+from platewise.montecarlo import hmc
+from platewise.montecarlo.adaptation import adapt_step_size
 from platewise.montecarlo.annealing import run_annealing
-from platewise.montecarlo.hamiltonian import State
-from platewise.montecarlo.metropolis import Density
+from platewise.montecarlo.hmc import HMCState
 
 KEPT = 16
 """How many of each chain's last states are returned."""
@@ -53,7 +53,7 @@ class Tempered(NamedTuple):
 
 def temper(
     key: Array,
-    log_ratio: Density,
+    log_ratio: hmc.HMCTarget,
     start: Points,
     log_step: Float[Array, "chains targets"],
     curvature: Float[Array, "dimension targets"],
@@ -78,21 +78,20 @@ def temper(
         # A typical direction shrinks by the same factor at every rung. Near q, rungs are even.
         return jnp.expm1(place * jnp.log1p(stiffness)) / stiffness
 
-    def tempered(state: State, beta: Any) -> State:
+    def tempered(state: HMCState, beta: Any) -> HMCState:
         log_density = beta * state.log_density - 0.5 * jnp.sum(state.position**2, axis=0)
         force = jnp.broadcast_to(beta, log_step.shape)[None] * state.gradient - state.position
-        return State(state.position, log_density, force)
+        return HMCState(state.position, log_density, force)
 
-    def kernel(count: Array, state: State, carried: tuple) -> tuple[State, tuple, Array]:
+    def kernel(count: Array, state: HMCState, carried: tuple) -> tuple[HMCState, tuple, Array]:
         (log_step, draws, log_densities), beta = carried, beta_after(count + 1)
-        jitter_key, move_key = jax.random.split(jax.random.fold_in(key, count))
-        step_size = metropolis.jittered(jitter_key, jnp.exp(log_step))[None]
-        step_size *= lax.rsqrt(1 - beta + beta * curvature)[:, None]
-        moved, info = metropolis.transition(
-            move_key, log_ratio, state, step_size, LEAPFROG_STEPS, lambda x: tempered(x, beta)
+        noise = hmc.noise_from_key(jax.random.fold_in(key, count), state.position)
+        step_size = jnp.exp(log_step)[None] * lax.rsqrt(1 - beta + beta * curvature)[:, None]
+        moved, info = hmc.transition(
+            noise, log_ratio, state, step_size, LEAPFROG_STEPS, lambda x: tempered(x, beta)
         )
         carried = (
-            log_step + path.adaptation * (info.acceptance - metropolis.ACCEPTANCE),
+            adapt_step_size(log_step, info.acceptance, path.adaptation),
             draws.at[count % KEPT].set(moved.position),
             log_densities.at[count % KEPT].set(tempered(moved, 1.0).log_density),
         )

@@ -15,21 +15,21 @@ from typing import Any
 from jax import lax
 from jaxtyping import Array
 
-from platewise.montecarlo.hamiltonian import State
+from platewise.montecarlo.hmc import HMCState
 
-Kernel = Callable[[Any, State, Any], tuple[State, Any, Array]]
+Kernel = Callable[[Any, HMCState, Any], tuple[HMCState, Any, Array]]
 """Takes a rung's number, the chains and what it carries. It returns those two, and the work."""
 
 
 def run_annealing(
-    kernel: Kernel, start: State, carried: Any, num_rungs: Any, first_beta: Any, last_beta: Any
-) -> tuple[State, Any, Array]:
+    kernel: Kernel, start: HMCState, carried: Any, num_rungs: Any, first_beta: Any, last_beta: Any
+) -> tuple[HMCState, Any, Array]:
     """Move once at each rung, and return the chains, what the kernel carries, and log w.
 
     A state's `log_density` is r. Reverse mode needs `num_rungs` to be a Python integer.
     """
 
-    def advance(rung: Array, loop: tuple[State, Any, Array]) -> tuple[State, Any, Array]:
+    def advance(rung: Array, loop: tuple[HMCState, Any, Array]) -> tuple[HMCState, Any, Array]:
         state, carried, work = kernel(rung, *loop[:2])
         return state, carried, loop[2] + work
 

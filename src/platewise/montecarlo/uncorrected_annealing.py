@@ -20,8 +20,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.montecarlo.annealing import run_annealing
-from platewise.montecarlo.hamiltonian import State, leapfrog
-from platewise.montecarlo.metropolis import selected
+from platewise.montecarlo.hmc import HMCState, leapfrog
+from platewise.runtime.pytrees import selected
 
 Points = Float[Array, "dimension chains"]
 
@@ -95,11 +95,11 @@ def anneal(
         step_size: The step at beta = 0.
     """
 
-    def evaluate(position: Array) -> State:
+    def evaluate(position: Array) -> HMCState:
         values, pull_back = jax.vjp(log_ratio, position)
-        return State(position, values.astype(float), *pull_back(jnp.ones_like(values)))
+        return HMCState(position, values.astype(float), *pull_back(jnp.ones_like(values)))
 
-    def kernel(rung: Array, state: State, carried: tuple) -> tuple[State, tuple, Array]:
+    def kernel(rung: Array, state: HMCState, carried: tuple) -> tuple[HMCState, tuple, Array]:
         (momentum, refused, at_start), (beta, kept, spread, stretch) = carried, rungs[rung]
         momentum = kept * momentum + spread * noise[rung]
         moved, after = leapfrog(
@@ -131,7 +131,7 @@ def anneal(
     # A first step of length zero evaluates the start, so the density is compiled only once.
     noise, rungs = (jnp.concatenate([jnp.zeros_like(x[:1]), x]) for x in (noise, rungs))
     still, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
-    first = State(start, totals, still), (still, totals != 0, totals)
+    first = HMCState(start, totals, still), (still, totals != 0, totals)
     end, (_, refused, at_start), log_weights = run_annealing(kernel, *first, len(rungs), 0, 1)
     # An unstable run has a chaotic gradient, so that of its start stands in.
     surrogate = jnp.where(refused, at_start, log_weights)

@@ -57,7 +57,7 @@ class Bracket(NamedTuple):
     error: float
 
 
-class Inference(NamedTuple):
+class Annealer(NamedTuple):
     """A decoder with its typical curvature, and the effort to spend on each example.
 
     Without `temperatures`, each batch has as many as its posteriors need.

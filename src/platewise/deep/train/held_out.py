@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.deep.decoder import Decoder
-from platewise.deep.postfit.evaluation import Inference, standard_error
+from platewise.deep.postfit.evaluation import Annealer, standard_error
 from platewise.deep.scaling import Data
 from platewise.errors import DataError, ModelError
 from platewise.inference.verdict import Problem
@@ -107,7 +107,7 @@ class HeldOut:
     def check(self, step: int, decoder: Decoder) -> None:
         rng = np.random.default_rng(self.seed)
         typical = decoder.typical_curvature(rng, self.data.covariates)
-        inference = Inference(decoder, typical, 2 if decoder.is_large else 4, _TEMPERATURES)
+        inference = Annealer(decoder, typical, 2 if decoder.is_large else 4, _TEMPERATURES)
         self.last = inference.evaluate(rng, self.data).values
         score = float(_limited(self.last).mean())
         if self.best is None or score > _limited(self.best[1]).mean():

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from platewise.deep import model, networks
-from platewise.deep.model import Batch, Model, Theta
+from platewise.deep.model import DeepBatch, DeepTheta, Model
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.train.kl_warm_up import Opening, starts
@@ -56,7 +56,7 @@ class Task(NamedTuple):
     spec: DeepLatent
     scaling: Scaling
     joint: Model
-    theta: Theta
+    theta: DeepTheta
     data: Data
     rows: np.ndarray
     is_trained: bool = False
@@ -182,7 +182,7 @@ def _first(
     rng: np.random.Generator,
     task: Task,
     rule: ByChains | ByEncoder,
-    batches: Batch,
+    batches: DeepBatch,
     placement: Placement,
     *,
     opens: bool,
@@ -207,13 +207,13 @@ def _is_plain(task: Task, method: AnyMethod, regularisation: float | None) -> bo
     return is_plain
 
 
-def _dealt(task: Task, batch_size: int) -> tuple[Batch, Placement]:
+def _dealt(task: Task, batch_size: int) -> tuple[DeepBatch, Placement]:
     empty = functools.partial(spill.empty, memory=task.memory)
     placement = Placement((), task.cluster, empty).for_batches_of(batch_size)
     return model.deal(task.data, task.rows, batch_size, placement), placement
 
 
-def _window(batches: Batch, latent: int, memory: float | None) -> int | None:
+def _window(batches: DeepBatch, latent: int, memory: float | None) -> int | None:
     """Choose how many batches visit the devices at a time, if not all can stay there."""
     size = batches.x.nbytes + batches.covariates.nbytes + 4 * latent * batches.filled.size
     window = int(np.clip(_WINDOW_BYTES * len(batches.filled) // size, 1, SEGMENT))

@@ -18,7 +18,8 @@ from platewise.inference.posterior import tiers
 from platewise.inference.posterior.sampling import Roles, width_problems
 from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Positions
-from platewise.montecarlo import hamiltonian, spread
+from platewise.montecarlo import spread
+from platewise.montecarlo.diagnostics import r_hat_and_ess
 from platewise.runtime.compilation import jit
 from platewise.runtime.progress import Progress
 from platewise.runtime.threads import in_parallel
@@ -108,7 +109,7 @@ def _sample(
         states, outputs = zip(*each_chain(_advance, list(states), thinning), strict=True)
         segments.append([np.stack(each, axis=1) for each in zip(*outputs, strict=True)])
         positions, z, divergent = map(np.concatenate, zip(*segments, strict=True))
-        r_hat, size = hamiltonian.mixing(positions)
+        r_hat, size = r_hat_and_ess(positions)
         r_hat = max(r_hat, _r_hat_of_z(z.reshape(len(z), CHAINS, -1), watched))
         error = _width_error(positions, roles)
         is_enough = r_hat <= 1.02 and size >= _WANTED and error <= _WANTED_WIDTH_ERROR
@@ -128,7 +129,7 @@ def _width_error(positions: np.ndarray, roles: Roles) -> float:
 def _r_hat_of_z(z: np.ndarray, watched: np.ndarray) -> float:
     """Allow for the few among many that look worse by chance, but not for chains far apart."""
     apart = np.max(z.mean(axis=0).var(axis=0, ddof=1) / (z.var(axis=0).mean(axis=0) + 1e-30))
-    return max(hamiltonian.mixing(z[..., watched])[0] - 0.02, math.sqrt(1 + apart) * (apart > 1))
+    return max(r_hat_and_ess(z[..., watched])[0] - 0.02, math.sqrt(1 + apart) * (apart > 1))
 
 
 def log_density(target: Target, flat: Array) -> Array:

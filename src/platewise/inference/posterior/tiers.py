@@ -188,12 +188,12 @@ def _chains(
     """Run chains from the importance draws, and bridge to the proposal for the evidence."""
     target, particles = target.during("Running chains"), start.particles
 
-    def errors(run: chains.Run) -> spread.Errors:
+    def errors(run: chains.HMCRun) -> spread.Errors:
         count = len(run.draws)
         equal = np.full(count, 1 / count)
         return spread.errors(target.reported(run.draws), equal, max(count // (4 * _CHAINS), 1))
 
-    def is_enough(run: chains.Run) -> bool:
+    def is_enough(run: chains.HMCRun) -> bool:
         size = run.effective_size
         return size >= min(target.wanted_draws, 1000) and target.is_precise(errors(run), size)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jaxtyping import Array, Float
 
-from platewise.montecarlo.metropolis import Density
+from platewise.montecarlo.hmc import HMCTarget, differentiated
 from platewise.runtime.pytrees import PyTree
 
 Points = Float[Array, "size particles slots"]
@@ -28,7 +28,7 @@ class Target(NamedTuple):
     filled: Any
     rough: PyTree = None
 
-    def density(self, of: Callable[[PyTree, Any], Any]) -> Density:
+    def density(self, of: Callable[[PyTree, Any], Any]) -> HMCTarget:
         """Return, for HMC, a log density that is a function of a fixed theta and the position."""
         forms = self.theta, self.theta if self.rough is None else self.rough
-        return Density(*(functools.partial(of, each) for each in lax.stop_gradient(forms)))
+        return differentiated(*(functools.partial(of, each) for each in lax.stop_gradient(forms)))

@@ -9,7 +9,6 @@ threads, which then spin on the cores that the products need.
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,8 +16,8 @@ from jaxtyping import Array
 
 from platewise.inference.stochastic.batch_density import Target
 from platewise.model.two_way import TwoWay
-from platewise.montecarlo import metropolis
-from platewise.montecarlo.hamiltonian import Info
+from platewise.montecarlo import hmc
+from platewise.montecarlo.adaptation import adapt_step_size
 from platewise.runtime.pytrees import PyTree
 
 _SHARED_RATE = 0.3
@@ -59,13 +58,13 @@ def advance(
     tuning: Tuning,
     num_steps: int,
     adaptation: Array | None,
-) -> tuple[Chains, Tuning, Info]:
+) -> tuple[Chains, Tuning, hmc.HMCInfo]:
     """Move each chain by one exact update, and then adapt.
 
     `adaptation` scales the rates of adaptation, from 1 to 0. With None, the steps are not even
     jittered.
     """
-    size, (jitter_key, move_key) = len(chains.position), jax.random.split(key)
+    size, noise = len(chains.position), hmc.noise_from_key(key, chains.position)
     root = TwoWay.of(tuning.root, tuning.root.dtype)
 
     def whitened(theta: PyTree, shift: Array) -> Array:
@@ -73,11 +72,11 @@ def advance(
 
     density = target.density(whitened)
     step_size = jnp.exp(tuning.log_step + chains.log_step) * target.filled
-    if adaptation is not None:
-        step_size = metropolis.jittered(jitter_key, step_size)
+    if adaptation is None:
+        noise = noise._replace(jitter=1.0)
     # Theta has moved since the last visit, so a stored energy or force would be stale.
     start = density.at(jnp.zeros_like(chains.position))
-    end, info = metropolis.transition(move_key, density, start, step_size[None], num_steps)
+    end, info = hmc.transition(noise, density, start, step_size[None], num_steps)
     moved = chains._replace(position=chains.position + root @ end.position)
     if adaptation is None:
         return moved, tuning, info
@@ -85,8 +84,9 @@ def advance(
     rate = adaptation.astype(tuning.root.dtype)
     count = target.filled.sum(dtype=rate.dtype)
     acceptance = jnp.sum(info.acceptance * target.filled) / count
-    own_step = chains.log_step + rate * _OWN_RATE * (info.acceptance - acceptance) * target.filled
-    shared_step = tuning.log_step + rate * _SHARED_RATE * (acceptance - metropolis.ACCEPTANCE)
+    own_rate = rate * _OWN_RATE * target.filled
+    own_step = adapt_step_size(chains.log_step, info.acceptance, own_rate, target=acceptance)
+    shared_step = adapt_step_size(tuning.log_step, acceptance, rate * _SHARED_RATE)
 
     # A chain with short steps has large gradients, which would otherwise set the mass alone.
     scores = end.gradient * jnp.exp(chains.log_step)[None]

@@ -18,8 +18,7 @@ from platewise.integrate.grouped.matrices import Matrices, Vectors
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk, lane_sum, pool
 from platewise.model.space import Packing
-from platewise.montecarlo.metropolis import selected
-from platewise.runtime.pytrees import PyTree
+from platewise.runtime.pytrees import PyTree, selected
 
 _MAX_STEPS = 120
 # The squared length of the last Newton step, in standard deviations.

@@ -3,11 +3,11 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from platewise.inference.posterior.chains import Target
 from platewise.inference.posterior.proposal import skewed, smoothing
 from platewise.inference.posterior.proposal.conditional import Conditional, Gaussians, Scales
 from platewise.inference.posterior.proposal.skewed import Matrix, Skewed, Values, Vector
 from platewise.montecarlo import lattice, weights
+from platewise.montecarlo.adaptation import ValueAndGradient
 
 _DIFFERENCE = 0.1
 # The squares of the changes in log precision, summed, that a fixed Gaussian can bear.
@@ -27,7 +27,7 @@ _MIN_WEIGHTED = 8
 
 def learn(
     rng: np.random.Generator,
-    target: Target,
+    target: ValueAndGradient,
     mode: Vector,
     covariance: Matrix,
     is_scale: Bool[np.ndarray, " dimension"],
@@ -64,7 +64,7 @@ def learn(
 
 
 def _axes(
-    target: Target, conditional: Conditional, proposal: Skewed
+    target: ValueAndGradient, conditional: Conditional, proposal: Skewed
 ) -> tuple[np.ndarray, int, np.ndarray]:
     """Return axes that the scales stretch, how many of the first they also turn, and how far."""
     count = len(proposal.mean)
@@ -88,7 +88,9 @@ def _root(covariance: np.ndarray) -> np.ndarray:
     return sd[:, None] * (vectors * np.sqrt(np.maximum(values, 1e-14)) @ vectors.T)
 
 
-def _log_precision(target: Target, conditional: Conditional, scales: np.ndarray) -> np.ndarray:
+def _log_precision(
+    target: ValueAndGradient, conditional: Conditional, scales: np.ndarray
+) -> np.ndarray:
     """Measure the log precision along the axes at some scales, by differences of the gradient."""
     size = len(conditional.centre)
     steps = _DIFFERENCE * np.eye(size + 1, size, -1)
@@ -109,7 +111,7 @@ def _design(dense: int, size: int) -> np.ndarray:
 
 def _refined(
     rng: np.random.Generator,
-    target: Target,
+    target: ValueAndGradient,
     conditional: Conditional,
     scales: Scales,
     old: Gaussians,
@@ -152,7 +154,7 @@ def _refined(
 
 
 def _measure(
-    rng: np.random.Generator, target: Target, conditional: Conditional, scales: Scales
+    rng: np.random.Generator, target: ValueAndGradient, conditional: Conditional, scales: Scales
 ) -> tuple[Float[np.ndarray, "points moments"], Values, Scales, bool]:
     """Return the moments at some scales, and their marginal log density with its gradient.
 
@@ -175,7 +177,7 @@ def _measure(
 
 
 def _centred(
-    rng: np.random.Generator, target: Target, conditional: Conditional, proposal: Skewed
+    rng: np.random.Generator, target: ValueAndGradient, conditional: Conditional, proposal: Skewed
 ) -> Skewed:
     """Move towards the scales' marginal mode. Many coefficients put the joint one far from it."""
     root, here = proposal.scale[:, None] * proposal.factor, proposal.location
@@ -194,7 +196,7 @@ def _centred(
 
 
 def _follow_scales(
-    rng: np.random.Generator, target: Target, conditional: Conditional, proposal: Skewed
+    rng: np.random.Generator, target: ValueAndGradient, conditional: Conditional, proposal: Skewed
 ) -> tuple[Conditional, Skewed]:
     """Regress the moments on scales that reach well into the tails, and adapt their proposal."""
     size, rounds = len(proposal.mean), []

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float
 
 from platewise.inference.posterior.proposal import skewed
-from platewise.montecarlo import hamiltonian, weights
+from platewise.montecarlo import adaptation, weights
 
 Points = Float[np.ndarray, "points dimension"]
 Values = Float[np.ndarray, " points"]
@@ -30,7 +30,6 @@ _SMOOTHNESS = 0.3
 _REWEIGHTINGS = 4
 _ITERATIONS = 25
 _WARM_UP = 12
-_MAX_STEPS = 24
 
 
 class Surrogate(NamedTuple):
@@ -45,9 +44,9 @@ class Surrogate(NamedTuple):
         return np.linalg.solve(self.root, (points - self.centre).T).T
 
     def log_density(self, points: Points) -> Values:
-        return self.at(self.standardise(points)).log_density
+        return self.at(self.standardise(points))[0]
 
-    def at(self, u: Points) -> hamiltonian.State:
+    def at(self, u: Points) -> tuple[Values, Points]:
         """Return the log density of standardised points, up to a constant, and its gradient."""
         inside = np.clip(u, _KNOTS[0], _KNOTS[-1])
         segment = np.minimum(np.searchsorted(_KNOTS, inside, "right"), len(_GAPS)) - 1
@@ -62,21 +61,16 @@ class Surrogate(NamedTuple):
         features, derivatives = _features(u)
         linked = features @ self.pairs
         total = values.sum(axis=1) + np.sum(linked * features, axis=1) / 2
-        return hamiltonian.State(u, total, last + _by_coordinate(linked * derivatives))
+        return total, last + _by_coordinate(linked * derivatives)
 
 
 def sample(
     rng: np.random.Generator, surrogate: Surrogate, start: Points, each: int
 ) -> Float[np.ndarray, "draws dimension"]:
     """Run a chain from each start, and return `each` draws of every one, the latest first."""
-    state, step_size, kept = surrogate.at(surrogate.standardise(start)), 0.4, []
-    for iteration in range(_WARM_UP + 2 * each):
-        steps = min(math.ceil(2 / step_size), _MAX_STEPS)
-        state, info = hamiltonian.transition(rng, surrogate.at, state, step_size, steps)
-        if iteration < _WARM_UP:
-            step_size *= math.exp(info.acceptance.mean() - 0.85)
-        elif iteration % 2:
-            kept.append(state.position)
+    rates = [1.0] * _WARM_UP + [0.0] * (2 * each)
+    segment = adaptation.run_chains(rng, surrogate.at, surrogate.standardise(start), 0.4, rates)
+    kept = segment.positions[_WARM_UP + 1 :: 2]
     return surrogate.centre + np.concatenate(kept[::-1]) @ surrogate.root.T
 
 
