@@ -111,6 +111,4 @@ class Assembly(NamedTuple):
 
 
 def _typed(graph: Graph, values: Values) -> Values:
-    return {
-        key: jnp.asarray(values[key], graph.types[at].dtype) for key, at in graph.inputs.items()
-    }
+    return {key: jnp.asarray(values[key], x.aval.dtype) for key, x in graph.inputs.items()}

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from platewise.errors import ModelError, listed
 from platewise.interop.numpyro.arguments import Axis, Cut
 from platewise.interop.numpyro.graph import Graph, Name, Values
-from platewise.interop.numpyro.rewrites import simplified
 from platewise.interop.numpyro.sites import Run
 from platewise.interop.numpyro.whole import Whole
+from platewise.model import rewrites
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,8 @@ def one_row(whole: Whole, cut: Cut, axes: dict[Name, list[Axis]]) -> Graph:
         found = _run(whole, cut, ones, values)
         return {key: jnp.sum(value) for key, value in found.items() if key[0] == "term"}
 
-    return simplified(Graph.of(terms, inputs))
+    graph = Graph.of(terms, inputs, rewrites.for_one_row())
+    return graph.only(graph.outputs)
 
 
 def _run(whole: Whole, cut: Cut, sizes: dict[str, int], values: Values) -> Values:

@@ -44,7 +44,8 @@ class Verifier:
         positions = tuple((name, pieces.position(name)) for k, name in whole.latents if k == "z")
         self._plan = _Plan(graph, pieces.graph, terms, positions)
         self._data = constants, whole.arguments.split(pieces.cut), whole.arguments.group
-        in_single = any(each.dtype == np.float32 for each in graph.types)
+        atoms = (x for each in whole.graph.equations for x in (*each.invars, *each.outvars))
+        in_single = any(x.aval.dtype == np.float32 for x in atoms)
         self._tolerance = 1e-5 if in_single else 1e-9
         self._first: tuple[float, float] | None = None
 

@@ -69,13 +69,13 @@ class Whole:
             return values | {NUTS: nuts_log_density(function, keywords, free)}
 
         sizes = arguments.sizes(run.plates[plate])
-        graph = Graph.of(traced, latents | {SHIFTED: np.True_})
+        graph = Graph.of(traced, latents | {SHIFTED: np.True_}, {})
         whole = Whole(function, arguments, plate, run.plates, run.sites, latents, graph, sizes)
         whole._check_dependence()
         return whole
 
     def shape(self, kind: str, site: str) -> tuple[int, ...]:
-        return self.graph.types[self.graph.outputs[kind, site]].shape
+        return self.graph.outputs[kind, site].aval.shape
 
     def plates_without_latents(self) -> dict[str, int]:
         used = {name for _, site in self.latents for name in self.sites[site].plates}

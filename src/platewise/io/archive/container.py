@@ -48,7 +48,10 @@ def write(
     arrays: Mapping[str, np.ndarray],
     reader: Callable[[Contents], object] | None = None,
 ) -> None:
-    """Write atomically, but only what `read`, and then `reader`, would accept."""
+    """Write atomically, but only what `read`, and then `reader`, would accept.
+
+    The reader gets no probes, so that it does not run the user's code again.
+    """
     with explaining(f"Cannot write {str(path)!r}"):
         text = json.dumps(document, allow_nan=False, default=np.generic.item)
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
@@ -58,7 +61,8 @@ def write(
         _require_short_header(data)
         contents = _contents(metadata, arrays)
         if reader is not None:
-            reader(contents)
+            kept = {name: x for name, x in arrays.items() if not name.startswith("probe.")}
+            reader(contents._replace(arrays=kept))
     if isinstance(path, io.BytesIO):
         path.write(data)
         return

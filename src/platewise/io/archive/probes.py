@@ -27,6 +27,36 @@ Code = Callable[[Arrays], Any]
 """Takes arrays by name, and returns arrays by name."""
 
 
+def record(name: str, code: Code, inputs: Arrays, *, warn: bool = True) -> Arrays:
+    """Return the arrays of a file that hold some inputs, and the code's outputs at them.
+
+    That the code cannot take made-up inputs is no reason to lose a fit, so it then has no outputs.
+    """
+    arrays = {f"probe.{name}.inputs.{key}": x for key, x in inputs.items()}
+    try:
+        return arrays | {f"probe.{name}.outputs.{key}": x for key, x in _run(code, inputs).items()}
+    except Exception as error:
+        if warn:
+            message = f"Your code cannot be checked on loading: at made-up inputs, {_fails(error)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return arrays
+
+
+def check(name: str, code: Code, arrays: Arrays, what: str, tolerance: float = TOLERANCE) -> None:
+    """Refuse code whose outputs differ from those recorded by over a share of their usual size."""
+    if not (expected := _under(f"probe.{name}.outputs.", arrays)):
+        return
+    refusal = f"{what} is not the one that was fitted"
+    try:
+        found = _run(code, _under(f"probe.{name}.inputs.", arrays))
+    except Exception as error:
+        raise ModelError(f"{refusal}: {_fails(error)}") from error
+    if changed := found.keys() ^ expected.keys():
+        raise ModelError(f"{refusal}: only one of them has {listed(sorted(changed))}.")
+    if changed := [key for key in found if not _agree(expected[key], found[key], tolerance)]:
+        raise ModelError(f"{refusal}: it gives other values of {listed(changed)}.")
+
+
 class Probe(NamedTuple):
     """Named inputs, and the named outputs of some code. With no outputs it checks nothing."""
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from platewise.model import products
+from platewise.model import rewrites
 
 SIZES = {"a": 2, "b": 3, "c": 4, "d": 5, "z": 5000}
 
@@ -17,7 +17,8 @@ def test_rewritten_products_match_numpy(pattern, double_precision):
     arrays = [rng.normal(size=shape) for shape in shapes]
 
     def rewritten(*arrays):
-        return products.call(jax.jit(lambda *each: jnp.einsum(pattern, *each)), *arrays)
+        product = jax.jit(lambda *each: jnp.einsum(pattern, *each))
+        return rewrites.without_small_products(product, *arrays)
 
     np.testing.assert_allclose(rewritten(*arrays), np.einsum(pattern, *arrays))
     assert ("dot_general" in str(jax.make_jaxpr(rewritten)(*arrays))) == ("z" in pattern)

@@ -32,8 +32,8 @@ os.fsync = stall
 """
 SAVE = """
 import numpy
-from platewise.io import archive
-archive.write("fit.pw", {"kind": "deep"}, {"new": numpy.ones(10_000)})
+from platewise.io.archive import container
+container.write("fit.pw", {"kind": "deep"}, {"new": numpy.ones(10_000)})
 """
 COMMAND = "from platewise.cli.main import main; main()"
 
