@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import platewise as pw
-from platewise.cli import options
+from platewise.cli import outputs
 from platewise.io import arrays
 from platewise.io.tables import labels
 from platewise.io.tables.table import Table
@@ -348,7 +348,7 @@ def test_rows_to_predict_are_never_lost(read):
 
 def test_a_command_can_say_what_was_assumed(read, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("platewise.io.tables.sources"), "handlers", [])
-    options.show_reading_notes()
+    outputs.show_reading_notes()
     read(column(["Zürich"]).encode("cp1252"))
     assert capsys.readouterr().err.startswith("Note: The file was read as Windows-1252")
 

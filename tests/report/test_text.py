@@ -1,4 +1,3 @@
-import csv
 import dataclasses
 import html
 import io
@@ -12,7 +11,6 @@ import pytest
 import platewise as pw
 from platewise.cli import answers
 from platewise.deep.postfit import plots
-from platewise.io.tables import sources
 from platewise.report.text import one_line
 
 NAME, RESPONSE = "_$a$ <b>", "=$y$"
@@ -103,11 +101,3 @@ def test_a_legend_keeps_a_name_that_begins_with_an_underscore(fit):
 def test_a_deep_models_map_draws_its_columns_names_as_they_are():
     figure = plots._maps(SimpleNamespace(columns=LABELS), [("data", np.eye(len(LABELS)))])
     assert set(SHOWN) <= set(drawn(figure))
-
-
-@pytest.mark.parametrize("separator", ",;\t")
-def test_no_header_can_start_a_formula_whatever_a_spreadsheet_splits_at(separator):
-    names = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "a;=1", "a,=1", "a\n=1", '";=1']
-    sources.write_table([{name: [-1.5] for name in names}], stream := io.BytesIO())
-    header, _ = csv.reader(io.StringIO(stream.getvalue().decode()), delimiter=separator)
-    assert not [cell for cell in header if cell.lstrip().startswith(tuple("=+-@"))]

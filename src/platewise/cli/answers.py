@@ -1,29 +1,24 @@
 """The commands that put questions to a saved mixed model."""
 
-import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 lazy import pandas as pd
 
 from platewise import api
-from platewise.cli import cache, options, outputs
+from platewise.cli import cache, outputs
 from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.errors import FileError, ModelError
-from platewise.io import files
 from platewise.report.progress import progress_bar
-lazy from platewise.io.tables import sources
 lazy from platewise.mixed.postfit import comparison
-lazy from platewise.mixed.result import MixedFit
+lazy from platewise.mixed.result import UNSEEN, MixedFit
 lazy from platewise.report.frames import escaped
-lazy from platewise.report.summary import json_ready
 
 Table = Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")]
 Groups = Annotated[
-    str,
+    Literal["known", "new", "zero"],
     typer.Option(help="known: use the fitted groups. new: their population. zero: no effects."),
 ]
 Scale = Annotated[str, typer.Option(help="response, or link.")]
@@ -45,19 +40,21 @@ def predict(
     seed: Seed = 0,
 ) -> None:
     """Print each row's expected response as CSV: mean, lower, upper."""
-    _check_table(out, saved, data)
-    fit = _load(saved)
-    how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
-    counts = []
+    outputs.check_table(out, saved, data)
+    fit, unseen = _load(saved), 0
 
     def counted(frame: pd.DataFrame) -> pd.DataFrame:
-        counts.append(frame.attrs["rows_in_unseen_groups"])
+        nonlocal unseen
+        unseen += frame.attrs[UNSEEN]
         return frame
 
     # Rows that are printed as they come would be mixed up with a bar on the same terminal.
     with progress_bar(quiet=out is None and sys.stdout.isatty()) as progress:
-        _write(map(counted, fit.predict_batches(data, seed=seed, progress=progress, **how)), out)
-    if unseen := sum(counts):
+        frames = fit.predict_batches(
+            data, groups=groups, scale=scale, observation=observation, seed=seed, progress=progress
+        )
+        outputs.write_table(map(counted, frames), out)
+    if unseen:
         print(f"{unseen:,} of the rows are in groups that the fit did not see.", file=sys.stderr)
 
 
@@ -70,9 +67,8 @@ def simulate(
     seed: Seed = 0,
 ) -> None:
     """Print new responses as CSV, a column for each data set."""
-    _check_table(out, saved, data)
-    how: dict[str, Any] = {"groups": groups, "seed": seed}
-    _write([_load(saved).simulate(data, draws, **how)], out)
+    outputs.check_table(out, saved, data)
+    outputs.write_table([_load(saved).simulate(data, draws, groups=groups, seed=seed)], out)
 
 
 def effects(
@@ -113,9 +109,8 @@ def residuals(
     saved: Saved, data: Data, out: Table = None, groups: Groups = "known", seed: Seed = 0
 ) -> None:
     """Print each row's residual as CSV: observed, mean, residual, quantile."""
-    _check_table(out, saved, data)
-    how: dict[str, Any] = {"groups": groups, "seed": seed}
-    _write([_load(saved).residuals(data, **how)], out)
+    outputs.check_table(out, saved, data)
+    outputs.write_table([_load(saved).residuals(data, groups=groups, seed=seed)], out)
 
 
 def loo(
@@ -127,7 +122,7 @@ def loo(
 ) -> None:
     """Score a posterior by leaving out one row, or one group, at a time."""
     cache.enable()
-    options.show(_load(saved).loo(unit, data, seed=seed), as_json)
+    outputs.show(_load(saved).loo(unit, data, seed=seed), as_json)
 
 
 def groups(
@@ -151,7 +146,6 @@ def compare(
 ) -> None:
     """Compare posteriors by cross-validation and evidence, or maxima by AIC and tests."""
     cache.enable()
-
     table = comparison.compare({str(path): _load(path) for path in saved}, data)
     _show(table.reset_index(names="fit"), as_json)
 
@@ -205,29 +199,16 @@ def _with_index(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _load(saved: Path) -> MixedFit:
-    fit = api.load(saved)
-
-    if not isinstance(fit, MixedFit):
+    if not isinstance(fit := api.load(saved), MixedFit):
         raise FileError(f"{str(saved)!r} is a deep model. See 'platewise deep --help'.")
-    options.warn_of_verdict(fit)
-    options.show_reading_notes()
+    outputs.warn_of_verdict(fit)
+    outputs.show_reading_notes()
     return fit
-
-
-def _check_table(out: Path | None, *inputs: Path) -> None:
-    if out is not None:
-        sources.check_table_name(out)
-        files.check_output(out, *inputs)
-
-
-def _write(frames: Iterable[pd.DataFrame], out: Path | None) -> None:
-    batches = ({str(name): x for name, x in frame.items()} for frame in frames)
-    sources.write_table(batches, out or sys.stdout.buffer)
 
 
 def _show(frame: pd.DataFrame, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(json_ready({"rows": frame.to_dict("records"), **frame.attrs}), indent=2))
+        print(outputs.json_text({"rows": frame.to_dict("records"), **frame.attrs}))
     else:
         print(escaped(frame).to_string(index=False, na_rep="", float_format="{:.6g}".format))
         if "note" in frame.attrs:

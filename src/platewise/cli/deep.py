@@ -3,20 +3,21 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from platewise import api
-from platewise.cli import cache, clusters, deep_answers, endings, options
+from platewise.cli import deep_answers, fitting, options
 from platewise.cli.deep_answers import Covariates, Data, Key, integers, load, source_of
-from platewise.cli.options import Json, Seed, given
+from platewise.cli.fitting import FitOptions
+from platewise.cli.options import Json, given
 from platewise.deep.spec import DeepLatent, method_of
 from platewise.errors import ModelError
 from platewise.inference import methods
 from platewise.io import files
 from platewise.io.datasets.demo import DIGITS
-from platewise.report.progress import progress_bar
+lazy from platewise.deep.result import DeepFit
 
 app = options.new_app()
 
@@ -46,11 +47,7 @@ def fit(
     particles: Annotated[
         int | None, typer.Option(help="Draws for iwae (default: 16), or steps for ais (8).")
     ] = None,
-    leapfrog_steps: options.LeapfrogSteps = None,
-    step_size: options.StepSize = None,
-    epochs: options.Epochs = None,
-    minutes: options.Minutes = None,
-    learning_rate: options.LearningRate = None,
+    minutes: Annotated[float | None, typer.Option(help="Or a time to finish in.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Examples in a minibatch.")] = None,
     held_out: Annotated[
         float | None, typer.Option(help="The share of examples kept to check for overfitting.")
@@ -69,52 +66,31 @@ def fit(
         list[str] | None, typer.Option(metavar="COLUMN", help="Condition on a column. Repeatable.")
     ] = None,
     covariates: Covariates = None,
-    memory: options.Memory = None,
-    coordinator: clusters.Coordinator = None,
-    processes: clusters.Processes = None,
-    process_id: clusters.ProcessId = None,
-    detect_cluster: clusters.Detect = False,
-    seed: Seed = 0,
-    out: options.Out = None,
-    as_json: Json = False,
+    *,
+    shared: FitOptions,
 ) -> None:
     """Train a model. If a run with --out is stopped, the same command carries it on."""
     widths = () if hidden.strip().lower() in ("", "none") else integers("--hidden", hidden)
     model = DeepLatent(latent, widths, likelihood, binarise=binarise, noise=noise)  # type: ignore[arg-type]
-    tuning = given(particles=particles, leapfrog_steps=leapfrog_steps, step_size=step_size)
-    chosen = methods.with_options(method_of(method)[1], tuning)
+    chosen = methods.with_options(method_of(method)[1], shared.tuning(particles=particles))
     if covariate and covariates is not None:
         raise ModelError("Give covariates as columns or as a file, not both.")
-    checkpoint = None if out is None else Path(os.path.expanduser(f"{out}.checkpoint"))
-    cache.enable()
-    with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
-        inputs = files.paths_among(data, start, covariates)
-        if out is not None and checkpoint is not None and cluster.leads:
-            files.check_output(out, *inputs)
+    out, inputs = shared.out, (data, start, covariates)
+    checkpoint = out and files.expanded(f"{out}.checkpoint")
+
+    def fitted(**others: Any) -> DeepFit:
+        if checkpoint is not None and others["cluster"].leads:
             files.check_output(checkpoint, out, *inputs)
             if os.path.exists(checkpoint):
                 print(f"Carrying on from {str(checkpoint)!r}.", file=sys.stderr)
-        with progress_bar(quiet=not cluster.leads) as progress:
-            result = api.fit(
-                model,
-                source_of(data, key),
-                method=chosen,
-                start=start and load(start),
-                covariates=covariate or covariates,
-                **given(epochs=epochs, minutes=minutes, learning_rate=learning_rate, drop=drop),
-                **given(batch_size=batch_size, held_out=held_out, checkpoint=checkpoint),
-                **given(regularisation=regularisation, memory=memory, cluster=cluster),
-                seed=seed,
-                progress=progress,
-            )
-        if cluster.leads:
-            endings.keep(result, out, as_json, checkpoint)
+        others |= given(minutes=minutes, batch_size=batch_size, regularisation=regularisation)
+        others |= given(held_out=held_out, drop=drop, covariates=covariate or covariates)
+        examples = source_of(data, key)
+        return api.fit(model, examples, method=chosen, start=start and load(start), **others)
+
+    fitting.run(fitted, shared, checkpoint, *inputs)
 
 
-app.command()(options.with_file_options(fit))
-
-
-@app.command()
 def demo(out: options.Out = None, as_json: Json = False) -> None:
     """Fit 1,797 small handwritten digits that come with the package."""
     print(
@@ -123,8 +99,8 @@ def demo(out: options.Out = None, as_json: Json = False) -> None:
         "--likelihood bernoulli\n\nAdd --method vae to compare a VAE on held-out digits.\n",
         file=sys.stderr,
     )
-    fit(DIGITS, 24, "128,128", "bernoulli", binarise=True, out=out, as_json=as_json)
+    shared = FitOptions(out=out, as_json=as_json)
+    fit(DIGITS, 24, "128,128", "bernoulli", binarise=True, shared=shared)
 
 
-for command in deep_answers.COMMANDS:
-    app.command()(options.with_file_options(command))
+options.add(app, fit, demo, *deep_answers.COMMANDS)

@@ -1,19 +1,17 @@
 """The commands that put questions to a saved deep model."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from platewise import api
-from platewise.cli import cache, options, outputs
+from platewise.cli import cache, outputs
 from platewise.cli.options import Json, Saved, Seed, given
 from platewise.errors import FileError, ModelError
 from platewise.report.progress import progress_bar
 lazy from platewise.deep.result import DeepFit
 lazy from platewise.io import arrays
-lazy from platewise.report.summary import json_ready
 
 Data = Annotated[
     Path, typer.Argument(metavar="DATA", help="A .npy, .npz or IDX file, or a table's file.")
@@ -49,7 +47,7 @@ def evaluate(
     """Estimate the mean log-likelihood of some examples, by annealed importance sampling."""
     outputs.check(out, outputs.NUMBERS, saved, data, covariates)
     result, x = load(saved), source_of(data, key)
-    options.warn_of_verdict(result)
+    outputs.warn_of_verdict(result)
 
     with progress_bar() as progress:
         x, beside = arrays.read(x), covariates and arrays.read(covariates)
@@ -62,16 +60,13 @@ def evaluate(
     if out is not None:
         outputs.write(list(zip(*found[:2], strict=True)), ["log_likelihood", "error"], out)
     if as_json:
-        print(json.dumps(json_ready(report), indent=2))
+        print(outputs.json_text(report))
         return
     line = "Log-likelihood: {log_likelihood:.3f} ± {standard_error:.3f}, the mean of {examples:,}"
     print(line.format(**report), f"(Monte Carlo error {report['monte_carlo_error']:.3f})")
     if check:
-        print(
-            "On simulated examples it is at most {gap:.3f} ± {error:.3f} too low.".format(
-                **report["bracket"]
-            )
-        )
+        line = "On simulated examples it is at most {gap:.3f} ± {error:.3f} too low."
+        print(line.format(**report["bracket"]))
 
 
 def spectrum(
@@ -86,7 +81,7 @@ def spectrum(
     result = load(saved)
     if out is not None:
         outputs.draw(result.plot(), out)
-    options.show(result.spectrum(), as_json)
+    outputs.show(result.spectrum(), as_json)
 
 
 def embed(
@@ -155,7 +150,7 @@ def _answer(
     """Write what the fit's method of this name returns, or draw it."""
     outputs.check(out, outputs.NUMBERS + outputs.PICTURES, saved, data, chosen["covariates"])
     result = load(saved)
-    options.warn_of_verdict(result)
+    outputs.warn_of_verdict(result)
     with progress_bar() as progress:
         if data is not None:
             chosen |= {"x": source_of(data, key), "progress": progress}
@@ -175,15 +170,13 @@ def _answer(
 
 def load(path: Path) -> DeepFit:
     cache.enable()
-    result = api.load(path)
-
-    if not isinstance(result, DeepFit):
+    if not isinstance(result := api.load(path), DeepFit):
         raise FileError(f"{str(path)!r} is a mixed model. Use 'platewise predict' with it.")
     return result
 
 
 def source_of(path: Path, key: str | None) -> Any:
-    options.show_reading_notes()
+    outputs.show_reading_notes()
     return path if key is None else arrays.read(path, key)
 
 

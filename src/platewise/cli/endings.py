@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from platewise.cli import options
-from platewise.errors import FileError
+from platewise.cli import outputs
+from platewise.errors import FileError, PlatewiseError
 from platewise.io import files
 
 _SIGNALS = "SIGINT", "SIGTERM", "SIGHUP"
@@ -26,14 +26,17 @@ def end_quietly_on_signals() -> None:
 def keep(fit: Any, out: Path | None, as_json: bool, checkpoint: Path | None) -> None:
     """Save a fit, print its summary and delete its checkpoint.
 
-    If its place fails, put it in the temporary folder.
+    If its place fails, print the summary all the same, and put the fit in the temporary folder.
     """
     try:
-        options.save_and_show(fit, out, as_json)
-    except FileError as error:
-        if (elsewhere := _rescued(fit)) is None:
+        if out is not None:
+            fit.save(out)
+    except PlatewiseError as error:
+        outputs.show(fit.summary(), as_json)
+        if not isinstance(error, FileError) or (elsewhere := _rescued(fit)) is None:
             raise
         raise FileError(f"{error} The fit is saved as {str(elsewhere)!r} instead.") from error
+    outputs.show(fit.summary(), as_json)
     if checkpoint is not None:
         files.real(checkpoint).unlink(missing_ok=True)
 

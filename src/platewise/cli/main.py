@@ -12,16 +12,16 @@ lazy from importlib.metadata import version
 import typer
 
 from platewise import api
-from platewise.cli import answers, cache, clusters, deep, endings, options
-from platewise.cli.options import Data, Json, Out, Saved, Seed, given
+from platewise.cli import answers, cache, deep, endings, fitting, options, outputs
+from platewise.cli.fitting import FitOptions
+from platewise.cli.options import Data, Json, Out, Saved, given
 from platewise.errors import ModelError, PlatewiseError
 from platewise.inference import methods
-from platewise.io import files
 from platewise.io.datasets.demo import PATH as DEMO_DATA
 from platewise.mixed import families
-from platewise.report.progress import progress_bar
 from platewise.report.text import printable
 from platewise.runtime.settings import patient_collector
+lazy from platewise.mixed.result import MixedFit
 
 app = options.new_app()
 app.add_typer(deep.app, name="deep")
@@ -44,7 +44,6 @@ def _options(
     """Fit mixed and deep latent models: MCMC's answer, faster than the biased methods."""
 
 
-@app.command()
 def demo(out: Out = None, as_json: Json = False) -> None:
     """Fit a small real table that comes with the package."""
     print(
@@ -53,7 +52,7 @@ def demo(out: Out = None, as_json: Json = False) -> None:
         f'  platewise fit "{DEMO_DATA}" --family bernoulli \\\n    --formula "{DEMO_FORMULA}"\n',
         file=sys.stderr,
     )
-    fit(DEMO_DATA, DEMO_FORMULA, "bernoulli", out=out, as_json=as_json)
+    fit(DEMO_DATA, DEMO_FORMULA, "bernoulli", shared=FitOptions(out=out, as_json=as_json))
 
 
 def fit(
@@ -97,59 +96,38 @@ def fit(
         typer.Option(help="Of the method's global Gaussian: full (default) or diagonal."),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The method's gradient steps.")] = None,
-    leapfrog_steps: options.LeapfrogSteps = None,
-    step_size: options.StepSize = None,
-    epochs: options.Epochs = None,
-    learning_rate: options.LearningRate = None,
     batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
     checkpoint: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Keep the run here, and carry on if it was stopped."),
     ] = None,
-    memory: options.Memory = None,
-    coordinator: clusters.Coordinator = None,
-    processes: clusters.Processes = None,
-    process_id: clusters.ProcessId = None,
-    detect_cluster: clusters.Detect = False,
-    seed: Seed = 0,
-    out: Out = None,
-    as_json: Json = False,
+    *,
+    shared: FitOptions,
 ) -> None:
     """Fit a mixed model to a table, and print its summary."""
-    tuning = given(particles=particles, proposal=proposal, covariance=covariance, steps=steps)
-    tuning |= given(leapfrog_steps=leapfrog_steps, step_size=step_size)
-    chosen = given(batch_size=batch_size, epochs=epochs, learning_rate=learning_rate)
-    chosen["method"] = methods.checked(_method(method, tuning), batch_size, ml=ml)
-    chosen |= given(link=link, dispersion=dispersion, zero_inflation=zero_inflation)
-    chosen |= given(weights=weights, weight_type=weight_type)
-    chosen |= given(priors=_priors(prior), reml=reml, prior_only=prior_only)
+    tuning = shared.tuning(
+        particles=particles, proposal=proposal, covariance=covariance, steps=steps
+    )
+    chosen, priors = methods.checked(_method(method, tuning), batch_size, ml=ml), _priors(prior)
     if profile and not (ml or reml):
         raise ModelError("--profile needs --ml or --reml.")
-    chosen |= given(family=family, ml=ml, seed=seed, checkpoint=checkpoint, memory=memory)
-    cache.enable()
-    with clusters.joined(coordinator, processes, process_id, detect_cluster) as cluster:
-        if out is not None and cluster.leads:
-            files.check_output(out, data, *filter(None, [checkpoint]))
-        if cluster.processes > 1:
-            cluster.wants_groups = cluster.agreed(out is not None)
-        with progress_bar(quiet=not cluster.leads) as progress:
-            result = api.fit(formula, data, cluster=cluster, progress=progress, **chosen)
-            result = result.with_profile() if profile else result
-        if cluster.leads:
-            endings.keep(result, out, as_json, checkpoint)
+
+    def fitted(**others: Any) -> MixedFit:
+        others |= given(family=family, link=link, weights=weights, weight_type=weight_type)
+        others |= given(dispersion=dispersion, zero_inflation=zero_inflation)
+        others |= given(priors=priors, prior_only=prior_only, ml=ml, reml=reml)
+        result = api.fit(formula, data, method=chosen, batch_size=batch_size, **others)
+        return result.with_profile() if profile else result
+
+    fitting.run(fitted, shared, checkpoint, data, checkpoint)
 
 
-app.command()(options.with_file_options(fit))
-
-
-@app.command()
 def summary(saved: Saved, as_json: Json = False) -> None:
     """Print the summary of a saved fit."""
-    options.show(api.saved_summary(saved), as_json)
+    outputs.show(api.saved_summary(saved), as_json)
 
 
-for command in answers.COMMANDS:
-    app.command()(options.with_file_options(command))
+options.add(app, demo, fit, summary, *answers.COMMANDS)
 
 
 def _priors(texts: list[str] | None) -> dict[str, str] | None:

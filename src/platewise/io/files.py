@@ -38,10 +38,10 @@ def paths_among(*sources: object) -> tuple[Path, ...]:
     return tuple(real(each) for each in sources if isinstance(each, str | os.PathLike))
 
 
-def check_output(path: PathLike, *inputs: PathLike) -> None:
+def check_output(path: PathLike, *inputs: PathLike | None) -> None:
     """Refuse an output that cannot be written, or that would replace an input."""
     target = real(path)
-    for each in map(real, inputs):
+    for each in paths_among(*inputs):
         if each in target.parents:
             raise FileError(f"{str(path)!r} is inside an input. Choose another place for it.")
         if target == each or (all(map(os.path.exists, (target, each))) and target.samefile(each)):

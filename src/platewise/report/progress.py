@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-import numpy as np
+lazy import numpy as np
 lazy from rich import progress as bars
 lazy from rich.console import Console
 
@@ -13,7 +13,6 @@ from platewise.errors import ModelError
 from platewise.runtime.progress import Progress
 
 ProgressOption = Progress | bool | None
-Report = Progress
 _QUIET_SECONDS = 5.0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 lazy import pandas as pd
 
 from platewise.inference.verdict import Problem, Verdict, verdict
-from platewise.report.text import one_line, plot_text, without_mathematics  # noqa: F401
+from platewise.report.text import one_line, without_mathematics
 lazy from platewise.report.frames import Frame
 
 INTERVAL = (0.025, 0.975)

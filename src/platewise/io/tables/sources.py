@@ -14,7 +14,7 @@ lazy import pandas as pd
 lazy import pyreadstat
 lazy from pyarrow import csv, feather, parquet
 
-from platewise.errors import DataError, FileError
+from platewise.errors import DataError
 from platewise.io.files import replacing
 from platewise.io.tables.parquet import ENDINGS, Parquet
 from platewise.io.tables.sheets import Header, Source
@@ -23,6 +23,8 @@ lazy from platewise.io.tables import delimited, workbooks
 
 _FEATHER = ".feather", ".arrow"
 _READSTAT = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
+OTHER_ENDINGS = *WORKBOOKS, *COMPRESSED, *_FEATHER, *_READSTAT
+"""Those that stand for neither plain text nor Parquet."""
 
 
 def load(table: Any, formula: str | None) -> Source:
@@ -156,12 +158,6 @@ def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.
     if pa.types.is_dictionary(array.type) and not (declared or array.type.ordered):
         array = array.dictionary_decode()
     return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
-
-
-def check_table_name(path: Path) -> None:
-    """Refuse a name that promises a format which `write_table` does not write."""
-    if path.suffix.lower() in (*WORKBOOKS, *COMPRESSED, *_FEATHER, *_READSTAT, ".tsv", ".json"):
-        raise FileError(f"Cannot write {str(path)!r}. Choose a name that ends in .csv or .parquet.")
 
 
 def _header_cell(name: str) -> str:

@@ -20,8 +20,6 @@ from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread
 from platewise.runtime.threads import in_parallel
 
-Known = LazyEffects
-
 
 @one_blas_thread()
 def predict(
