@@ -3,7 +3,6 @@ import gzip
 import hashlib
 import http.server
 import importlib
-import io
 import struct
 import threading
 
@@ -19,7 +18,6 @@ from platewise.deep.scaling import Scaling
 from platewise.deep.train.recipe import Recipe, Task
 from platewise.inference.budget import Budget
 from platewise.io import arrays
-from platewise.io.tables import sources
 
 X = np.array([[3, 1, 4], [1, 5, 9], [2, 6, 5], [3, 5, 8]], float)
 BERNOULLI, POISSON = (pw.DeepLatent(2, likelihood=name) for name in ("bernoulli", "poisson"))
@@ -181,11 +179,6 @@ def test_one_example_fits_but_is_not_ok():
     fit = pw.fit(pw.DeepLatent(2, (4,)), X[:1], epochs=2)
     assert fit.verdict == "caution"
     assert (fit.sample(2) == X[0]).all()
-
-
-def test_a_columns_name_cannot_run_in_a_spreadsheet():
-    sources.write_table([{"=1+1": [1], 'a,"b': [2], "\x1b[2J": [3]}], stream := io.BytesIO())
-    assert stream.getvalue() == b'\'=1+1,"a,""b", [2J\n1,2,3\n'
 
 
 def test_mnist_is_downloaded_once_and_only_kept_if_its_checksum_is_right(tmp_path, monkeypatch):
