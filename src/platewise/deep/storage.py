@@ -23,7 +23,6 @@ from platewise.deep.train.held_out import Split
 from platewise.errors import ModelError
 from platewise.io.archive import container, probes
 from platewise.io.archive.container import Arrays, Contents
-from platewise.io.archive.probes import Probe
 from platewise.io.archive.schema import Shapes, conformed, require
 from platewise.report.saved import tried
 from platewise.runtime.pytrees import PyTree
@@ -112,9 +111,7 @@ def write(path: container.Destination, fitted: Fitted) -> None:
     arrays |= {} if scaling.bounds is None else {"bounds": scaling.bounds}
     arrays |= by_number("theta", decoder.theta)
     arrays |= probed(decoder.theta.network, "decoder", scaling.covariate_units.shape[1])
-    container.write(
-        path, document, arrays, lambda saved: read(probes.unchecked(saved), spec.decoder)
-    )
+    container.write(path, document, arrays, lambda saved: read(saved, spec.decoder))
 
 
 @jax.enable_x64(False)
@@ -174,12 +171,12 @@ def probed(network: Any, name: str, num_covariates: int) -> Arrays:
         return {}
     rng, sizes = np.random.default_rng(0), {"x": math.prod(network.shape), "c": num_covariates}
     inputs = {key: rng.standard_normal((probes.COUNT, n), np.float32) for key, n in sizes.items()}
-    return Probe.of(functools.partial(_outputs, network), inputs).arrays(name)
+    return probes.record(name, functools.partial(_outputs, network), inputs)
 
 
 def check(network: Any, name: str, arrays: Arrays) -> None:
     """Refuse a module that, with the stored weights, does not give what `probed` found."""
-    Probe.read(name, arrays).check(functools.partial(_outputs, network), f"The {name}")
+    probes.check(name, functools.partial(_outputs, network), arrays, f"The {name}")
 
 
 def _outputs(network: Module, inputs: Arrays) -> Any:

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from platewise.errors import ModelError
-from platewise.io.archive import container, probes, schema
+from platewise.io.archive import container, schema
 from platewise.io.archive.container import Arrays, Contents
 from platewise.io.archive.schema import Shapes, conformed, require
 from platewise.io.tables.labels import compact
 from platewise.mixed import families
 from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded
-from platewise.mixed.families import Family, outcomes, own_family
+from platewise.mixed.families import Family, custom_family, outcomes
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import parser
 from platewise.mixed.formula.groupings import Grouping
@@ -62,8 +62,8 @@ def write(path: container.Destination, fitted: Fitted) -> None:
     }
     family, arrays["draws"] = predictor.family, fitted.draws
     if family.name not in families.NAMES:
-        arrays |= own_family.probed(family)
-    container.write(path, document, arrays, lambda saved: read(probes.unchecked(saved), family))
+        arrays |= custom_family.record(family)
+    container.write(path, document, arrays, lambda saved: read(saved, family))
 
 
 def read(contents: Contents, own: Family | None) -> Fitted:
@@ -144,7 +144,7 @@ def _family(saved: dict[str, Any], own: Family | None, arrays: Arrays) -> Family
             f"This fit has the family {saved['name']!r}, whose code is not stored. Load it in "
             "Python with family=, and one of the same name, support, link and extras."
         )
-    own_family.check(own, arrays)
+    custom_family.check(own, arrays)
     return own
 
 

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from platewise.errors import ModelError
-from platewise.model import products
+from platewise.model import rewrites
 from platewise.model.space import Packing, Space, unconstrain
 from platewise.runtime.pytrees import PyTree
 
@@ -87,12 +87,14 @@ class LocalDensity:
 
     def log_prior(self, covariates: PyTree, theta: PyTree, free: PyTree) -> Array:
         z, log_determinant = self.space.constrain(free)
-        value = products.call(self.prior, z, theta, *([] if covariates is None else [covariates]))
+        given = [] if covariates is None else [covariates]
+        value = rewrites.without_small_products(self.prior, z, theta, *given)
         return _scalar(value + log_determinant, "local_prior", jax.tree.leaves(free)[0].dtype)
 
     def log_likelihood(self, row: PyTree, theta: PyTree, free: PyTree) -> Array:
         data = row if self.whole_groups else (row,)
-        value = products.call(self.likelihood, *data, self.space.constrain(free)[0], theta)
+        z, _ = self.space.constrain(free)
+        value = rewrites.without_small_products(self.likelihood, *data, z, theta)
         return _scalar(value, "The likelihood", jax.tree.leaves(free)[0].dtype)
 
 

@@ -14,10 +14,9 @@ from platewise.deep.train.held_out import HeldOut
 from platewise.deep.train.recipe import Recipe
 from platewise.errors import ModelError
 from platewise.inference.stochastic.ascent import Ascent, Tally
-from platewise.io.archive import container
+from platewise.io.archive import container, probes
 from platewise.io.archive.checkpoints import Checkpoint
 from platewise.io.archive.container import Arrays
-from platewise.io.archive.probes import Probe
 
 _PROBED_RATES, _PROBED_STEPS = 256, 10**5
 
@@ -109,14 +108,14 @@ def _probed(ascent: Ascent) -> Arrays:
         arrays |= storage.probed(network, name, covariates)
     if callable(ascent.learning_rate):
         steps = np.linspace(0, (ascent.steps or _PROBED_STEPS) - 1, _PROBED_RATES).astype(int)
-        arrays |= Probe.of(lambda x: _rates(ascent, x), {"steps": steps}).arrays("schedule")
+        arrays |= probes.record("schedule", lambda x: _rates(ascent, x), {"steps": steps})
     return arrays
 
 
 def _check(ascent: Ascent, arrays: Arrays) -> None:
     for name, network in _networks(ascent).items():
         storage.check(network, name, arrays)
-    Probe.read("schedule", arrays).check(lambda x: _rates(ascent, x), "The schedule")
+    probes.check("schedule", lambda x: _rates(ascent, x), arrays, "The schedule")
 
 
 def _networks(ascent: Ascent) -> dict[str, Any]:

@@ -1,13 +1,14 @@
-"""The probes by which a saved fit knows a user's own `Family` again."""
+"""The probes by which a saved fit knows a user's custom `Family` again."""
 
-import functools
+import contextlib
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from platewise.io.archive import probes
 from platewise.io.archive.container import Arrays
-from platewise.io.archive.probes import COUNT, Probe
+from platewise.io.archive.probes import COUNT
 from platewise.mixed.families import Family, Response
 
 # NumPy does not promise the same draws in every version, so only their distribution is compared:
@@ -25,29 +26,28 @@ _RESPONSES = {
 }
 
 
-def probed(family: Family) -> Arrays:
+def record(family: Family) -> Arrays:
     """Run the family's functions at points that owe nothing to the data."""
     rng, y = np.random.default_rng(0), np.resize(_RESPONSES[family.support], COUNT).astype(float)
     inputs: Arrays = {"y": y, "trials": y + np.arange(COUNT) % 3 + (y == 0)}
     inputs["eta"] = 1.5 * rng.standard_normal(COUNT)
     inputs["extras"] = 0.7 * rng.standard_normal((COUNT, len(family.extras)))
-    arrays = {}
-    for name, code in _EXACT.items():
-        arrays |= Probe.of(functools.partial(code, family), inputs).arrays(name)
-    if drawn := Probe.of(functools.partial(_draws, family), inputs).outputs:
-        cuts = np.quantile(np.nan_to_num(drawn["draw"]), _QUANTILES, axis=1, method="lower").T
+    arrays = probes.record("log_likelihood", partial(_log_likelihood, family), inputs)
+    arrays |= probes.record("mean", partial(_mean, family), inputs)
+    # If the family cannot draw, the probe below says so.
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        cuts = np.quantile(np.nan_to_num(_draws(family, inputs)), _QUANTILES, 1, method="lower").T
         # A cut must not lie on a value that many draws share, where rounding would decide.
-        inputs = inputs | {"cuts": cuts + 1e-6 * (np.abs(cuts) + 1e-6)}
-        arrays |= Probe.of(functools.partial(_shares, family), inputs).arrays("draw")
-    return arrays
+        inputs["cuts"] = cuts + 1e-6 * (np.abs(cuts) + 1e-6)
+    return arrays | probes.record("draw", partial(_shares, family), inputs)
 
 
 def check(family: Family, arrays: Arrays) -> None:
-    """Refuse a family that does not give what `probed` found."""
+    """Refuse a family that does not give what `record` found."""
     what = f"The family {family.name!r}"
-    for name, code in _EXACT.items():
-        Probe.read(name, arrays).check(functools.partial(code, family), what)
-    Probe.read("draw", arrays).check(functools.partial(_shares, family), what, _DRAW_TOLERANCE)
+    probes.check("log_likelihood", partial(_log_likelihood, family), arrays, what)
+    probes.check("mean", partial(_mean, family), arrays, what)
+    probes.check("draw", partial(_shares, family), arrays, what, _DRAW_TOLERANCE)
 
 
 def _log_likelihood(family: Family, inputs: Arrays) -> Arrays:
@@ -63,17 +63,12 @@ def _mean(family: Family, inputs: Arrays) -> Arrays:
     return {"mean": family.expected(inputs["eta"][None], *inputs["extras"].T[:, None])}
 
 
-def _draws(family: Family, inputs: Arrays) -> Arrays:
-    given = [inputs["eta"], *inputs["extras"].T] + [inputs["trials"]] * (
-        family.response_type.has_trials
-    )
+def _draws(family: Family, inputs: Arrays) -> np.ndarray:
+    given = [inputs["eta"], *inputs["extras"].T] + [inputs["trials"]] * (family.support == "trials")
     repeated = (np.repeat(each[:_DRAWN_POINTS, None], _DRAWS, axis=1) for each in given)
-    return {"draw": family.draw(np.random.default_rng(0), *repeated)}
+    return np.asarray(family.draw(np.random.default_rng(0), *repeated), float)
 
 
 def _shares(family: Family, inputs: Arrays) -> Arrays:
-    draws = np.asarray(_draws(family, inputs)["draw"])
-    return {"draw": 1 + np.mean(draws[:, None] <= inputs["cuts"][:, :, None], axis=2)}
-
-
-_EXACT = {"log_likelihood": _log_likelihood, "mean": _mean}
+    below = _draws(family, inputs)[:, None] <= inputs["cuts"][:, :, None]
+    return {"draw": 1 + below.mean(axis=2)}
