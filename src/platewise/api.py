@@ -170,7 +170,7 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         options |= {"progress": boundary.admitted(progress), "seed": seed}
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
-            result = training.fit(model, data, training.Options(**deep), resources, **options)
+            result = training.fit(model, data, training.DeepOptions(**deep), resources, **options)
         elif isinstance(model, str):
             result = _fit_formula(model, texts, data, mixed, resources, options | {"ml": bool(ml)})
         else:

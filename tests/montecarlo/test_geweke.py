@@ -87,9 +87,9 @@ def test_tempering_at_the_target():
         def log_ratio(z):
             return geweke.log_likelihood(y, z[:, 0].T)[None]
 
-        density, path = hmc.differentiated(log_ratio), ais.Path(1, 1, 4)
+        density, path = hmc.differentiated(log_ratio), ais.AnnealingPath(1, 1, 4)
         log_step, curvature = jnp.zeros((1, len(y))), jnp.full(z.shape, 2.0)
-        return ais.temper(key, density, z[:, None], log_step, curvature, path).end[:, 0]
+        return ais.ais(key, density, z[:, None], log_step, curvature, path).end[:, 0]
 
     geweke.assert_exact(compiled(move))
 

@@ -2,7 +2,6 @@ import dataclasses
 import html
 import io
 import re
-from types import SimpleNamespace
 
 import matplotlib
 import numpy as np
@@ -99,5 +98,5 @@ def test_a_legend_keeps_a_name_that_begins_with_an_underscore(fit):
 
 
 def test_a_deep_models_map_draws_its_columns_names_as_they_are():
-    figure = plots._maps(SimpleNamespace(columns=LABELS), [("data", np.eye(len(LABELS)))])
+    figure = plots._maps(LABELS, [("data", np.eye(len(LABELS)))])
     assert set(SHOWN) <= set(drawn(figure))

@@ -12,13 +12,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.deep import networks
-from platewise.deep.model import DeepBatch, DeepTheta, Model
+from platewise.deep.model import DeepBatch, DeepModel, DeepTheta
 from platewise.deep.scaling import Data
 from platewise.inference.stochastic.batch_density import Points
 from platewise.runtime.compilation import jit
 
-_TINY = 2**12
-_LARGE = 200_000
+_SMALL_WEIGHTS = 2**12
+_LARGE_WEIGHTS = 200_000
 _JACOBIAN_NUMBERS = 2**24
 _CURVATURE_DRAWS = 256
 _SPECTRUM_DRAWS = 1024
@@ -28,19 +28,21 @@ _SPECTRUM_DRAWS = 1024
 class Decoder:
     """Its methods take and return NumPy arrays, in the model's units."""
 
-    model: Model
+    model: DeepModel
     theta: DeepTheta
     latent: int
 
     @property
     def is_large(self) -> bool:
         """Tell whether an evaluation costs enough that chains must be few."""
-        return networks.num_weights(self.theta.network) > _LARGE or self.latent > 32
+        return networks.num_weights(self.theta.network) > _LARGE_WEIGHTS or self.latent > 32
 
     @property
     def drawing_chains(self) -> int:
         """Each gives 32 draws, so four already put a posterior mean within about 0.1 sd."""
-        return 2 if self.is_large else 4 if networks.num_weights(self.theta.network) > _TINY else 16
+        if self.is_large:
+            return 2
+        return 4 if networks.num_weights(self.theta.network) > _SMALL_WEIGHTS else 16
 
     @property
     def cells(self) -> int:
@@ -135,14 +137,16 @@ class Decoder:
             yield batch, np.concatenate([z, -z], axis=1)
 
 
-def _mean(model: Model, theta: DeepTheta, covariates: Array, z: Array) -> Array:
+def _mean(model: DeepModel, theta: DeepTheta, covariates: Array, z: Array) -> Array:
     def add(total: Array, points: Points) -> tuple[Array, None]:
         return total + model.likelihood.mean(model.eta(theta, covariates, points)).mean(1), None
 
     return lax.scan(add, jnp.zeros((len(model.marginals.eta), z.shape[-1])), z)[0] / len(z)
 
 
-def _slopes(model: Model, theta: DeepTheta, batch: DeepBatch, z: Array) -> tuple[Array, Array]:
+def _jacobian(
+    model: DeepModel, theta: DeepTheta, batch: DeepBatch, z: Array
+) -> tuple[Array, Array]:
     """Return the Jacobian of eta as (cell, slot, coordinate), and eta, at one z for each slot."""
 
     def shifted(shift: Array) -> tuple[Array, Array]:
@@ -152,25 +156,25 @@ def _slopes(model: Model, theta: DeepTheta, batch: DeepBatch, z: Array) -> tuple
     return jax.jacfwd(shifted, has_aux=True)(jnp.zeros(len(z)))
 
 
-def _curvature(model: Model, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
+def _curvature(model: DeepModel, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
     def one(points: Array) -> Array:
-        slopes, eta = _slopes(model, theta, batch, points)
+        jacobian, eta = _jacobian(model, theta, batch, points)
         weights = model.likelihood.information(eta, model.log_dispersion(theta)[:, None])
-        scaled = slopes * jnp.sqrt(jnp.where(jnp.isnan(batch.x), 0, weights))[:, :, None]
+        scaled = jacobian * jnp.sqrt(jnp.where(jnp.isnan(batch.x), 0, weights))[:, :, None]
         return jnp.einsum("csi,csj->sij", scaled, scaled)
 
     return lax.map(one, jnp.moveaxis(z, 1, 0)).mean(axis=0)
 
 
-def _mean_jacobian(model: Model, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
+def _mean_jacobian(model: DeepModel, theta: DeepTheta, batch: DeepBatch, z: Points) -> Array:
     def one(points: Array) -> Array:
-        slopes, eta = _slopes(model, theta, batch, points)
+        jacobian, eta = _jacobian(model, theta, batch, points)
         link = jax.jvp(model.likelihood.mean, (eta,), (jnp.ones_like(eta),))[1]
-        return jnp.mean(slopes * link[:, :, None], axis=1)
+        return jnp.mean(jacobian * link[:, :, None], axis=1)
 
     return lax.map(one, jnp.moveaxis(z, 1, 0)).mean(axis=0)
 
 
-def _independent(model: Model, theta: DeepTheta, batch: DeepBatch) -> Array:
+def _independent(model: DeepModel, theta: DeepTheta, batch: DeepBatch) -> Array:
     alone = theta._replace(dispersion=0 * theta.dispersion)
     return model.log_likelihood(alone, batch, model.marginals.eta[:, None, None])[0]

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from platewise.deep import examples, model, storage, summary
+from platewise.deep import examples, model, saved_weights, summary
 from platewise.deep.decoder import Decoder
 from platewise.deep.model import DeepTheta, Marginals
 from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.result import DeepFit
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent, method_of
-from platewise.deep.storage import Fitted
+from platewise.deep.storage import TrainedModel
 from platewise.deep.train import checkpoint as checkpoints
 from platewise.deep.train import held_out
 from platewise.deep.train.checkpoint import Run
@@ -36,7 +36,7 @@ _FIRST_CHECK_BY = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class DeepOptions:
     """The options of `platewise.fit` that only a deep model takes."""
 
     covariates: Any = None
@@ -51,7 +51,7 @@ class Options:
 def fit(
     spec: DeepLatent,
     source: Any,
-    options: Options,
+    options: DeepOptions,
     resources: Resources,
     *,
     method: object,
@@ -97,8 +97,16 @@ def fit(
     typical, spectrum = examined(decoder, scaling, data.covariates, seed)
     report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
     report = dataclasses.replace(report, problems=problems + leaks + report.problems)
-    split = held_out.Split("" if leaks else digest, kept_out.tolist())
-    return DeepFit(Fitted(spec, scaling, decoder, typical, spectrum, report, split))
+    fitted = TrainedModel(
+        spec=spec,
+        scaling=scaling,
+        decoder=decoder,
+        typical_curvature=typical,
+        spectrum=spectrum,
+        summary=report,
+        split=held_out.Split("" if leaks else digest, kept_out.tolist()),
+    )
+    return DeepFit(fitted)
 
 
 def examined(
@@ -115,7 +123,11 @@ def _usual_batch_size(examples: int) -> int:
 
 
 def _begin(
-    rng: np.random.Generator, spec: DeepLatent, source: Any, options: Options, memory: float | None
+    rng: np.random.Generator,
+    spec: DeepLatent,
+    source: Any,
+    options: DeepOptions,
+    memory: float | None,
 ) -> tuple[Scaling, Data, Marginals, DeepTheta, list[Problem]]:
     """Read the data. A fit that starts from another keeps that one's columns and units."""
     if options.start is None:
@@ -130,16 +142,14 @@ def _begin(
         if spec.settings()[name] != value:
             raise ModelError(f"To start from that fit, the model needs its {name}: {value!r}.")
     try:
-        weights = storage.by_number("theta", old.decoder.theta)
-        theta = storage.like(model.first_theta(rng, spec, old.scaling), "theta", weights)
-    except storage.MismatchError as error:
+        weights = saved_weights.by_number("theta", old.decoder.theta)
+        theta = saved_weights.like(model.first_theta(rng, spec, old.scaling), "theta", weights)
+    except saved_weights.MismatchError as error:
         raise ModelError("The fit to start from has a decoder of another shape.") from error
     if kept := set(old.scaling.form.names or []) & set(map(str, np.atleast_1d(options.drop))):
         raise DataError(f"The fit to start from models {listed(sorted(kept))}, so it must stay.")
-    (cells, data), marginals = (
-        old.prepared(source, options.covariates, memory),
-        old.decoder.model.marginals,
-    )
+    cells, data = old.prepared(source, options.covariates, memory)
+    marginals = old.decoder.model.marginals
     constant = marginals.gain == 0
     if changed := cells.find(lambda rows: constant & (np.abs(data.x[rows] - marginals.eta) > 1e-6)):
         raise DataError(f"The fit to start from took a column as constant, but {changed}.")

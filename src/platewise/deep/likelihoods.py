@@ -23,7 +23,7 @@ class Likelihood(NamedTuple):
         information: The Fisher information about eta, of eta and the log dispersion.
         draw: A draw on the host, from a generator, the mean and the log dispersion.
         marginal: The eta and the log dispersion that fit a mean and a variance of n cells.
-        compress: What an encoder sees of x.
+        is_count: If so, an encoder sees log(1 + x).
     """
 
     log_density: Callable[[Array, Array, Array], Array]
@@ -31,7 +31,7 @@ class Likelihood(NamedTuple):
     information: Callable[[Array, Array], Array]
     draw: Callable[[np.random.Generator, np.ndarray, np.ndarray], np.ndarray]
     marginal: Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-    compress: Callable[[Any, Any], Any] = lambda _, x: x
+    is_count: bool = False
 
 
 @jax.custom_jvp
@@ -75,35 +75,38 @@ def _counts(rng: np.random.Generator, mean: np.ndarray) -> np.ndarray:
 
 LIKELIHOODS = {
     "bernoulli": Likelihood(
-        lambda x, eta, _: x * eta - _softplus(eta),
-        jax.nn.sigmoid,
-        lambda eta, _: jax.nn.sigmoid(eta) * jax.nn.sigmoid(-eta),
-        lambda rng, mean, _: rng.random(mean.shape) < mean,
-        lambda mean, _, n: (np.log((n * mean + 0.5) / (n - n * mean + 0.5)), 0 * mean),
+        log_density=lambda x, eta, _: x * eta - _softplus(eta),
+        mean=jax.nn.sigmoid,
+        information=lambda eta, _: jax.nn.sigmoid(eta) * jax.nn.sigmoid(-eta),
+        draw=lambda rng, mean, _: rng.random(mean.shape) < mean,
+        marginal=lambda mean, _, n: (np.log((n * mean + 0.5) / (n - n * mean + 0.5)), 0 * mean),
     ),
     "gaussian": Likelihood(
-        _gaussian,
-        lambda eta: eta,
-        lambda _, log_sd: (NOISE_FLOOR + jnp.exp(log_sd)) ** -2,
-        lambda rng, mean, log_sd: rng.normal(mean, NOISE_FLOOR + np.exp(log_sd)),
-        lambda mean, variance, _: (mean, np.log(np.maximum(variance**0.5 - NOISE_FLOOR, 1e-6))),
+        log_density=_gaussian,
+        mean=lambda eta: eta,
+        information=lambda _, log_sd: (NOISE_FLOOR + jnp.exp(log_sd)) ** -2,
+        draw=lambda rng, mean, log_sd: rng.normal(mean, NOISE_FLOOR + np.exp(log_sd)),
+        marginal=lambda mean, variance, _: (
+            mean,
+            np.log(np.maximum(variance**0.5 - NOISE_FLOOR, 1e-6)),
+        ),
     ),
     "poisson": Likelihood(
-        _poisson,
-        jnp.exp,
-        lambda eta, _: jnp.exp(eta),
-        lambda rng, mean, _: _counts(rng, mean),
-        _count_marginal,
-        lambda module, x: module.log1p(x),
+        log_density=_poisson,
+        mean=jnp.exp,
+        information=lambda eta, _: jnp.exp(eta),
+        draw=lambda rng, mean, _: _counts(rng, mean),
+        marginal=_count_marginal,
+        is_count=True,
     ),
     "negative_binomial": Likelihood(
-        _negative_binomial,
-        jnp.exp,
-        lambda eta, log_shape: jnp.exp(log_shape) * jax.nn.sigmoid(eta - log_shape),
-        lambda rng, mean, log_shape: _counts(
+        log_density=_negative_binomial,
+        mean=jnp.exp,
+        information=lambda eta, log_shape: jnp.exp(log_shape) * jax.nn.sigmoid(eta - log_shape),
+        draw=lambda rng, mean, log_shape: _counts(
             rng, rng.gamma(np.exp(log_shape), mean * np.exp(-log_shape))
         ),
-        _count_marginal,
-        lambda module, x: module.log1p(x),
+        marginal=_count_marginal,
+        is_count=True,
     ),
 }

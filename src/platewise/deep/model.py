@@ -16,6 +16,7 @@ from platewise.deep.scaling import ColumnSummary, Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.inference.stochastic.batch_density import Points, Target
 from platewise.inference.stochastic.proposals import Gaussian
+from platewise.montecarlo.hmc import AnyArray
 from platewise.montecarlo.logistic import log_standard_normal
 from platewise.runtime.placement import Placement
 
@@ -27,12 +28,12 @@ _VECTOR = 16
 ByCell = Float[Array, "cells particles slots"]
 
 
-class DeepBatch(NamedTuple):
+class DeepBatch[A: AnyArray](NamedTuple):
     """Examples on the last axis, or batches of them stacked. An empty slot repeats an example."""
 
-    x: Any
-    covariates: Any
-    filled: Any
+    x: A
+    covariates: A
+    filled: A
 
     @staticmethod
     def of(data: Data, rows: np.ndarray, slots: int) -> DeepBatch:
@@ -48,16 +49,16 @@ def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) ->
     filled = placement.own(np.arange(slots) < np.array([len(part) for part in parts])[:, None])
     x, covariates = (placement.empty((len(parts), each.shape[1], len(filled.T))) for each in data)
     for index, part in enumerate(parts):
-        own = data.take(placement.own(np.resize(part, slots)))
-        x[index], covariates[index] = own.x.T, own.covariates.T
+        local = data.take(placement.own(np.resize(part, slots)))
+        x[index], covariates[index] = local.x.T, local.covariates.T
     return DeepBatch(x, covariates, filled)
 
 
-class DeepTheta(NamedTuple):
+class DeepTheta[A: AnyArray](NamedTuple):
     """The decoder, and the change in each log dispersion from that of the column alone."""
 
     network: Network
-    dispersion: Any
+    dispersion: A
 
     def two_way(self, dtype: str) -> DeepTheta:
         return self._replace(network=self.network.two_way(dtype))
@@ -68,7 +69,7 @@ class DeepTheta(NamedTuple):
         return self._replace(network=self.network.after(shift, matrix))
 
 
-class Marginals(NamedTuple):
+class Marginals[A: AnyArray](NamedTuple):
     """Constants for each column, from the training data.
 
     Attributes:
@@ -79,29 +80,32 @@ class Marginals(NamedTuple):
         unit: What it divides by.
     """
 
-    eta: Any
-    log_dispersion: Any
-    gain: Any
-    centre: Any
-    unit: Any
+    eta: A
+    log_dispersion: A
+    gain: A
+    centre: A
+    unit: A
 
     @staticmethod
     def of(scaling: Scaling, data: Data) -> Marginals:
         likelihood, moments = LIKELIHOODS[scaling.likelihood], ColumnSummary.of(data.x)
-        compress, one = functools.partial(likelihood.compress, np), data.x[:1]
-        seen = moments if compress(one) is one else ColumnSummary.of(data.x, compress)
-        unit = np.full_like(seen.mean, np.sqrt(seen.variance.mean()) or 1)
-        gain = (moments.variance > 0) | (scaling.likelihood != "gaussian")
-        if scaling.shared_noise:
-            pooled = np.average(moments.variance, weights=moments.number)
-            moments = moments._replace(variance=np.full_like(moments.mean, pooled))
-        parts = *likelihood.marginal(*moments), gain, seen.mean, unit
-        return Marginals(*(part.astype(np.float32) for part in parts))
+        seen = ColumnSummary.of(data.x, np.log1p) if likelihood.is_count else moments
+        eta, log_dispersion = likelihood.marginal(
+            *(moments.pooled() if scaling.shared_noise else moments)
+        )
+        marginals = Marginals(
+            eta=eta,
+            log_dispersion=log_dispersion,
+            gain=(moments.variance > 0) | (scaling.likelihood != "gaussian"),
+            centre=seen.mean,
+            unit=np.full_like(seen.mean, np.sqrt(seen.variance.mean()) or 1),
+        )
+        return jax.tree.map(lambda part: part.astype(np.float32), marginals)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Model:
+class DeepModel:
     """All but theta. `force_type` is the type of the products in HMC's force."""
 
     marginals: Marginals
@@ -149,8 +153,8 @@ class Model:
     def proposal(self, encoder: Network, batch: DeepBatch) -> Gaussian:
         """Encode a batch. A missing cell counts as its column's mean, and an MLP may see a flag."""
         missing, marginals = jnp.isnan(batch.x), self.marginals
-        inputs = self.likelihood.compress(jnp, batch.x) - marginals.centre[:, None]
-        inputs = jnp.where(missing, 0, inputs / marginals.unit[:, None])
+        seen = jnp.log1p(batch.x) if self.likelihood.is_count else batch.x
+        inputs = jnp.where(missing, 0, (seen - marginals.centre[:, None]) / marginals.unit[:, None])
         width = len(inputs) + len(batch.covariates)
         if isinstance(encoder, MLP) and encoder.layers[0].weights.shape[1] > width:
             inputs = jnp.concatenate([inputs, missing.astype(inputs.dtype)])
@@ -158,8 +162,8 @@ class Model:
         return Gaussian(mean, jnp.exp(log_sd))
 
 
-def model_of(scaling: Scaling, marginals: Marginals, theta: DeepTheta) -> Model:
-    return Model(marginals, scaling.likelihood, networks.force_type(theta.network))
+def model_of(scaling: Scaling, marginals: Marginals, theta: DeepTheta) -> DeepModel:
+    return DeepModel(marginals, scaling.likelihood, networks.force_type(theta.network))
 
 
 def first_theta(rng: np.random.Generator, spec: DeepLatent, scaling: Scaling) -> DeepTheta:

@@ -5,6 +5,7 @@ In that layout a product reads its weights as they are stored, and a processor i
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -18,14 +19,15 @@ lazy import equinox
 
 from platewise.errors import ModelError
 from platewise.model.two_way import TwoWay, product
+from platewise.montecarlo.hmc import AnyArray
 from platewise.runtime.compilation import jit
 
 Features = Float[Array, "features examples"]
 
 
-class _Layer(NamedTuple):
-    weights: Any
-    bias: Any
+class _Dense[Weights: AnyArray | TwoWay](NamedTuple):
+    weights: Weights
+    bias: AnyArray
 
     def __call__(self, inputs: Features) -> Features:
         return self.weights @ inputs + self.bias[:, None]
@@ -34,20 +36,15 @@ class _Layer(NamedTuple):
 class MLP(NamedTuple):
     """Dense layers with SiLU between them, which is smooth, as HMC needs."""
 
-    layers: tuple[_Layer, ...]
+    layers: tuple[_Dense, ...]
 
     @staticmethod
     def first(rng: np.random.Generator, sizes: Sequence[int], last_gain: float = 1.0) -> MLP:
-        gains = [1.0] * (len(sizes) - 2) + [last_gain]
-        return MLP(
-            tuple(
-                _Layer(
-                    rng.standard_normal((rows, columns), np.float32) * (gain / math.sqrt(columns)),
-                    np.zeros(rows, np.float32),
-                )
-                for columns, rows, gain in zip(sizes, sizes[1:], gains, strict=False)
-            )
-        )
+        gains, layers = [1.0] * (len(sizes) - 2) + [last_gain], []
+        for (columns, rows), gain in zip(itertools.pairwise(sizes), gains, strict=True):
+            weights = rng.standard_normal((rows, columns), np.float32) * (gain / math.sqrt(columns))
+            layers.append(_Dense(weights, np.zeros(rows, np.float32)))
+        return MLP(tuple(layers))
 
     def __call__(self, inputs: Features, covariates: Features) -> Features:
         values = jnp.concatenate([inputs, covariates])
@@ -59,12 +56,12 @@ class MLP(NamedTuple):
         """Return the network that takes z where this one takes `shift + matrix @ z`."""
         weights, bias = map(np.asarray, self.layers[0])
         of_z, of_covariates = np.split(weights, [len(shift)], axis=1)
-        first = _Layer(np.hstack([of_z @ matrix, of_covariates]), bias + of_z @ shift)
+        first = _Dense(np.hstack([of_z @ matrix, of_covariates]), bias + of_z @ shift)
         return MLP((first, *self.layers[1:]))
 
     def two_way(self, dtype: str) -> MLP:
         """Return a form with fast gradients, whose products take `dtype`."""
-        return MLP(tuple(_Layer(TwoWay.of(x.weights, dtype), x.bias) for x in self.layers))
+        return MLP(tuple(_Dense(TwoWay.of(x.weights, dtype), x.bias) for x in self.layers))
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +69,7 @@ class MLP(NamedTuple):
 class Module:
     """A user's module, which takes one example of the given shape."""
 
-    weights: list[Any]
+    weights: list[AnyArray]
     rebuild: Callable[[list[Any]], Any] = dataclasses.field(metadata={"static": True})
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
@@ -84,17 +81,16 @@ class Module:
         arrays, rest = equinox.partition(module, equinox.is_inexact_array)
         leaves, structure = jax.tree.flatten(arrays)
         wrapped = Module(
-            [np.asarray(leaf, np.float32) for leaf in leaves],
-            lambda weights: equinox.combine(jax.tree.unflatten(structure, weights), rest),
-            shape,
+            weights=[np.asarray(leaf, np.float32) for leaf in leaves],
+            rebuild=lambda weights: equinox.combine(jax.tree.unflatten(structure, weights), rest),
+            shape=shape,
         )
         inputs = np.zeros(math.prod(shape), np.float32), np.zeros(num_covariates, np.float32)
         try:
             found = jax.eval_shape(Module._one, wrapped, *inputs).shape
         except Exception as error:
-            takes = f"an array of shape {shape}" + f" and {num_covariates} covariates" * bool(
-                num_covariates
-            )
+            takes = f"an array of shape {shape}"
+            takes += f" and {num_covariates} covariates" if num_covariates else ""
             raise ModelError(f"The {name} must take {takes}. It failed: {error}") from error
         if np.squeeze(np.empty(found, bool)).shape not in (
             np.squeeze(np.empty(each, bool)).shape for each in (wanted, math.prod(wanted))

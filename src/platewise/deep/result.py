@@ -16,18 +16,19 @@ from platewise.deep.postfit import evaluation
 from platewise.deep.postfit.evaluation import Annealer, Bracket, Evaluation
 from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Data
-from platewise.deep.storage import Fitted
+from platewise.deep.storage import TrainedModel
 from platewise.deep.summary import DeepSummary
-from platewise.errors import require_whole_number
+from platewise.errors import DataError, require_choice, require_whole_number
 from platewise.inference.verdict import Verdict
 from platewise.io.archive.container import Contents, Destination
-from platewise.montecarlo.ais import KEPT
+from platewise.montecarlo.ais import NUM_KEPT
 from platewise.report.fit import Rebuild, Savable
 from platewise.report.progress import ProgressOption
 from platewise.runtime.settings import with_usual_arithmetic
 lazy from platewise.deep.postfit import plots
 
 _ROUNDS = 2
+_PLOTS = "spectrum", "training", "sample", "embed", "reconstruct", "impute"
 
 
 @with_usual_arithmetic
@@ -40,7 +41,7 @@ class DeepFit(Savable):
     whichever method trained the decoder.
     """
 
-    def __init__(self, fitted: Fitted) -> None:
+    def __init__(self, fitted: TrainedModel) -> None:
         self.fitted = fitted
         theta = jax.device_put(fitted.decoder.theta)
         self._decoder = dataclasses.replace(fitted.decoder, theta=theta)
@@ -78,8 +79,8 @@ class DeepFit(Savable):
         progress: ProgressOption = None,
     ) -> Evaluation:
         """Estimate each example's log p(x) by annealed importance sampling, with its error."""
-        inference, data = self._inference(chains, temperatures, progress), self._data(x, covariates)
-        found = inference.evaluate(_generator(seed), data)
+        annealer, data = self._annealer(chains, temperatures, progress), self._data(x, covariates)
+        found = annealer.evaluate(_generator(seed), data)
         return found._replace(values=found.values - self.fitted.scaling.log_volume(data))
 
     def log_likelihood(self, x: Any, **options: Any) -> np.ndarray:
@@ -98,12 +99,14 @@ class DeepFit(Savable):
         progress: ProgressOption = None,
     ) -> Bracket:
         """Measure how far below the truth `evaluate` may be, on examples drawn from the model."""
-        inference, rng = self._inference(chains, temperatures, progress), _generator(seed)
+        annealer, rng = self._annealer(chains, temperatures, progress), _generator(seed)
         z, means = self._simulate(rng, num_examples, covariates)
         data = means._replace(x=self._decoder.draw(rng, means.x, exact_constants=False))
-        forward, reverse = inference.both_ways(rng, data, z) - self.fitted.scaling.log_volume(data)
+        forward, reverse = annealer.both_ways(rng, data, z) - self.fitted.scaling.log_volume(data)
         gap, error = float(np.mean(reverse - forward)), evaluation.standard_error(reverse - forward)
-        return Bracket(float(forward.mean()), float(reverse.mean()), gap, error)
+        return Bracket(
+            forward=float(forward.mean()), reverse=float(reverse.mean()), gap=gap, error=error
+        )
 
     @jax.enable_x64(False)
     def embed(
@@ -200,7 +203,39 @@ class DeepFit(Savable):
 
         The options are those of the method with that name.
         """
-        return plots.draw(self, kind, x, options)
+        require_choice("plot", kind, _PLOTS)
+        form = self.fitted.scaling.form
+        if kind == "spectrum":
+            return plots.spectra({"": self.fitted.spectrum})
+        if kind == "training":
+            return plots.training(self.fitted.summary.held_out)
+        if kind == "sample":
+            return plots.sample(form, self.sample(options.pop("num_examples", 64), **options))
+        if x is None:
+            raise DataError(f"The {kind} plot needs some examples.")
+        if kind == "embed":
+            return plots.embedding(self.embed(x, **options))
+        return plots.side_by_side(form, self._panels(kind, x, options))
+
+    def _panels(self, kind: str, x: Any, options: dict[str, Any]) -> plots.Panels:
+        """Return a few examples, and then their imputations or reconstructions."""
+        scaling = self.fitted.scaling
+        cells, covariates = scaling.matched(x, options.get("covariates"))
+        # Examples with gaps come first where they are the point.
+        complete = ~np.isnan(cells.values).any(axis=1) & (kind == "impute")
+        shown = np.argsort(complete, kind="stable")[: plots.num_shown(scaling.form)]
+        x = cells.values[shown]
+        options["covariates"] = covariates.values[shown] if covariates.shape[0] else None
+        panels = [("data", scaling.restore(self._data(x, options["covariates"]).x))]
+        if kind == "impute":
+            draws = options.pop("draws", None) or 3
+            panels.append(("mean", self.impute(x, **options)))
+            return panels + [("draw", each) for each in self.impute(x, draws, **options)]
+        if (counts := options.pop("components", None)) is None:
+            counts = np.unique(np.geomspace(1, self._decoder.latent, 7).round().astype(int))
+        counts = np.atleast_1d(counts).tolist()
+        stack = self.reconstruct(x, counts, **options)
+        return panels + [(f"K = {k}", each) for k, each in zip(counts, stack, strict=True)]
 
     def _write(self, path: Destination) -> None:
         storage.write(path, self.fitted)
@@ -211,23 +246,28 @@ class DeepFit(Savable):
     def _data(self, x: Any, covariates: Any) -> Data:
         return self.fitted.prepared(x, covariates)[1]
 
-    def _inference(
+    def _annealer(
         self, chains: int | None, temperatures: int | None, progress: ProgressOption
     ) -> Annealer:
         chains = (4 if self._decoder.is_large else 16) if chains is None else chains
         require_whole_number("chains", chains, least=2, most=1024)
         if temperatures is not None:
             require_whole_number("temperatures", temperatures, least=1, most=10**6)
-        typical = self.fitted.typical_curvature
-        return Annealer(self._decoder, typical, chains, temperatures, progress)
+        return Annealer(
+            decoder=self._decoder,
+            typical=self.fitted.typical_curvature,
+            chains=chains,
+            temperatures=temperatures,
+            progress=progress,
+        )
 
     def _draws(
-        self, rng: np.random.Generator, data: Data, progress: ProgressOption, fewest: int = 0
+        self, rng: np.random.Generator, data: Data, progress: ProgressOption, min_draws: int = 0
     ) -> Iterator[tuple[slice, DeepBatch, np.ndarray]]:
         """Yield rows, their batch, and posterior draws as (draw, coordinate, chain, slot)."""
-        inference = self._inference(self._decoder.drawing_chains, None, progress)
-        rounds = max(_ROUNDS, -(-2 * fewest // (KEPT * inference.chains)))
-        for rows, posterior in inference.posteriors(rng, data):
+        annealer = self._annealer(self._decoder.drawing_chains, None, progress)
+        rounds = max(_ROUNDS, -(-2 * min_draws // (NUM_KEPT * annealer.chains)))
+        for rows, posterior in annealer.posteriors(rng, data):
             yield rows, posterior.batch, posterior.draws(rounds)
 
     def _simulate(

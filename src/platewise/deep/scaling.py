@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from platewise.deep import examples
 from platewise.deep.examples import Cells, Form
 from platewise.deep.spec import DeepLatent
 from platewise.errors import DataError
@@ -15,7 +16,7 @@ from platewise.runtime import spill
 from platewise.runtime.stacks import in_blocks
 
 # Beyond this, the square of a standardised number overflows in single precision.
-_LARGEST = 1e12
+_MAX_VALUE = 1e12
 _LEVELS = 8
 _MIN_IDS = 20
 _EXAMINED = 5000
@@ -45,24 +46,30 @@ class ColumnSummary(NamedTuple):
     number: np.ndarray
 
     @staticmethod
-    def of(values: np.ndarray, rising: Callable = np.asarray) -> ColumnSummary:
+    def of(values: np.ndarray, monotone: Callable = np.asarray) -> ColumnSummary:
         """Sum in double precision, a block at a time, about a value that each column holds.
 
-        They are those of a `rising` function of the values.
+        They are those of a `monotone` function of the values.
         """
-        origin = rising(np.fmax.reduce(values, axis=0)).astype(float)
+        origin = monotone(np.fmax.reduce(values, axis=0)).astype(float)
         sums = np.zeros((3, values.shape[1]))
         for rows in in_blocks(values):
-            shifted = rising(values[rows]) - origin
+            shifted = monotone(values[rows]) - origin
             missing = np.isnan(shifted)
             shifted[missing] = 0
             squares = np.einsum("ij,ij->j", shifted, shifted)
             sums += shifted.sum(axis=0), squares, len(shifted) - missing.sum(axis=0)
         shift, square = sums[:2] / np.maximum(sums[2], 1)
-        return ColumnSummary(origin + shift, np.maximum(square - shift**2, 0), sums[2])
+        variance = np.maximum(square - shift**2, 0)
+        return ColumnSummary(mean=origin + shift, variance=variance, number=sums[2])
+
+    def pooled(self) -> ColumnSummary:
+        """Give every column the mean of their variances."""
+        variance = np.average(self.variance, weights=self.number)
+        return self._replace(variance=np.full_like(self.variance, variance))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Scaling:
     """What a fit remembers of its data.
 
@@ -100,22 +107,32 @@ class Scaling:
         grey = _range(values) if spec.binarise else None
         if grey is not None and grey[0] == grey[1]:
             raise DataError(f"Every cell is {grey[0]:g}, so there is nothing to binarise.")
-        forms = Form(cells.shape, cells.names), Form(covariates.shape, covariates.names)
-        scaling = Scaling(spec.likelihood, *forms, units, _units(covariates.values), grey, shared)
+        scaling = Scaling(
+            likelihood=spec.likelihood,
+            form=Form(cells.shape, cells.names),
+            covariate_form=Form(covariates.shape, covariates.names),
+            units=units,
+            covariate_units=_units(covariates.values),
+            grey_range=grey,
+            shared_noise=shared,
+        )
         return scaling.with_bounds_of(cells)
 
     def with_bounds_of(self, cells: Cells) -> Scaling:
-        """Learn where the training data's scales end. Other likelihoods keep to their own."""
+        """Learn where the training data's scales end. Other likelihoods keep to their support."""
         if self.likelihood != "gaussian":
             return self
         return dataclasses.replace(self, bounds=_bounds(cells.values, self.shared_noise))
+
+    def matched(self, data: Any, covariates: Any) -> tuple[Cells, Cells]:
+        return examples.matched(data, covariates, self.form, self.covariate_form)
 
     def apply(self, cells: Cells, covariates: Cells, memory: float | None = None) -> Data:
         """Refuse cells that the likelihood cannot have, and standardise the rest."""
         if self.likelihood == "gaussian":
             convert = functools.partial(_standardised, units=self.units)
         else:
-            convert = self._binarising(cells) if self.likelihood == "bernoulli" else self._counts
+            convert = self._binamonotone(cells) if self.likelihood == "bernoulli" else self._counts
         values = cells.values
         if convert is not None or values.dtype != np.float32:
             values = spill.empty(values.shape, memory)
@@ -172,14 +189,14 @@ class Scaling:
 
     def _counts(self, cells: Cells) -> np.ndarray:
         values = cells.values
-        if (wrong := (values < 0) | (values % 1 > 0) | (values > np.float64(_LARGEST))).any():
+        if (wrong := (values < 0) | (values % 1 > 0) | (values > np.float64(_MAX_VALUE))).any():
             raise DataError(
                 f"The {self.likelihood} likelihood needs counts, but {cells.first(wrong)}. For "
                 "other numbers, use the gaussian likelihood."
             )
         return values
 
-    def _binarising(self, cells: Cells) -> Callable[[Cells], np.ndarray] | None:
+    def _binamonotone(self, cells: Cells) -> Callable[[Cells], np.ndarray] | None:
         """Return what turns the cells into 0 and 1, or None if they are that already."""
         values = cells.values
         wrong = cells.find(lambda rows: ((x := values[rows]) != 0) & (x != 1) & ~np.isnan(x))
@@ -235,9 +252,8 @@ def _ids(values: np.ndarray) -> np.ndarray:
 
 
 def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:
-    mean, variance, number = ColumnSummary.of(values)
-    if shared:
-        variance = np.full_like(variance, np.average(variance, weights=number))
+    moments = ColumnSummary.of(values)
+    mean, variance, _ = moments.pooled() if shared else moments
     fallback = np.where((mean == 0) | shared, 1, np.abs(mean))
     return np.stack([mean, np.where(variance > 0, np.sqrt(variance), fallback)])
 
@@ -245,6 +261,6 @@ def _units(values: np.ndarray, shared: bool = False) -> np.ndarray:
 def _standardised(cells: Cells, units: np.ndarray) -> np.ndarray:
     values = cells.values - units[0]
     values /= units[1]
-    if (far := np.abs(values) > _LARGEST).any():
+    if (far := np.abs(values) > _MAX_VALUE).any():
         raise DataError(f"In the data, {cells.first(far)}, which is far outside the fitted range.")
     return values.astype(np.float32)

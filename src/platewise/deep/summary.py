@@ -13,10 +13,10 @@ from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.train import held_out
+from platewise.deep.train.checkpoint import Run
 from platewise.inference.verdict import Problem, Verdict, graded, verdict
 from platewise.report.summary import json_ready
 from platewise.report.text import one_line
-lazy from platewise.deep.train.checkpoint import Run
 
 _MIN_STEPS = 100
 _SMALLER_STEPS = "Lower the learning rate, or let the step size adapt."
@@ -103,7 +103,7 @@ def of(
     problems = graded(1 - acceptance, 0.7, 0.95, cause, _SMALLER_STEPS)
     cause = f"In {skipped:.0%} of the later steps, the gradient was not finite."
     problems += graded(skipped, 0.01, 0.2, cause, _SMALLER_STEPS)
-    # Under a deadline, compiling the method can take all the time that the opening left.
+    # Under a deadline, compiling the method can take all the time that the KL warm-up left.
     steps = max(run.ascent.step - run.ascent.head_start, 0)
     by_method = steps - (run.recipe.opened or 0)
     if steps < _MIN_STEPS or by_method < _MIN_STEPS / 2:
@@ -111,21 +111,21 @@ def of(
         problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
     checks, unfit = _held_out(run, decoder, scaling, trained_on)
     return DeepSummary(
-        spec.settings() | ({} if spec.decoder is None else {"hidden": None}),
-        method,
-        examples,
-        list(scaling.form.shape),
-        run.ascent.epochs_by(run.ascent.step),
-        time.monotonic() - run.started,
-        spectrum.used,
-        checks,
-        {
+        model=spec.settings() | ({} if spec.decoder is None else {"hidden": None}),
+        method=method,
+        examples=examples,
+        shape=list(scaling.form.shape),
+        epochs=run.ascent.epochs_by(run.ascent.step),
+        seconds=time.monotonic() - run.started,
+        used=spectrum.used,
+        held_out=checks,
+        diagnostics={
             "acceptance": acceptance,
             "visits": total.visits,
             "divergent": total.divergent,
             "skipped": total.skipped,
         },
-        problems + unfit,
+        problems=problems + unfit,
     )
 
 

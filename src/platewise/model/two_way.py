@@ -12,10 +12,10 @@ from jaxtyping import Array
 
 
 class TwoWay(NamedTuple):
-    """Its products round the other factor to the matrix's type, and add up in that factor's own."""
+    """Its products round the other factor to the matrix's type, and add up in that factor's."""
 
-    matrix: Any
-    transposed: Any
+    matrix: Array
+    transposed: Array
 
     @staticmethod
     def of(matrix: Any, dtype: Any) -> TwoWay:

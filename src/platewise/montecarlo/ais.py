@@ -17,7 +17,7 @@ from platewise.montecarlo.adaptation import adapt_step_size
 from platewise.montecarlo.annealing import run_annealing
 from platewise.montecarlo.hmc import HMCState
 
-KEPT = 16
+NUM_KEPT = 16
 """How many of each chain's last states are returned."""
 
 LEAPFROG_STEPS = 4
@@ -25,8 +25,8 @@ LEAPFROG_STEPS = 4
 Points = Float[Array, "dimension chains targets"]
 
 
-class Path(NamedTuple):
-    """A run along the ladder of temperatures, on which 0 is q and 1 is p.
+class AnnealingPath[Scalar](NamedTuple):
+    """A run along the temperatures, on which 0 is q and 1 is p.
 
     Attributes:
         first: Where it starts.
@@ -35,30 +35,33 @@ class Path(NamedTuple):
         adaptation: The rate at which step sizes adapt. The weights are unbiased only at zero.
     """
 
-    first: Any
-    last: Any
-    length: Any
-    adaptation: Any = 0.0
+    first: Scalar
+    last: Scalar
+    length: Scalar
+    adaptation: Scalar | float = 0.0
 
 
-class Tempered(NamedTuple):
-    """The chains' ends and log weights, their step sizes, and their last states in no order."""
+class AISResult[A: hmc.AnyArray](NamedTuple):
+    """The chains' ends and log weights, and their step sizes.
 
-    end: Points
-    log_weights: Float[Array, "chains targets"]
-    log_step: Float[Array, "chains targets"]
-    draws: Float[Array, "kept dimension chains targets"]
-    log_densities: Float[Array, "kept chains targets"]
+    `draws` and `log_densities` have a first axis for the last states, in no order.
+    """
+
+    end: A
+    log_weights: A
+    log_step: A
+    draws: A
+    log_densities: A
 
 
-def temper(
+def ais(
     key: Array,
     log_ratio: hmc.HMCTarget,
     start: Points,
     log_step: Float[Array, "chains targets"],
     curvature: Float[Array, "dimension targets"],
-    path: Path,
-) -> Tempered:
+    path: AnnealingPath,
+) -> AISResult[Array]:
     """Run chains along a path.
 
     Args:
@@ -66,17 +69,16 @@ def temper(
         log_ratio: log p - log q.
         start: Draws from where the path starts.
         log_step: Each chain's step, in the standard deviations that `curvature` implies.
-        curvature: Roughly that of -log p along each axis. It sets the ladder and the mass.
+        curvature: Roughly that of -log p along each axis. It sets the temperatures and the mass.
         path: The temperatures to pass.
     """
-    stiffness = jnp.sqrt(jnp.mean((curvature - 1) ** 2, axis=0, keepdims=True)) + 0.01
+    excess_curvature = jnp.sqrt(jnp.mean((curvature - 1) ** 2, axis=0, keepdims=True)) + 0.01
 
     def beta_after(count: Any) -> Array:
-        place = path.first + (path.last - path.first) * jnp.asarray(
-            count / path.length, start.dtype
-        )
-        # A typical direction shrinks by the same factor at every rung. Near q, rungs are even.
-        return jnp.expm1(place * jnp.log1p(stiffness)) / stiffness
+        share = jnp.asarray(count / path.length, start.dtype)
+        place = path.first + (path.last - path.first) * share
+        # A typical direction shrinks by one factor at each temperature. Near q, betas are even.
+        return jnp.expm1(place * jnp.log1p(excess_curvature)) / excess_curvature
 
     def tempered(state: HMCState, beta: Any) -> HMCState:
         log_density = beta * state.log_density - 0.5 * jnp.sum(state.position**2, axis=0)
@@ -92,14 +94,22 @@ def temper(
         )
         carried = (
             adapt_step_size(log_step, info.acceptance, path.adaptation),
-            draws.at[count % KEPT].set(moved.position),
-            log_densities.at[count % KEPT].set(tempered(moved, 1.0).log_density),
+            draws.at[count % NUM_KEPT].set(moved.position),
+            log_densities.at[count % NUM_KEPT].set(tempered(moved, 1.0).log_density),
         )
         return moved, carried, beta * (moved.log_density - state.log_density)
 
-    kept = (jnp.zeros((KEPT, *each.shape), start.dtype) for each in (start, log_step))
-    ladder = path.length, beta_after(0), beta_after(path.length)
-    end, carried, log_weights = run_annealing(
-        kernel, log_ratio.at(start), (log_step, *kept), *ladder
+    carried = (
+        log_step,
+        *(jnp.zeros((NUM_KEPT, *each.shape), start.dtype) for each in (start, log_step)),
     )
-    return Tempered(end.position, log_weights, *carried)
+    end, (log_step, draws, log_densities), log_weights = run_annealing(
+        kernel, log_ratio.at(start), carried, path.length, beta_after(0), beta_after(path.length)
+    )
+    return AISResult(
+        end=end.position,
+        log_weights=log_weights,
+        log_step=log_step,
+        draws=draws,
+        log_densities=log_densities,
+    )

@@ -18,21 +18,21 @@ from jaxtyping import Array
 from platewise.montecarlo.hmc import HMCState
 
 Kernel = Callable[[Any, HMCState, Any], tuple[HMCState, Any, Array]]
-"""Takes a rung's number, the chains and what it carries. It returns those two, and the work."""
+"""Takes a temperature's index, the chains and what it carries. Returns those two and the work."""
 
 
 def run_annealing(
-    kernel: Kernel, start: HMCState, carried: Any, num_rungs: Any, first_beta: Any, last_beta: Any
+    kernel: Kernel, start: HMCState, carried: Any, length: Any, first_beta: Any, last_beta: Any
 ) -> tuple[HMCState, Any, Array]:
-    """Move once at each rung, and return the chains, what the kernel carries, and log w.
+    """Move once at each temperature, and return the chains, what the kernel carries, and log w.
 
-    A state's `log_density` is r. Reverse mode needs `num_rungs` to be a Python integer.
+    A state's `log_density` is r. Reverse mode needs `length` to be a Python integer.
     """
 
-    def advance(rung: Array, loop: tuple[HMCState, Any, Array]) -> tuple[HMCState, Any, Array]:
-        state, carried, work = kernel(rung, *loop[:2])
+    def advance(index: Array, loop: tuple[HMCState, Any, Array]) -> tuple[HMCState, Any, Array]:
+        state, carried, work = kernel(index, *loop[:2])
         return state, carried, loop[2] + work
 
     first = start, carried, first_beta * start.log_density
-    end, carried, spent = lax.fori_loop(0, num_rungs, advance, first)
+    end, carried, spent = lax.fori_loop(0, length, advance, first)
     return end, carried, last_beta * end.log_density - spent

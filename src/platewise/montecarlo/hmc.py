@@ -13,10 +13,10 @@ lazy import jax.numpy as jnp
 
 DIVERGENT_ENERGY = 100.0
 
-type Array = np.ndarray | jax.Array
+type AnyArray = np.ndarray | jax.Array
 
 
-class HMCState[A: Array](NamedTuple):
+class HMCState[A: AnyArray](NamedTuple):
     """Where the chains are, with the log density and its gradient there."""
 
     position: A
@@ -24,14 +24,14 @@ class HMCState[A: Array](NamedTuple):
     gradient: A
 
 
-class HMCInfo[A: Array](NamedTuple):
+class HMCInfo[A: AnyArray](NamedTuple):
     """Each chain's probability of acceptance, and whether its trajectory diverged."""
 
     acceptance: A
     divergent: A
 
 
-class HMCTarget[A: Array](NamedTuple):
+class HMCTarget[A: AnyArray](NamedTuple):
     """A log density for each chain, and a cheaper gradient for the inside of a trajectory.
 
     Any function of position will do for that gradient: the chains stay exact.
@@ -41,7 +41,7 @@ class HMCTarget[A: Array](NamedTuple):
     approximate_gradient: Callable[[A], A]
 
 
-class HMCNoise[A: Array](NamedTuple):
+class HMCNoise[A: AnyArray](NamedTuple):
     """The random numbers of one transition.
 
     Attributes:
@@ -91,7 +91,7 @@ def noise_from_generator(rng: np.random.Generator, position: np.ndarray) -> HMCN
     )
 
 
-def leapfrog[A: Array](
+def leapfrog[A: AnyArray](
     evaluate: Callable[[A], HMCState[A]],
     state: HMCState[A],
     momentum: Any,
@@ -105,7 +105,7 @@ def leapfrog[A: Array](
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def transition[A: Array](
+def transition[A: AnyArray](
     noise: HMCNoise[A],
     target: HMCTarget[A],
     state: HMCState[A],

@@ -11,7 +11,7 @@ is still unbiased. Without that, a rare unstable run would cost more than anneal
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,17 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.montecarlo.annealing import run_annealing
-from platewise.montecarlo.hmc import HMCState, leapfrog
+from platewise.montecarlo.hmc import AnyArray, HMCState, differentiated, leapfrog
 from platewise.runtime.pytrees import selected
 
 Points = Float[Array, "dimension chains"]
 
 # Any force leaves the weight unbiased. A bounded one keeps unstable steps from exploding.
-_FORCE = 10.0
+_MAX_FORCE = 10.0
 _MAX_ERROR = 3.0
 
 
-class Schedule(NamedTuple):
+class Schedule[A: AnyArray](NamedTuple):
     """What annealing learns, unconstrained.
 
     Attributes:
@@ -40,15 +40,19 @@ class Schedule(NamedTuple):
         log_gaps: The gaps between 0, the betas and 1, up to a constant.
     """
 
-    log_step: Any
-    log_step_slope: Any
-    persistence: Any
-    log_gaps: Any
+    log_step: A
+    log_step_slope: A
+    persistence: A
+    log_gaps: A
 
     @staticmethod
     def first(dimension: int, num_steps: int, step: float, dtype: type) -> Schedule:
-        parts = np.full(dimension, np.log(step)), 0, 1.5, np.zeros(num_steps + 1)
-        return Schedule(*(np.asarray(part, dtype) for part in parts))
+        return Schedule(
+            log_step=np.full(dimension, np.log(step), dtype),
+            log_step_slope=np.zeros((), dtype),
+            persistence=np.asarray(1.5, dtype),
+            log_gaps=np.zeros(num_steps + 1, dtype),
+        )
 
     def moved(self, change: Schedule, _: Array) -> Schedule:
         return jax.tree.map(lambda old, step: old + 0.2 * step, self, change)
@@ -94,27 +98,26 @@ def anneal(
         schedule: The betas, the refreshment and the growth of the steps.
         step_size: The step at beta = 0.
     """
+    evaluate = differentiated(lambda position: log_ratio(position).astype(float)).at
 
-    def evaluate(position: Array) -> HMCState:
-        values, pull_back = jax.vjp(log_ratio, position)
-        return HMCState(position, values.astype(float), *pull_back(jnp.ones_like(values)))
-
-    def kernel(rung: Array, state: HMCState, carried: tuple) -> tuple[HMCState, tuple, Array]:
-        (momentum, refused, at_start), (beta, kept, spread, stretch) = carried, rungs[rung]
-        momentum = kept * momentum + spread * noise[rung]
+    def kernel(index: Array, state: HMCState, carried: tuple) -> tuple[HMCState, tuple, Array]:
+        (momentum, refused, at_start), (beta, kept, spread, stretch) = carried, steps[index]
+        momentum = kept * momentum + spread * noise[index]
         moved, after = leapfrog(
             evaluate,
             state,
             momentum,
             stretch * step_size,
-            force=lambda state: jnp.clip(beta * state.gradient - state.position, -_FORCE, _FORCE),
+            force=lambda state: jnp.clip(
+                beta * state.gradient - state.position, -_MAX_FORCE, _MAX_FORCE
+            ),
         )
         change = after**2 - momentum**2 + moved.position**2 - state.position**2
         added = 0.5 * jnp.sum(change, axis=0)
         error = added - beta * (moved.log_density - state.log_density)
         taken = (jnp.abs(error) < _MAX_ERROR + len(start) / 20) | (stretch == 0)
         state, momentum, work = selected(taken, (moved, after, added), (state, -momentum, 0))
-        at_start = jnp.where(rung == 0, moved.log_density, at_start)
+        at_start = jnp.where(index == 0, moved.log_density, at_start)
         return state, (momentum, refused | ~taken, at_start), work
 
     def rotate(phase: Array, inputs: tuple) -> tuple[Array, Array]:
@@ -127,14 +130,19 @@ def anneal(
     betas = jnp.cumsum(shares)[:-1]
     kept, later = jax.nn.sigmoid(schedule.persistence), np.arange(len(noise)) > 0
     spread = jnp.where(later, jnp.sqrt(jax.nn.sigmoid(-schedule.persistence) * (1 + kept)), 1)
-    rungs = jnp.stack([betas, kept * later, spread, jnp.exp(schedule.log_step_slope * betas)], 1)
+    steps = jnp.stack([betas, kept * later, spread, jnp.exp(schedule.log_step_slope * betas)], 1)
     # A first step of length zero evaluates the start, so the density is compiled only once.
-    noise, rungs = (jnp.concatenate([jnp.zeros_like(x[:1]), x]) for x in (noise, rungs))
+    noise, steps = (jnp.concatenate([jnp.zeros_like(x[:1]), x]) for x in (noise, steps))
     still, totals = jnp.zeros_like(start), jnp.zeros(start.shape[1])
     first = HMCState(start, totals, still), (still, totals != 0, totals)
-    end, (_, refused, at_start), log_weights = run_annealing(kernel, *first, len(rungs), 0, 1)
-    # An unstable run has a chaotic gradient, so that of its start stands in.
-    surrogate = jnp.where(refused, at_start, log_weights)
-    shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, still), (noise, rungs))[1], 0, 1)
-    control = lax.stop_gradient((shadow, shares))
-    return Annealed(end.position, log_weights, surrogate, refused.mean(dtype=start.dtype), *control)
+    end, (_, refused, at_start), log_weights = run_annealing(kernel, *first, len(steps), 0, 1)
+    shadow = jnp.swapaxes(lax.scan(rotate, lax.complex(start, still), (noise, steps))[1], 0, 1)
+    return Annealed(
+        end=end.position,
+        log_weights=log_weights,
+        # An unstable run has a chaotic gradient, so that of its start stands in.
+        surrogate=jnp.where(refused, at_start, log_weights),
+        refused=refused.mean(dtype=start.dtype),
+        shadow=lax.stop_gradient(shadow),
+        shares=lax.stop_gradient(shares),
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.deep.decoder import Decoder
-from platewise.deep.postfit.posteriors import Posterior
+from platewise.deep.postfit.posteriors import BatchPosterior
 from platewise.deep.scaling import Data
 from platewise.report.progress import ProgressOption, reporting
 
@@ -69,20 +69,21 @@ class Annealer(NamedTuple):
     temperatures: int | None = None
     progress: ProgressOption = None
 
-    def posteriors(self, rng: np.random.Generator, data: Data) -> Iterator[tuple[slice, Posterior]]:
+    def posteriors(
+        self, rng: np.random.Generator, data: Data
+    ) -> Iterator[tuple[slice, BatchPosterior]]:
         with reporting(self.progress) as report:
             for rows, batch in self.decoder.blocks(data):
                 if report is not None:
                     report("Annealing", rows.start, len(data.x))
-                seen = 1 - np.isnan(batch.x).mean(axis=0)
-                yield rows, Posterior.fit(rng, self.decoder, batch, self.typical, seen, self.chains)
+                yield rows, BatchPosterior.fit(rng, self.decoder, batch, self.typical, self.chains)
 
     def evaluate(self, rng: np.random.Generator, data: Data) -> Evaluation:
         """Evaluate in the model's units."""
         found = [each.forward(self.temperatures) for _, each in self.posteriors(rng, data)]
-        values, errors = np.hstack(found)[:, : len(data.x)]
         observed = np.asarray(~np.isnan(data.x).all(axis=1))
-        return Evaluation(np.where(observed, values, 0), np.where(observed, errors, 0), observed)
+        values, errors = np.where(observed, np.hstack(found)[:, : len(data.x)], 0)
+        return Evaluation(values=values, errors=errors, observed=observed)
 
     def both_ways(self, rng: np.random.Generator, data: Data, z: np.ndarray) -> np.ndarray:
         """Return the forward and the reverse estimates of examples that were drawn given `z`."""

@@ -9,52 +9,16 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from platewise.deep import examples
+from platewise.deep.examples import Form
 from platewise.deep.postfit.spectrum import USED, Spectrum
-from platewise.errors import DataError, ModelError, require_choice
+from platewise.errors import ModelError
 from platewise.report.text import plot_text
-lazy from platewise.deep.result import DeepFit
 
-_KINDS = "spectrum", "training", "sample", "embed", "reconstruct", "impute"
 _MISSING = 0.85, 0.45, 0.2
 _IMAGES, _ROWS, _NAMED_COLUMNS = 8, 30, 40
 
-
-def draw(fit: DeepFit, kind: str, x: Any, options: dict[str, Any]) -> Figure:
-    require_choice("plot", kind, _KINDS)
-    if kind == "spectrum":
-        return spectra({"": fit.spectrum()})
-    if kind == "training":
-        return _training(fit)
-    if kind == "sample":
-        drawn = fit.sample(options.pop("num_examples", 64), **options)
-        rows = np.array_split(drawn, -(-len(drawn) // _IMAGES) if _image_shape(fit) else 1)
-        return _panels(fit, [("", row) for row in rows])
-    if x is None:
-        raise DataError(f"The {kind} plot needs some examples.")
-    if kind == "embed":
-        return _embedding(fit.embed(x, **options))
-
-    scaling, size = fit.fitted.scaling, fit.fitted.spec.latent
-    forms = scaling.form, scaling.covariate_form
-    cells, covariates = examples.matched(x, options.get("covariates"), *forms)
-    # Examples with gaps come first where they are the point.
-    complete = ~np.isnan(cells.values).any(axis=1) & (kind == "impute")
-    shown = np.argsort(complete, kind="stable")[: _IMAGES if _image_shape(fit) else _ROWS]
-    x = cells.values[shown]
-    options = options | {"covariates": covariates.values[shown] if covariates.shape[0] else None}
-    panels = [("data", scaling.restore(fit.fitted.prepared(x, options["covariates"])[1].x))]
-    if kind == "impute":
-        draws = options.pop("draws", None) or 3
-        panels.append(("mean", fit.impute(x, **options)))
-        return _panels(fit, panels + [("draw", each) for each in fit.impute(x, draws, **options)])
-    counts = options.pop("components", None)
-    counts = np.unique(np.geomspace(1, size, 7).round().astype(int)) if counts is None else counts
-    counts = np.atleast_1d(counts).tolist()
-    stack = fit.reconstruct(x, counts, **options)
-    return _panels(
-        fit, panels + [(f"K = {k}", each) for k, each in zip(counts, stack, strict=True)]
-    )
+type Panels = list[tuple[str, np.ndarray]]
+"""Stacks of examples, each with its label."""
 
 
 def spectra(named: Mapping[str, Spectrum]) -> Figure:
@@ -79,8 +43,8 @@ def _one_axes(**labels: str) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot(**labels)
 
 
-def _training(fit: DeepFit) -> Figure:
-    if (checks := fit.summary().held_out) is None:
+def training(checks: dict[str, Any] | None) -> Figure:
+    if checks is None:
         raise ModelError("No examples were held out, so there is no training curve.")
     figure, axes = _one_axes(xlabel="epoch", ylabel="held-out log-likelihood")
     axes.plot(*np.transpose(checks["history"]), "o-")
@@ -89,7 +53,7 @@ def _training(fit: DeepFit) -> Figure:
     return figure
 
 
-def _embedding(points: np.ndarray) -> Figure:
+def embedding(points: np.ndarray) -> Figure:
     several = points.shape[1] > 1
     figure, axes = _one_axes(xlabel="component 1", ylabel="component 2" if several else "examples")
     if several:
@@ -99,9 +63,8 @@ def _embedding(points: np.ndarray) -> Figure:
     return figure
 
 
-def _image_shape(fit: DeepFit) -> tuple[int, ...] | None:
+def _image_shape(form: Form) -> tuple[int, ...] | None:
     """Return the shape to draw an example in. A long unnamed vector may be a flattened square."""
-    form = fit.fitted.scaling.form
     shape = tuple(size for size in form.shape if size > 1)
     if len(shape) == 2 or (len(shape) == 3 and shape[2] == 3):
         return shape
@@ -109,12 +72,21 @@ def _image_shape(fit: DeepFit) -> tuple[int, ...] | None:
     return (side, side) if shape == (side**2,) and side >= 8 and form.names is None else None
 
 
-def _panels(fit: DeepFit, panels: list[tuple[str, np.ndarray]]) -> Figure:
-    shape = _image_shape(fit)
-    return _maps(fit, panels) if shape is None else _images(panels, shape)
+def num_shown(form: Form) -> int:
+    return _IMAGES if _image_shape(form) else _ROWS
 
 
-def _images(panels: list[tuple[str, np.ndarray]], shape: tuple[int, ...]) -> Figure:
+def sample(form: Form, drawn: np.ndarray) -> Figure:
+    rows = np.array_split(drawn, -(-len(drawn) // _IMAGES) if _image_shape(form) else 1)
+    return side_by_side(form, [("", row) for row in rows])
+
+
+def side_by_side(form: Form, panels: Panels) -> Figure:
+    shape = _image_shape(form)
+    return _maps(form.names, panels) if shape is None else _images(panels, shape)
+
+
+def _images(panels: Panels, shape: tuple[int, ...]) -> Figure:
     columns = max(len(images) for _, images in panels)
     reference = panels[0][1] if np.isfinite(panels[0][1]).any() else panels[-1][1]
     low, high = np.nanmin(reference), np.nanmax(reference)
@@ -130,9 +102,9 @@ def _images(panels: list[tuple[str, np.ndarray]], shape: tuple[int, ...]) -> Fig
     return figure
 
 
-def _maps(fit: DeepFit, panels: list[tuple[str, np.ndarray]]) -> Figure:
+def _maps(names: list[str] | None, panels: Panels) -> Figure:
     tables = [values.reshape(len(values), -1) for _, values in panels]
-    every, names = np.concatenate(tables), fit.columns
+    every = np.concatenate(tables)
     centre, unit = np.nanmean(every, axis=0), np.nanstd(every, axis=0)
     width = min(max(0.2 * every.shape[1], 1.8), 8)
     figure = Figure((width * len(panels) + 1.5, 5), layout="constrained")

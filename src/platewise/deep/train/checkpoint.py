@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from platewise.deep import storage
-from platewise.deep.storage import by_number, like
+from platewise.deep import saved_weights
+from platewise.deep.saved_weights import by_number, like
 from platewise.deep.train.held_out import HeldOut
 from platewise.deep.train.recipe import Recipe
 from platewise.errors import ModelError
@@ -105,7 +105,7 @@ def _probed(ascent: Ascent) -> Arrays:
     """Record the user's code, which no fingerprint sees: modules, and a schedule."""
     arrays, covariates = {}, ascent.batches.covariates.shape[1]
     for name, network in _networks(ascent).items():
-        arrays |= storage.probed(network, name, covariates)
+        arrays |= saved_weights.probed(network, name, covariates)
     if callable(ascent.learning_rate):
         steps = np.linspace(0, (ascent.steps or _PROBED_STEPS) - 1, _PROBED_RATES).astype(int)
         arrays |= probes.record("schedule", lambda x: _rates(ascent, x), {"steps": steps})
@@ -114,7 +114,7 @@ def _probed(ascent: Ascent) -> Arrays:
 
 def _check(ascent: Ascent, arrays: Arrays) -> None:
     for name, network in _networks(ascent).items():
-        storage.check(network, name, arrays)
+        saved_weights.check(network, name, arrays)
     probes.check("schedule", lambda x: _rates(ascent, x), arrays, "The schedule")
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from platewise.deep import model, networks
-from platewise.deep.model import DeepBatch, DeepTheta, Model
+from platewise.deep.model import DeepBatch, DeepModel, DeepTheta
 from platewise.deep.scaling import Data, Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.train.kl_warm_up import Opening, starts
@@ -55,7 +55,7 @@ class Task(NamedTuple):
 
     spec: DeepLatent
     scaling: Scaling
-    joint: Model
+    joint: DeepModel
     theta: DeepTheta
     data: Data
     rows: np.ndarray
