@@ -18,8 +18,7 @@ lazy from platewise.inference.methods import ELBO, MCMCEM, GlobalAIS, GlobalIW, 
 lazy from platewise.interop.numpyro.numpyro_model import NumPyroModel, from_numpyro
 lazy from platewise.interop.result import HierarchyFit
 lazy from platewise.mixed.families import Extra, Family
-lazy from platewise.mixed.postfit.comparison import compare
-lazy from platewise.mixed.result import MixedFit
+lazy from platewise.mixed.result import MixedFit, compare
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
 lazy from platewise.report.summary import Summary

@@ -12,7 +12,7 @@ from platewise.cli import cache, outputs
 from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.errors import FileError, ModelError
 from platewise.report.progress import progress_bar
-lazy from platewise.mixed.postfit import comparison
+lazy from platewise.mixed import result
 lazy from platewise.mixed.result import UNSEEN, MixedFit
 lazy from platewise.report.frames import escaped
 
@@ -146,7 +146,7 @@ def compare(
 ) -> None:
     """Compare posteriors by cross-validation and evidence, or maxima by AIC and tests."""
     cache.enable()
-    table = comparison.compare({str(path): _load(path) for path in saved}, data)
+    table = result.compare({str(path): _load(path) for path in saved}, data)
     _show(table.reset_index(names="fit"), as_json)
 
 

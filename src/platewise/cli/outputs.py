@@ -48,7 +48,7 @@ def show(result: Any, as_json: bool) -> None:
     print(json_text(result.to_dict()) if as_json else result, flush=True)
 
 
-def json_text(content: dict[str, Any]) -> str:
+def json_text(content: dict[Any, Any]) -> str:
     return json.dumps(json_ready(content), indent=2)
 
 

@@ -13,11 +13,11 @@ from jaxtyping import Float, Int
 
 NUM_DRAWS = 2048
 
-Groups = Int[np.ndarray, " rows"]
+Codes = Int[np.ndarray, " rows"]
 Columns = Float[np.ndarray, "rows effects"]
 Noise = Float[np.ndarray, "draws effects"]
 Draws = Float[np.ndarray, "rows draws"]
-Sampler = Callable[[Groups, Columns], Draws]
+Sampler = Callable[[Codes, Columns], Draws]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Expanded:
         bases = [basis[self.regions == region].T.copy() for region in range(len(self.mean))]
         order = np.argsort(np.argsort(self.regions, kind="stable"))
 
-        def sample(groups: Groups, columns: Columns) -> Draws:
+        def sample(groups: Codes, columns: Columns) -> Draws:
             parts = [self._weights(r, groups, columns) @ each for r, each in enumerate(bases)]
             return parts[0] if len(parts) == 1 else np.hstack(parts).take(order, axis=1)
 
@@ -73,19 +73,17 @@ class Expanded:
             for some in np.array_split(np.arange(groups), -(-groups // 256)):
                 noise = rng.standard_normal((len(some), size, len(members)), np.float32)
                 squares = noise[:, :, None] * noise[:, None] - np.eye(size)[:, :, None]
-                own = np.hstack([noise, squares.reshape(len(some), size**2, -1)])
+                local = np.hstack([noise, squares.reshape(len(some), size**2, -1)])
                 columns = (np.tile(each, (len(some), 1)) for each in np.eye(size))
                 weights = np.stack([self._weights(region, some, each) for each in columns], axis=1)
-                values = weights[..., : len(shared)] @ shared + weights[..., len(shared) :] @ own
+                values = weights[..., : len(shared)] @ shared + weights[..., len(shared) :] @ local
                 draws[some[:, None], :, members] = values.swapaxes(1, 2)
         return Drawn(draws)
 
-    def _weights(self, region: int, groups: Groups, columns: Columns) -> np.ndarray:
+    def _weights(self, region: int, groups: Codes, columns: Columns) -> np.ndarray:
         linear = np.einsum("re,ref->rf", columns, self.root[region, groups])
-        quadratic = (
-            np.einsum("re,refg->rfg", linear, self.skew[region, groups]).reshape(len(groups), -1)
-            / 6
-        )
+        quadratic = np.einsum("re,refg->rfg", linear, self.skew[region, groups]) / 6
+        quadratic = quadratic.reshape(len(groups), -1)
         variance, added = np.sum(linear**2, axis=1), 2 * np.sum(quadratic**2, axis=1)
         shrink = np.sqrt(variance / np.maximum(variance + added, 1e-300))[:, None]
         weights = [

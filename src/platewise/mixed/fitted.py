@@ -10,9 +10,9 @@ from platewise.io import batches
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed.coefficients import Coefficients
-from platewise.mixed.effects import LazyEffects
+from platewise.mixed.effects import LazyEffects, Sampler
 from platewise.mixed.formula import design
-from platewise.mixed.predictor import Predictor, Rows
+from platewise.mixed.predictor import Design, Predictor
 from platewise.mixed.signature import Signature, are_close
 from platewise.report.summary import Parameter, Summary
 
@@ -42,6 +42,12 @@ class Fitted(NamedTuple):
     def is_prior(self) -> bool:
         return self.summary.inference == "prior"
 
+    def joint_samplers(self, rng: np.random.Generator, new: Design, count: int) -> list[Sampler]:
+        """Return samplers under which the known groups have their true joint distribution."""
+        if all(each.max() < 0 for each in new.groups):
+            return []
+        return [each.joint(rng, count).sampler(None) for each in self.effects()]
+
     def read(self, data: Any) -> Table:
         """Read a table or, given None, return the training table."""
         if data is not None:
@@ -58,18 +64,18 @@ class Fitted(NamedTuple):
         text = " ".join(self.predictor.formula.texts.values())
         return Pieces.of(self.read(None)) if data is None else batches.read(data, text)
 
-    def training_rows(self, data: Any) -> Rows:
+    def training_rows(self, data: Any) -> Design:
         """Prepare the training rows, and refuse any others."""
         predictor = self.predictor
         training = design.training_rows(predictor.formula, Pieces.of(self.read(data)))
         new = predictor.rows(training.batches.first, "known")
         assert new is not None
-        assert new.columns[0] is not None
-        x, own = new.columns[0][:, :-1], self.signature
-        response, places = predictor.response(new.table), np.arange(len(x))
-        found = Signature.of(Signature.sums(response, x, slice(None), new.groups, places))
+        x, response = np.asarray(new.columns[0])[:, :-1], predictor.response(new.table)
+        found = Signature.of(
+            Signature.sums(response, x, slice(None), new.groups, np.arange(len(x)))
+        )
         same = len(x) == self.summary.rows and all(each.min() >= 0 for each in new.groups)
-        if not (same and (own is None or all(map(are_close, own, found, strict=False)))):
+        if not (same and all(map(are_close, self.signature or found, found, strict=True))):
             raise DataError(
                 "This needs the table that was fitted, with its rows in the same order."
             )

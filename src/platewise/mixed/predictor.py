@@ -18,6 +18,7 @@ from platewise.mixed.formula.design import Matrix, Regression
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping
 from platewise.mixed.formula.parser import Formula
+from platewise.montecarlo.lattice import normal_points
 
 GroupChoice = Literal["known", "new", "zero"]
 
@@ -49,7 +50,7 @@ class Linear(NamedTuple):
 
     @staticmethod
     def of_one_number(draws: np.ndarray) -> Linear:
-        return Linear(np.ones(1, bool), np.empty((1, 0)), draws)
+        return Linear(kept=np.ones(1, bool), aliases=np.empty((1, 0)), coefficients=draws)
 
     def columns(self, regression: Regression, table: Table) -> np.ndarray:
         """Return the kept columns and the offset, refusing a row that needs any other."""
@@ -94,7 +95,7 @@ class Linear(NamedTuple):
         return draws if columns is None else columns[rows, :-1] @ draws + columns[rows, -1:]
 
 
-class Rows(NamedTuple):
+class Design(NamedTuple):
     """The design of the complete rows of a table.
 
     Attributes:
@@ -118,7 +119,7 @@ class Rows(NamedTuple):
         """Return every column that has a coefficient or an effect, and the offsets."""
         return np.hstack([*(x for x in self.columns if x is not None), self.z])
 
-    def slopes_to(self, moved: Rows, steps: np.ndarray) -> Rows:
+    def slopes_to(self, moved: Design, steps: np.ndarray) -> Design:
         """Return the difference quotients. As a design, they give the slopes of eta."""
 
         def quotient(before: Any, after: Any) -> Any:
@@ -133,8 +134,8 @@ class Rows(NamedTuple):
         return (every[at : at + size] for at in every[::size])
 
 
-class Drawing(NamedTuple):
-    """Draws for some rows.
+class LinearDraws(NamedTuple):
+    """Draws of the linear predictors of some rows.
 
     Attributes:
         eta: With the known groups' effects.
@@ -184,6 +185,14 @@ class Predictor:
             self.family.expected(eta, *extras), eta
         )
 
+    def group_labels(self, factor: int) -> list[str]:
+        return list(map(":".join, zip(*self.groupings[factor].labels(), strict=True)))
+
+    def noise(self, seed: int) -> np.ndarray:
+        """Return a standard normal vector, as long as a row's effects, for each draw."""
+        size = len(self.to_orthonormal)
+        return normal_points(np.random.default_rng(seed), self.num_draws, size or 1)[:, :size]
+
     def held_at(self, draw: int) -> Predictor:
         """Return a predictor all of whose draws of the parameters are that one."""
 
@@ -193,7 +202,7 @@ class Predictor:
         linears = [x._replace(coefficients=held(x.coefficients)) for x in self.linears]
         return dataclasses.replace(self, linears=linears, loadings=held(self.loadings))
 
-    def rows(self, table: Table, groups: GroupChoice, also: Sequence[str] = ()) -> Rows | None:
+    def rows(self, table: Table, groups: GroupChoice, also: Sequence[str] = ()) -> Design | None:
         """Prepare the rows that have every column needed, and those in `also`, if any has."""
         if groups not in (choices := ("known", "new", "zero")):
             raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
@@ -211,19 +220,19 @@ class Predictor:
         design.require_same_kinds(table, self.state)
         matrices = design.matrices(self.formula, table, self.state)
         sides = [matrices.mean, *(matrices.sides.get(str(x.role)) for x in self.family.extras)]
-        columns = [x and own.columns(x, table) for own, x in zip(self.linears, sides, strict=True)]
+        pairs = list(zip(self.linears, sides, strict=True))
+        columns = [side and linear.columns(side, table) for linear, side in pairs]
         blocks = (block.values for factor in matrices.blocks for block in factor)
         z = np.hstack([np.empty((len(table), 0)), *blocks]) * (groups != "zero")
         found = [x.find(table) if labels else np.full(len(table), -1) for x in self.groupings]
-        pairs = zip(self.linears, sides, strict=True)
-        aliased = [x.columns if x and not own.kept.all() else None for own, x in pairs]
-        return Rows(table, columns, z, found, aliased)
+        aliased = [x.columns if x and not linear.kept.all() else None for linear, x in pairs]
+        return Design(table=table, columns=columns, z=z, groups=found, aliased=aliased)
 
-    def require_estimable(self, first: Rows, second: Rows) -> None:
+    def require_estimable(self, first: Design, second: Design) -> None:
         """Refuse to compare two settings of some rows, if the training data could not."""
-        for own, one, other in zip(self.linears, first.aliased, second.aliased, strict=True):
+        for linear, one, other in zip(self.linears, first.aliased, second.aliased, strict=True):
             if one and other:
-                own.require_estimable(one, other)
+                linear.require_estimable(one, other)
 
     def response(self, table: Table) -> Response:
         learned = copy.deepcopy(self.state.get(OF_RESPONSE, {}))
@@ -237,17 +246,17 @@ class Predictor:
         levels = self.family.levels
         return outcomes.scores(levels)[values.astype(int)] if levels else values
 
-    def draw(self, new: Rows, rows: np.ndarray, known: Sequence[Sampler], count: int) -> Drawing:
+    def draw(
+        self, new: Design, rows: np.ndarray, known: Sequence[Sampler], count: int
+    ) -> LinearDraws:
         """`known` has a sampler for each factor, if any row's group is known."""
         pairs = zip(self.linears, new.columns, strict=True)
-        (eta, *extras), unseen = (
-            (own.at(columns, rows, count) for own, columns in pairs),
-            new.z[rows],
-        )
+        eta, *extras = (linear.at(columns, rows, count) for linear, columns in pairs)
+        unseen = new.z[rows]
         for span, groups, sampler in zip(self.spans, new.groups, known, strict=False):
             if (seen := groups[rows] >= 0).any():
                 seen = slice(None) if seen.all() else seen
                 columns = unseen[seen, span] @ self.to_orthonormal[span, span]
                 eta[seen] += sampler(groups[rows[seen]], columns)
                 unseen[seen, span] = 0
-        return Drawing(eta, extras, unseen if unseen.any() else None)
+        return LinearDraws(eta=eta, extras=extras, unseen=unseen if unseen.any() else None)

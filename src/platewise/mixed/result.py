@@ -10,33 +10,24 @@ import pandas as pd
 lazy import xarray
 lazy from matplotlib.figure import Figure
 
-from platewise.errors import ModelError, require_choice, require_whole_number
+from platewise.errors import ModelError, require_whole_number
 from platewise.io.archive import container
 from platewise.io.tables.table import Table
 from platewise.mixed import families, storage
 from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
-from platewise.mixed.postfit import averages, export, prediction, residuals
-from platewise.mixed.postfit.averages import Average, Averages, By
+from platewise.mixed.postfit import comparison, export, leave_out, prediction, residuals
+from platewise.mixed.postfit.averages import Averages, By
+from platewise.mixed.postfit.groups import group_effects, intraclass
 from platewise.mixed.postfit.leave_out import LeaveOut
 from platewise.mixed.predictor import GroupChoice, index_of
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.progress import ProgressOption, reporting
-from platewise.report.summary import Parameter, describe
 from platewise.runtime.settings import usual_arithmetic, with_usual_arithmetic
 lazy from platewise.mixed.postfit import plots, pointwise
 
 UNSEEN = "rows_in_unseen_groups"
-# A draw of the groups' likelihoods costs a fit of all their effects.
-_ROW_DRAWS_FOR_GROUPS = 2e6
-_DRAWS_FOR_GROUPS = 128, 500
-_WHOSE = {
-    "new": "These are for the population of groups, and not only for those in the data.",
-    "known": "These are for the groups in the data, with their own effects, and not for the "
-    "population of groups.",
-    "zero": "These are for a group whose effects are zero.",
-}
 
 
 @with_usual_arithmetic
@@ -65,26 +56,7 @@ class MixedFit(Fit):
         `estimate`, `sd`, `lower` and `upper`. Several factors are stacked, and named in a first
         column, `factor`, unless one is asked for.
         """
-        predictor, factors = self.fitted.predictor, list(self._summary.groups)
-        if not factors:
-            raise ModelError("The formula has no group term, so there are no group effects.")
-        if factor is not None:
-            require_choice("grouping factor", factor, factors)
-        own, frames = ["effect", *Parameter._fields], []
-        is_stacked = factor is None and len(factors) > 1
-        taken = own + ["factor"] * is_stacked
-        for j, (grouping, names) in enumerate(
-            zip(predictor.groupings, predictor.effect_names, strict=True)
-        ):
-            if factor in (None, grouping.name):
-                columns = {"factor": grouping.name} if is_stacked else {}
-                for name, labels in zip(grouping.columns, grouping.labels(), strict=True):
-                    columns |= {name + "_group" * (name in taken): np.repeat(labels, len(names))}
-                values = prediction.group_effects(predictor, self.fitted.effects()[j], j)
-                rest = zip(own, [names * len(grouping), *values.T], strict=True)
-                frames.append(Frame(columns | dict(rest)))
-        frame = pd.concat(frames, ignore_index=True)
-        return frame.reindex(columns=[*frame.columns.drop(own), *own])
+        return group_effects(self.fitted, factor)
 
     def predict(
         self,
@@ -109,8 +81,10 @@ class MixedFit(Fit):
             seed: Seeds the draws of effects.
             progress: As for `platewise.fit`.
         """
-        how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
-        frames = list(self.predict_batches(data, seed=seed, progress=progress, **how))
+        batches = self.predict_batches(
+            data, groups=groups, scale=scale, observation=observation, seed=seed, progress=progress
+        )
+        frames = list(batches)
         frame = frames[0] if len(frames) == 1 else pd.concat(frames)
         frame.attrs[UNSEEN] = sum(each.attrs[UNSEEN] for each in frames)
         return frame
@@ -129,14 +103,12 @@ class MixedFit(Fit):
         require_whole_number("seed", seed, least=0)
         if not isinstance(observation, bool | np.bool):
             raise ModelError(f"observation must be True or False, not {observation!r:.80}.")
-        fitted, how = self.fitted, {"scale": scale, "observation": observation, "seed": seed}
+        how: dict[str, Any] = {"groups": groups, "scale": scale, "observation": observation}
         with reporting(progress) as report:
-            for table in fitted.batches(data).each():
-                with usual_arithmetic():
-                    parts = fitted.predictor, table, fitted.effects, fitted.coefficients
-                    columns, unseen = prediction.predict(
-                        *parts, groups=groups, progress=report, **how
-                    )
+            for table in self.fitted.batches(data).each():
+                columns, unseen = prediction.predict(
+                    self.fitted, table, seed=seed, progress=report, **how
+                )
                 frame = Frame(columns, index_of(table))
                 frame.attrs[UNSEEN] = unseen
                 yield frame
@@ -154,10 +126,7 @@ class MixedFit(Fit):
         require_whole_number("num_draws", num_draws, least=1, most=fitted.predictor.num_draws)
         require_whole_number("seed", seed, least=0)
         table = fitted.read(data)
-        drawn = prediction.simulate(
-            fitted.predictor, table, fitted.effects, groups, num_draws, seed
-        )
-        return Frame(drawn, index_of(table))
+        return Frame(prediction.simulate(fitted, table, groups, num_draws, seed), index_of(table))
 
     def marginal_effects(
         self,
@@ -176,18 +145,17 @@ class MixedFit(Fit):
         The effect is the population's unless `groups` says otherwise, and the result says which.
         """
         over, formula = self._averages(data, groups, scale, seed), self.fitted.predictor.formula
-        held, parts = (None, [(None, over)]) if by is None else over.split(by)
+        held, parts = over.split(by)
         if predictors is None:
             predictors = [name for name in formula.covariates if name != held]
         names: Any = [predictors] if np.ndim(predictors) == 0 else predictors
         found = {
             (value, name, label): average
-            for value, part in parts
+            for value, part in parts.items()
             for name in names
             for label, average in part.effects(name)
         }
-        index = pd.MultiIndex.from_tuples(list(found), names=[held, "predictor", "change"])
-        return self._described(over, found, index.droplevel(0) if by is None else index, groups)
+        return over.frame(found, [held, "predictor", "change"])
 
     def contrast(
         self,
@@ -209,15 +177,14 @@ class MixedFit(Fit):
         if not all(isinstance(each, Mapping) for each in (first, second or {})):
             raise ModelError("A contrast takes dictionaries of values, such as {'dose': 2}.")
         over = self._averages(data, groups, scale, seed)
-        held, parts = (None, [(None, over)]) if by is None else over.split(by)
+        held, parts = over.split(by)
         found = {}
-        for value, part in parts:
+        for value, part in parts.items():
             a, b = part.pair(first, second or {})
-            own = {"first": a, "second": b, "difference": a - b}
-            own |= {"change": a - b - found[parts[0][0], "difference"]} if found else {}
-            found |= {(value, label): average for label, average in own.items()}
-        index = pd.MultiIndex.from_tuples(list(found), names=[held, None])
-        return self._described(over, found, index.droplevel(0) if by is None else index, groups)
+            found |= {(value, "first"): a, (value, "second"): b, (value, "difference"): a - b}
+            if len(found) > 3:
+                found[value, "change"] = a - b - found[next(iter(parts)), "difference"]
+        return over.frame(found, [held, None])
 
     def residuals(
         self, data: Any = None, *, groups: GroupChoice = "known", seed: int = 0
@@ -235,17 +202,7 @@ class MixedFit(Fit):
 
     def icc(self) -> pd.DataFrame:
         """Return each factor's intraclass correlation: its share of the variance of a row."""
-        signature = self.fitted.signature
-        if signature is None and self.fitted.predictor.family.response_type.is_count:
-            raise ModelError("This needs the mean count, which the saved fit lacks. Fit it again.")
-        found = averages.intraclass(
-            self.fitted.predictor, signature.response[0] if signature else 0
-        )
-        rows = list(map(describe, found.values()))
-        if self.fitted.coefficients is not None:
-            pairs = zip(rows, found.values(), strict=True)
-            rows = [row._replace(estimate=float(draws[0])) for row, draws in pairs]
-        return Frame(rows, list(found), pd.Index(Parameter._fields))
+        return intraclass(self.fitted)
 
     def with_profile(self) -> MixedFit:
         """Return an `ml` or `reml` fit whose scales have limits from the profile likelihood."""
@@ -254,11 +211,8 @@ class MixedFit(Fit):
                 "A profile needs an ml or reml fit, and not one that was loaded or unpickled."
             )
         old, note = self._summary, "The limits of scales are from the profile likelihood."
-        parameters, notes = (
-            old.parameters | self.fitted.profile(),
-            [*dict.fromkeys([*old.notes, note])],
-        )
-        summary = dataclasses.replace(old, parameters=parameters, notes=notes)
+        parameters, notes = old.parameters | self.fitted.profile(), [*old.notes, note]
+        summary = dataclasses.replace(old, parameters=parameters, notes=[*dict.fromkeys(notes)])
         profiled = MixedFit(self.fitted._replace(summary=summary))
         profiled.input_files = self.input_files
         return profiled
@@ -268,29 +222,15 @@ class MixedFit(Fit):
 
         Those are the groups of `independent_factor`, unless `unit` names another factor.
         """
-        fitted, count = self.fitted, self.fitted.predictor.num_draws
-        if self._summary.aic is not None or fitted.is_prior:
+        if self._summary.aic is not None or self.fitted.is_prior:
             raise ModelError("Leaving out needs a posterior, and not ml, reml or prior_only.")
         require_whole_number("seed", seed, least=0)
-        new = fitted.training_rows(data)
-        labels = index_of(new.table)[new.table.rows]
-        if unit != "rows":
-            count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))
-            factor = pointwise.independent_factor(fitted.predictor, new, unit)
-            grouping = fitted.predictor.groupings[factor]
-            unit, labels = (
-                grouping.name,
-                pd.Index(export.group_labels(grouping), name=grouping.name),
-            )
-        batches = pointwise.batches(fitted.predictor, new, fitted.effects, unit, count, seed)
-        return LeaveOut.of(unit, labels, count, batches)
+        return leave_out.score(self.fitted, self.fitted.training_rows(data), unit, seed)
 
     def independent_factor(self, data: Any = None) -> str:
         """Name the factor with the most levels or, if that is nested, the outermost around it."""
         new = self.fitted.training_rows(data)
-        return list(self._summary.groups)[
-            pointwise.independent_factor(self.fitted.predictor, new, "groups")
-        ]
+        return list(self._summary.groups)[pointwise.independent_factor(self.fitted.predictor, new)]
 
     def plot(
         self,
@@ -304,7 +244,7 @@ class MixedFit(Fit):
 
         That is one `predictor`'s, with a curve for each value of `by`.
         """
-        return plots.draw(self, kind, data, predictor, by)
+        return plots.draw(self.fitted, kind, data, predictor, by)
 
     def to_arviz(
         self,
@@ -338,22 +278,35 @@ class MixedFit(Fit):
 
     def _rebuild(self) -> Rebuild:
         family, table = self.fitted.predictor.family, self.fitted.table
-        own = None if family.name in families.NAMES else family
+        users = None if family.name in families.NAMES else family
         # A fresh table leaves the parsed copies of its columns behind.
         table = None if table is None else Table(table.source, table.rows)
-        return functools.partial(_rebuilt, family=own, table=table)
+        return functools.partial(_rebuilt, family=users, table=table)
 
     def _averages(self, data: Any, groups: GroupChoice, scale: str, seed: int) -> Averages:
         require_whole_number("seed", seed, least=0)
         return Averages(self.fitted, self.fitted.read(data), groups=groups, scale=scale, seed=seed)
 
-    def _described(
-        self, over: Averages, found: dict[Any, Average], index: pd.Index, groups: GroupChoice
-    ) -> pd.DataFrame:
-        frame = Frame(list(map(over.describe, found.values())), index, pd.Index(Parameter._fields))
-        if self._summary.groups:
-            frame.attrs |= {"groups": groups, "note": _WHOSE[groups]}
-        return frame
+
+@usual_arithmetic()
+def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None) -> pd.DataFrame:
+    """Compare mixed models of the same response in the same rows.
+
+    Posteriors are ranked by leaving out rows, and also get the same for groups, and their log
+    evidence. Maxima are listed by size, with AIC, BIC and likelihood-ratio tests.
+
+    Args:
+        fits: A dictionary of fits by name, or a list.
+        data: The table that they were fitted to, for posteriors that were loaded from files.
+    """
+    names = list(fits) if isinstance(fits, Mapping) else None
+    every = list(fits.values()) if isinstance(fits, Mapping) else fits
+    is_several = isinstance(every, Sequence) and len(every) > 1
+    if not (is_several and all(isinstance(fit, MixedFit) for fit in every)):
+        raise ModelError(
+            "compare takes two or more different mixed-model fits, as a list or a dictionary."
+        )
+    return comparison.table([fit.fitted for fit in every], names, data)
 
 
 def _rebuilt(contents: container.Contents, family: Family | None, table: Table | None) -> MixedFit:

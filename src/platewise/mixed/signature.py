@@ -1,6 +1,6 @@
 """How a fit that holds no rows knows its training table again."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,11 @@ class Signature(NamedTuple):
 
     @staticmethod
     def sums(
-        response: Response, x: np.ndarray, kept: Any, groups: list[np.ndarray], places: np.ndarray
+        response: Response,
+        x: np.ndarray,
+        kept: np.ndarray | slice,
+        groups: list[np.ndarray],
+        places: np.ndarray,
     ) -> np.ndarray:
         """Return what some rows add, given their places among them all."""
         probe, (values, *others) = places * 0.618034 % 1, response
@@ -30,10 +34,8 @@ class Signature(NamedTuple):
 
     @staticmethod
     def of(sums: np.ndarray) -> Signature:
-        return Signature([float(sums[0] / sums[1]), *sums[2:6].tolist()], sums[6:].tolist())
-
-    def has_response_of(self, other: Signature) -> bool:
-        return are_close(self.response, other.response)
+        response = [float(sums[0] / sums[1]), *sums[2:6].tolist()]
+        return Signature(response=response, design=sums[6:].tolist())
 
 
 def are_close(first: list[float], second: list[float]) -> bool:

@@ -40,13 +40,12 @@ def write(path: container.Destination, fitted: Fitted) -> None:
     arrays = {name: getattr(predictor, name) for name in ("loadings", "to_orthonormal")}
     for j, linear in enumerate(predictor.linears):
         arrays |= {f"linear.{j}.{name}": array for name, array in linear._asdict().items()}
-    for j, (grouping, effects) in enumerate(
-        zip(predictor.groupings, fitted.effects(), strict=True)
-    ):
+    for j, effects in enumerate(fitted.effects()):
+        grouping = predictor.groupings[j]
         # Millions of labels would not fit in the header.
         labels = np.frombuffer(json.dumps([x.tolist() for x in grouping.levels]).encode(), np.uint8)
-        own = vars(effects) | {"levels": labels, "codes": grouping.codes}
-        arrays |= {f"factor.{j}.{name}": array for name, array in own.items()}
+        parts = vars(effects) | {"levels": labels, "codes": grouping.codes}
+        arrays |= {f"factor.{j}.{name}": array for name, array in parts.items()}
         form, names = type(effects).__name__.lower(), predictor.effect_names[j]
         factors.append({"effect_names": names, "effect_form": form, "numeric": grouping.numeric})
     if fitted.coefficients is not None:
@@ -66,7 +65,7 @@ def write(path: container.Destination, fitted: Fitted) -> None:
     container.write(path, document, arrays, lambda saved: read(saved, family))
 
 
-def read(contents: Contents, own: Family | None) -> Fitted:
+def read(contents: Contents, given: Family | None) -> Fitted:
     """Rebuild what `write` wrote. Its formula is checked like any other."""
     document, arrays = _from_version_1(*contents[:2]) if contents.version == 1 else contents[:2]
     document, summary = conformed(document, _DOCUMENT), summary_of(document)
@@ -76,19 +75,33 @@ def read(contents: Contents, own: Family | None) -> Fitted:
     draws = array("draws", "S parameters")
     require(draws.size and 0 < count <= len(draws), "its number of draws is out of range")
     texts = {key: text for key, text in summary.model.items() if key not in ("family", "link")}
-    parsed, family = parser.parse(**texts), _family(document["family"], own, arrays)
+    parsed, family = parser.parse(**texts), _family(document["family"], given, arrays)
     parsed, groupings, effects = parsed.for_state(document["state"]), [], []
     for j, (columns, factor) in enumerate(zip(parsed.groupings, document["factors"], strict=True)):
         array.sizes[f"d{j}"] = len(factor["effect_names"])
         groupings.append(_grouping(array, j, columns, factor["numeric"]))
         effects.append(_effects(array, j, factor["effect_form"]))
     linears = [_linear(array, j) for j in range(1 + len(family.extras))]
-    rest = linears, array("loadings", "S D D"), array("to_orthonormal", "D D"), count
-    predictor = Predictor(parsed, family, document["state"], groupings, names, *rest)
-    fitted = Fitted(summary, draws, predictor, lambda: effects, document["signature"])
-    if "maximum.estimate" not in arrays:
-        return fitted
-    return fitted._replace(coefficients=_coefficients(array, linears[0].coefficients.shape[1]))
+    predictor = Predictor(
+        formula=parsed,
+        family=family,
+        state=document["state"],
+        groupings=groupings,
+        effect_names=names,
+        linears=linears,
+        loadings=array("loadings", "S D D"),
+        to_orthonormal=array("to_orthonormal", "D D"),
+        num_draws=count,
+    )
+    is_maximum, size = "maximum.estimate" in arrays, linears[0].coefficients.shape[1]
+    return Fitted(
+        summary=summary,
+        draws=draws,
+        predictor=predictor,
+        effects=lambda: effects,
+        signature=document["signature"],
+        coefficients=_coefficients(array, size) if is_maximum else None,
+    )
 
 
 def _coefficients(array: Shapes, size: int) -> Coefficients:
@@ -106,46 +119,53 @@ def _grouping(array: Shapes, j: int, columns: tuple[str, ...], numeric: list[boo
     require(len(levels) == len(numeric) == len(columns), "a factor's columns are not its formula's")
     is_known = (codes >= 0) & (codes < np.array([list(map(len, levels))]))
     require(codes.size and is_known.all(), "a group has no label")
-    return Grouping(columns, list(map(compact, levels)), numeric, codes)
+    return Grouping(columns=columns, levels=[*map(compact, levels)], numeric=numeric, codes=codes)
 
 
 def _effects(array: Shapes, j: int, form: str) -> Effects:
-    def own(name: str, axes: str, kinds: str = "f") -> np.ndarray:
+    def part(name: str, axes: str, kinds: str = "f") -> np.ndarray:
         return array(f"factor.{j}.{name}", axes.replace("#", str(j)), kinds)
 
     if form == "drawn":
-        return Drawn(own("draws", "M# d# N"))
-    mean, regions = own("mean", "R# M# d#"), own("regions", "N", "i")
+        return Drawn(part("draws", "M# d# N"))
+    mean, regions = part("mean", "R# M# d#"), part("regions", "N", "i")
     require(0 <= regions.min() <= regions.max() < len(mean), "a draw has no region")
-    root, skew = own("root", "R# M# d# d#"), own("skew", "R# M# d# d# d#")
-    return Expanded(mean, own("slope", "R# M# d# T"), root, skew, regions, own("deviations", "N T"))
+    return Expanded(
+        mean=mean,
+        slope=part("slope", "R# M# d# T"),
+        root=part("root", "R# M# d# d#"),
+        skew=part("skew", "R# M# d# d# d#"),
+        regions=regions,
+        deviations=part("deviations", "N T"),
+    )
 
 
 def _linear(array: Shapes, j: int) -> Linear:
     kept = array(f"linear.{j}.kept", f"columns{j}", "b")
     aliases = array(f"linear.{j}.aliases", f"{kept.sum()} {len(kept) - kept.sum()}")
-    return Linear(kept, aliases, array(f"linear.{j}.coefficients", f"S {kept.sum()}"))
+    coefficients = array(f"linear.{j}.coefficients", f"S {kept.sum()}")
+    return Linear(kept=kept, aliases=aliases, coefficients=coefficients)
 
 
 def _described(family: Family) -> dict[str, Any]:
     extras = [[extra.name, extra.link] for extra in family.extras]
-    own = {"name": family.name, "support": family.support, "link": family.link}
-    return own | {"extras": extras, "levels": list(family.levels)}
+    described = {"name": family.name, "support": family.support, "link": family.link}
+    return described | {"extras": extras, "levels": list(family.levels)}
 
 
-def _family(saved: dict[str, Any], own: Family | None, arrays: Arrays) -> Family:
+def _family(saved: dict[str, Any], given: Family | None, arrays: Arrays) -> Family:
     if saved["name"] == "ordinal":
         require(len(saved["levels"]) <= len(arrays), "it lacks some levels' thresholds")
         return outcomes.ordinal(saved["link"], tuple(saved["levels"]))
     if saved["name"] in families.NAMES:
         return families.named(saved["name"], saved["link"])
-    if not isinstance(own, Family) or _described(own) != saved:
+    if not isinstance(given, Family) or _described(given) != saved:
         raise ModelError(
             f"This fit has the family {saved['name']!r}, whose code is not stored. Load it in "
             "Python with family=, and one of the same name, support, link and extras."
         )
-    custom_family.check(own, arrays)
-    return own
+    custom_family.check(given, arrays)
+    return given
 
 
 def _from_version_1(document: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:

@@ -10,6 +10,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from platewise.errors import DataError, ModelError, nearest, require_choice
@@ -18,9 +19,10 @@ from platewise.io.tables.numerals import BOOLEAN, NUMBER, TRUE
 from platewise.io.tables.table import Table
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import variables
-from platewise.mixed.postfit import population, prediction, slopes
-from platewise.mixed.predictor import GroupChoice, Predictor, Rows
+from platewise.mixed.postfit import population, slopes
+from platewise.mixed.predictor import Design, GroupChoice
 from platewise.montecarlo.streams import stream
+from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
 from platewise.runtime.settings import one_blas_thread
 from platewise.runtime.threads import in_parallel
@@ -28,6 +30,12 @@ from platewise.runtime.threads import in_parallel
 _WORK, _MIN_DRAWS = 2e7, 256
 _ONE_SD = NormalDist().cdf(-1), NormalDist().cdf(1)
 _MAX_VALUES = 24
+_WHOSE = {
+    "new": "These are for the population of groups, and not only for those in the data.",
+    "known": "These are for the groups in the data, with their own effects, and not for the "
+    "population of groups.",
+    "zero": "These are for a group whose effects are zero.",
+}
 
 By = str | Mapping[str, Sequence[Any]]
 """A predictor to hold at each of its values in turn, or at the listed ones."""
@@ -69,9 +77,7 @@ class Averages:
         self._held: dict[str, Any] = {}
         count = max(int(_WORK / len(new.table)), _MIN_DRAWS)
         self._count = min(count - count % 2, predictor.num_draws)
-        self._known = prediction.joint_samplers(
-            stream(seed, "joint effects"), new, fitted.effects, self._count
-        )
+        self._known = fitted.joint_samplers(stream(seed, "joint effects"), new, self._count)
 
     def at(self, values: Mapping[str, Any]) -> Average:
         """Average with some predictors set to the same value in every row."""
@@ -90,17 +96,26 @@ class Averages:
             # The known groups' own intercepts cancel in a difference.
             if np.abs(draws - fixed).max() <= 1e-6 * fixed.std():
                 return maximum.describe(columns[None, :-1], columns[-1])[0]
-        with np.errstate(over="ignore"):
-            _, sd, lower, upper = describe(draws)
+        _, sd, lower, upper = describe(draws)
         # Where the tails are heavy, a few draws decide the variance but not the central interval.
         central = float(np.ptp(np.quantile(draws, _ONE_SD)) / 2)
         if maximum is not None:
             sd = central
         elif not self._is_linear and self._predictor.family.link == "log":
             sd = min(sd, population.MAX_EXCESS * central)
-        return Parameter(min(max(average.estimate, lower), upper), sd, lower, upper)
+        estimate = min(max(average.estimate, lower), upper)
+        return Parameter(estimate=estimate, sd=sd, lower=lower, upper=upper)
 
-    def _rows(self, values: Mapping[str, Any]) -> Rows:
+    def frame(self, found: dict[tuple, Average], names: list[str | None]) -> pd.DataFrame:
+        """Summarise averages whose keys start with a value of `by`, if its name is not None."""
+        index = pd.MultiIndex.from_tuples(list(found), names=names)
+        index = index.droplevel(0) if names[0] is None else index
+        frame = Frame(list(map(self.describe, found.values())), index, pd.Index(Parameter._fields))
+        if self._predictor.groupings:
+            frame.attrs |= {"groups": self._groups, "note": _WHOSE[self._groups]}
+        return frame
+
+    def _rows(self, values: Mapping[str, Any]) -> Design:
         """Set some predictors to one value each, or to an array."""
         table = self.table
         for name in values.keys() & self._held:
@@ -118,7 +133,7 @@ class Averages:
         return new
 
     @one_blas_thread()
-    def _mean(self, new: Rows, weights: np.ndarray | None = None) -> Average:
+    def _mean(self, new: Design, weights: np.ndarray | None = None) -> Average:
         """Average the rows' expected responses, each times its weight."""
         predictor, count = self._predictor, len(new.table)
         shares = (np.ones(count) if weights is None else weights) / count
@@ -129,12 +144,12 @@ class Averages:
 
         @np.errstate(over="ignore")
         def total(rows: np.ndarray) -> np.ndarray:
-            drawing = predictor.draw(new, rows, self._known, self._count)
+            linear = predictor.draw(new, rows, self._known, self._count)
             if self._is_linear:
-                draws, estimates = drawing.eta, drawing.eta.mean(axis=1)
+                draws, estimates = linear.eta, linear.eta.mean(axis=1)
             else:
-                draws = population.means(predictor, drawing)
-                estimates = population.estimate(predictor, drawing, draws)
+                draws = population.means(predictor, linear)
+                estimates = population.estimate(predictor, linear, draws)
             if self._maximum is not None:
                 estimates = np.where(new.has_no_group(rows), draws[:, 0], estimates)
             return np.r_[shares[rows] @ estimates, shares[rows] @ draws]
@@ -158,34 +173,34 @@ class Averages:
             raise ModelError(f"{name!r} must be set to a number, not {text!r}.")
         return {str(x): x for x in levels}.get(text, text)
 
-    def split(self, by: By, whole: Table | None = None) -> tuple[str, list[tuple[Any, Averages]]]:
+    def split(
+        self, by: By | None, whole: Table | None = None
+    ) -> tuple[str | None, dict[Any, Averages]]:
         """Return a predictor's name, and each value with the averages that hold it there.
 
         If these rows are a sample, the values are those of the `whole` table.
         """
+        if by is None:
+            return None, {None: self}
         if isinstance(by, Mapping) and len(by) == 1:
             [(name, values)] = by.items()
             values = np.array(values, object).ravel().tolist()
             if not values or not all(isinstance(each, Hashable) for each in values):
                 raise ModelError(f"by must list some single values of {name!r}.")
         elif isinstance(by, str):
-            name, values = by, self.levels(by)
-            if (
-                not values
-                and len(values := np.unique((whole or self.table).numbers(by))) > _MAX_VALUES
-            ):
+            name, levels = by, self.levels(by)
+            values = levels or np.unique((whole or self.table).numbers(by))
+            if not levels and len(values) > _MAX_VALUES:
                 raise ModelError(
                     f"{by!r} has {len(values):,} different values. List those that you want, as in "
                     f"by={{{by!r}: [1, 2]}} or --by {by}=1,2."
                 )
         else:
             raise ModelError("by must name one predictor, or be like {'month': [2, 8]}.")
-        found: list[tuple[Any, Averages]] = [
-            (value, copy.copy(self)) for value in dict.fromkeys(values)
-        ]
-        for value, averages in found:
-            averages._held = {name: value}
-        return name, found
+        parts: dict[Any, Averages] = {value: copy.copy(self) for value in values}
+        for value, part in parts.items():
+            part._held = {name: value}
+        return name, parts
 
     def levels(self, name: str) -> list[Any] | None:
         """Return the values of a predictor that is a factor or has only two, or else None."""
@@ -225,19 +240,3 @@ class Averages:
     def _require_predictor(self, name: str) -> None:
         if name not in (names := self._predictor.formula.predictors):
             raise ModelError(f"{name!r} is not a predictor. {nearest(str(name), names)}")
-
-
-def intraclass(predictor: Predictor, mean_response: float) -> dict[str, np.ndarray]:
-    """Return draws of each factor's share of the variance on the link's scale."""
-    family = predictor.family
-    if not predictor.groupings or family.residual_variance is None or predictor.formula.sides:
-        raise ModelError(
-            "An intraclass correlation needs a group term, no dispersion formula, and a family "
-            "whose rows have a variance on the link's scale."
-        )
-    # For orthonormal columns, the mean variance of a row's z'b is a sum of squares.
-    squares = np.sum(np.linalg.solve(predictor.to_orthonormal, predictor.loadings) ** 2, axis=2)
-    extras = (each.coefficients[:, 0] for each in predictor.linears[1:])
-    total = squares.sum(axis=1) + family.residual_variance(mean_response, *extras)
-    pairs = zip(predictor.groupings, predictor.spans, strict=True)
-    return {grouping.name: squares[:, span].sum(axis=1) / total for grouping, span in pairs}

@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from platewise.mixed.fitted import Fitted
+from platewise.mixed.predictor import Design, index_of
 from platewise.montecarlo import weights
 from platewise.report.frames import Frame
 from platewise.report.summary import json_ready
 from platewise.report.text import printable
+lazy from platewise.mixed.postfit import pointwise
 
+# A draw of the groups' likelihoods costs a fit of all their effects.
+_ROW_DRAWS_FOR_GROUPS = 2e6
+_DRAWS_FOR_GROUPS = 128, 500
 _MAX_THRESHOLD = 0.7
 # Weights whose logarithms span less than this have no tail to smooth.
 _EVEN = 2.0
@@ -74,6 +80,18 @@ class LeaveOut(NamedTuple):
             f"{self.standard_error:.1f}). {self.doubtful:,} of {len(self.values):,} have a Pareto "
             f"k above {self.threshold:.2g}."
         )
+
+
+def score(fitted: Fitted, new: Design, unit: str, seed: int) -> LeaveOut:
+    """Leave out each of the training `rows`, or each group of a factor."""
+    predictor, count = fitted.predictor, fitted.predictor.num_draws
+    factor, labels = None, index_of(new.table)[new.table.rows]
+    if unit != "rows":
+        count = min(count, int(np.clip(_ROW_DRAWS_FOR_GROUPS / len(new.z), *_DRAWS_FOR_GROUPS)))
+        factor = pointwise.independent_factor(predictor, new, unit)
+        unit = predictor.groupings[factor].name
+        labels = pd.Index(predictor.group_labels(factor), name=unit)
+    return LeaveOut.of(unit, labels, count, pointwise.batches(fitted, new, factor, count, seed))
 
 
 @np.errstate(all="ignore")

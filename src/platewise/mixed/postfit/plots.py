@@ -1,7 +1,6 @@
 """Pictures of a mixed model's fit."""
 
 import re
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,10 @@ from platewise.mixed.families import outcomes
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import design
 from platewise.mixed.formula.groupings import groups_in
-from platewise.mixed.postfit import prediction, residuals
+from platewise.mixed.postfit import groups, prediction, residuals
 from platewise.mixed.postfit.averages import Averages, By
 from platewise.report.summary import INTERVAL
 from platewise.report.text import plot_text
-lazy from platewise.mixed.result import MixedFit
 
 _KINDS = "coefficients", "groups", "check", "residuals", "effect", "convergence"
 _MAX_NAMED, _MAX_DRAWN, _MAX_AVERAGED = 40, 2000, 500
@@ -39,26 +37,26 @@ _CHECKS = {
 }
 
 
-def draw(fit: MixedFit, kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
+def draw(fitted: Fitted, kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
     require_choice("plot", kind, _KINDS)
     if (predictor, by) != (None, None) and kind != "effect":
         raise ModelError("Only the effect plot takes a predictor, or `by`.")
     if kind == "coefficients":
-        frame = fit.summary().to_frame()
+        frame = fitted.summary.to_frame()
         figure, [axes] = _panels(1, 6.5, min(1.2 + 0.28 * len(frame), 30))
         _intervals(axes, list(frame.index), frame[["estimate", "lower", "upper"]].to_numpy())
     elif kind == "groups":
-        figure = _groups(fit)
+        figure = _groups(fitted)
     elif kind == "check":
-        figure = _check(fit.fitted, data)
+        figure = _check(fitted, data)
     elif kind == "residuals":
-        figure = _residuals(fit.fitted, data)
+        figure = _residuals(fitted, data)
     elif kind == "effect":
-        figure = _effect(fit.fitted, data, predictor, by)
+        figure = _effect(fitted, data, predictor, by)
     else:
-        figure = _convergence(fit.fitted)
-    if fit.verdict != "ok":
-        figure.suptitle(f"The verdict is {fit.verdict}", color="C3")
+        figure = _convergence(fitted)
+    if fitted.summary.verdict != "ok":
+        figure.suptitle(f"The verdict is {fitted.summary.verdict}", color="C3")
     return figure
 
 
@@ -84,10 +82,10 @@ def _intervals(
     axes.set(ylim=(0.3 - len(values), 0.7), xlabel="estimate and 95% interval")
 
 
-def _groups(fit: MixedFit) -> Figure:
-    counts, found = fit.summary().groups, []
+def _groups(fitted: Fitted) -> Figure:
+    counts, found = fitted.summary.groups, []
     for factor in counts or [None]:
-        frame = fit.group_effects(factor).sort_values("estimate", ascending=False)
+        frame = groups.group_effects(fitted, factor).sort_values("estimate", ascending=False)
         found += [(factor, *each) for each in frame.groupby("effect", sort=True)]
     named = max((count for count in counts.values() if count <= _MAX_NAMED), default=0)
     figure, panels = _panels(len(found), 4, max(1.2 + 0.17 * named, 3.5))
@@ -96,9 +94,8 @@ def _groups(fit: MixedFit) -> Figure:
         frame = frame.iloc[np.unique(np.linspace(0, count - 1, _MAX_DRAWN).round().astype(int))]
         labels = list(map(":".join, frame[columns].to_numpy())) if count <= _MAX_NAMED else None
         _intervals(axes, labels, frame[["estimate", "lower", "upper"]].to_numpy())
-        axes.set(
-            title=plot_text(f"{effect} | {factor}"), ylabel="" if labels else f"{count:,} groups"
-        )
+        ylabel = "" if labels else f"{count:,} groups"
+        axes.set(title=plot_text(f"{effect} | {factor}"), ylabel=ylabel)
     return figure
 
 
@@ -108,7 +105,7 @@ def _check(fitted: Fitted, data: Any) -> Figure:
     table = design.training_rows(predictor.formula, Pieces.of(fitted.read(data))).batches.first
     observed = predictor.observed(table)
     count = min(_SIMULATIONS, predictor.num_draws, max(int(2e7 / len(table)), 20))
-    drawn = prediction.simulate(predictor, table, fitted.effects, "known", count, 0)[table.rows]
+    drawn = prediction.simulate(fitted, table, "known", count, 0)[table.rows]
     figure, panels = _panels(1 + bool(predictor.groupings), 5, 3.6)
     name = plot_text(predictor.formula.response.text)
 
@@ -176,14 +173,14 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
     table = design.complete_rows(table, predictor.formula.predictors)[0]
     some = table.where(np.random.default_rng(0).permutation(len(table)) < _MAX_AVERAGED)
     over = Averages(fitted, some, groups="new", scale="response", seed=0)
-    held, parts = ("", [("", over)]) if by is None else over.split(by, table)
+    held, parts = over.split(by, table)
     levels, (figure, [axes]) = over.levels(name), _panels(1, 6, 3.8)
     grid = levels or np.linspace(table.numbers(name).min(), table.numbers(name).max(), _GRID)
-    found = [part.describe(part.at({name: value})) for _, part in parts for value in grid]
+    found = [part.describe(part.at({name: value})) for part in parts.values() for value in grid]
     (mean, _, lower, upper), whose = np.transpose(found), "population " * bool(predictor.groupings)
     label = plot_text(f"{whose}mean of {predictor.formula.response.text}, with a 95% interval")
     if levels:
-        names = [f"{x}" + f", {held} {at}" * bool(held) for at, _ in parts for x in levels]
+        names = [f"{x}" + f", {held} {at}" * bool(held) for at in parts for x in levels]
         _intervals(axes, names, np.column_stack([mean, lower, upper]), zero=False)
         axes.set(xlabel=label, ylabel=plot_text(name))
         return figure
@@ -198,7 +195,7 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
         axes.xaxis_date()
         axes.tick_params("x", labelrotation=30)
     if held:
-        names = [plot_text(str(at)) for at, _ in parts]
+        names = [plot_text(str(at)) for at in parts]
         axes.legend(lines, names, title=plot_text(held), frameon=False)
     return figure
 
@@ -206,14 +203,12 @@ def _effect(fitted: Fitted, data: Any, name: str | None, by: By | None) -> Figur
 def _convergence(fitted: Fitted) -> Figure:
     """The draws are independent and have no trace, so this shows the checks and their shape."""
     figure, (checks, shapes) = _panels(2, 5.5, 3.8)
-    found = {
-        key: x - (key == "r_hat") for key, x in fitted.summary.diagnostics.items() if x is not None
-    }
     labels, shares = [], []
     for key, (label, limit, is_floor) in _CHECKS.items():
-        if key in found:
-            labels.append(f"{label}: {found[key]:.4g}")
-            shares.append(limit / max(found[key], 1e-9) if is_floor else max(found[key], 0) / limit)
+        if (value := fitted.summary.diagnostics.get(key)) is not None:
+            value -= key == "r_hat"
+            labels.append(f"{label}: {value:.4g}")
+            shares.append(limit / max(value, 1e-9) if is_floor else max(value, 0) / limit)
     colours = ["C0" if share <= 1 else "C3" for share in shares]
     checks.barh(labels, np.minimum(shares, 2), 0.5, color=colours)
     checks.axvline(1, color="C3", linestyle="--")
@@ -221,7 +216,7 @@ def _convergence(fitted: Fitted) -> Figure:
     checks.invert_yaxis()
 
     levels = np.linspace(0.005, 0.995, 100)
-    normal = np.array(list(map(NormalDist().inv_cdf, levels)))
+    normal = ndtri(levels)
     standard = (fitted.draws - fitted.draws.mean(axis=0)) / (fitted.draws.std(axis=0) + 1e-300)
     quantiles = np.quantile(standard, levels, axis=0)
     gaps = np.abs(quantiles - normal[:, None]).max(axis=0) * (np.ptp(fitted.draws, axis=0) > 0)

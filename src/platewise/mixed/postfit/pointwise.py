@@ -9,17 +9,17 @@ import numpy as np
 from platewise.errors import ModelError, require_choice
 from platewise.integrate.ep import effects
 from platewise.mixed.build import likelihood
-from platewise.mixed.effects import LazyEffects
-from platewise.mixed.postfit import prediction
-from platewise.mixed.predictor import Predictor, Rows
+from platewise.mixed.effects import Sampler
+from platewise.mixed.fitted import Fitted
+from platewise.mixed.predictor import Design, Predictor
 from platewise.model.crossed import Crossed, Factor, Theta
 from platewise.montecarlo.streams import stream
 from platewise.runtime.compilation import jit
 from platewise.runtime.settings import one_blas_thread
 
 
-def of_rows(
-    predictor: Predictor, new: Rows, samplers: list[Any], count: int
+def _of_rows(
+    predictor: Predictor, new: Design, samplers: list[Sampler], count: int
 ) -> Iterator[np.ndarray]:
     """Yield batches of (row, draw), given the groups' effects."""
     family, outcome = predictor.family, predictor.response(new.table)
@@ -29,9 +29,9 @@ def of_rows(
         # The last batch is filled up, so that one program does them all.
         filled = np.resize(rows, size := size or len(rows))
         eta, extras, _ = predictor.draw(new, filled, samplers, count)
-        own = jax.tree.map(lambda column, at=filled: column[at], observed)
+        batch = jax.tree.map(lambda column, at=filled: column[at], observed)
         with jax.enable_x64():
-            values = jit(_by_draw)(function, own, eta, np.broadcast_arrays(eta, *extras)[1:])
+            values = jit(_by_draw)(function, batch, eta, np.broadcast_arrays(eta, *extras)[1:])
         yield np.asarray(values)[: len(rows)] + constants[rows, None]
 
 
@@ -39,7 +39,7 @@ def _by_draw(function: Any, observed: Any, eta: Any, extras: Any) -> Any:
     return jax.vmap(jax.vmap(function, (None, 0, 0)))(observed, eta, extras)
 
 
-def independent_factor(predictor: Predictor, new: Rows, name: str) -> int:
+def independent_factor(predictor: Predictor, new: Design, name: str = "groups") -> int:
     """Find the factor of that name. `groups` is the outermost that holds the one of most levels."""
     names, counts = [x.name for x in predictor.groupings], list(map(len, predictor.groupings))
     if not names:
@@ -59,8 +59,8 @@ def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
 
 
 @one_blas_thread()
-def of_groups(
-    predictor: Predictor, new: Rows, samplers: list[Any], factor: int, count: int
+def _of_groups(
+    predictor: Predictor, new: Design, samplers: list[Sampler], factor: int, count: int
 ) -> np.ndarray:
     """Return (group, draw), with its effects and those nested in it integrated out."""
     family, unit = predictor.family, new.groups[factor]
@@ -86,11 +86,11 @@ def of_groups(
 
 
 def batches(
-    predictor: Predictor, new: Rows, known: LazyEffects, unit: str, count: int, seed: int
+    fitted: Fitted, new: Design, factor: int | None, count: int, seed: int
 ) -> Iterator[np.ndarray]:
-    """Yield the log-likelihoods of `rows`, of `groups`, or of a named factor's groups."""
-    samplers = prediction.joint_samplers(stream(seed, "joint effects"), new, known, count)
-    if unit == "rows":
-        yield from of_rows(predictor, new, samplers, count)
+    """Yield the log-likelihoods of one factor's groups or, given None, of the rows."""
+    samplers = fitted.joint_samplers(stream(seed, "joint effects"), new, count)
+    if factor is None:
+        yield from _of_rows(fitted.predictor, new, samplers, count)
     else:
-        yield of_groups(predictor, new, samplers, independent_factor(predictor, new, unit), count)
+        yield _of_groups(fitted.predictor, new, samplers, factor, count)

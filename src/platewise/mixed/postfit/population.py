@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from platewise.mixed.families.links import LINKS, OF_PROBABILITY
-from platewise.mixed.predictor import Drawing, Predictor
+from platewise.mixed.predictor import LinearDraws, Predictor
 
 # How far a log-linked mean may exceed its value at typical parameters.
 MAX_EXCESS = 1.25
@@ -17,23 +17,23 @@ _MAX_NODES = 32
 _MAX_VARIANCE = 400.0
 
 
-def means(predictor: Predictor, drawing: Drawing) -> Float[np.ndarray, "rows draws"]:
+def means(predictor: Predictor, linear: LinearDraws) -> Float[np.ndarray, "rows draws"]:
     """Return each draw of each row's mean response."""
-    return _means(predictor, drawing, _variances(predictor, drawing))
+    return _means(predictor, linear, _variances(predictor, linear))
 
 
 def at_maximum(
-    predictor: Predictor, drawing: Drawing, function: Callable[..., np.ndarray] | None = None
+    predictor: Predictor, linear: LinearDraws, function: Callable[..., np.ndarray] | None = None
 ) -> Float[np.ndarray, "*outputs rows"]:
     """Return the mean response, or that of a function of eta and the extras, at the first draw."""
-    first = Drawing(drawing.eta[:, :1], [x[:, :1] for x in drawing.extras], drawing.unseen)
+    first = linear._replace(eta=linear.eta[:, :1], extras=[x[:, :1] for x in linear.extras])
     if function is None:
         return means(predictor, first)[:, 0]
     return _integral(function, first, _variances(predictor, first), _MAX_NODES)[..., 0]
 
 
 def estimate(
-    predictor: Predictor, drawing: Drawing, draws: Float[np.ndarray, "rows draws"]
+    predictor: Predictor, linear: LinearDraws, draws: Float[np.ndarray, "rows draws"]
 ) -> Float[np.ndarray, " rows"]:
     """Return the average of each row's `means`, unless a few extreme draws would decide it.
 
@@ -41,42 +41,45 @@ def estimate(
     effects. With few groups v has a power-law tail, so the factor's expectation is infinite. Its
     harmonic mean is finite, and the two agree once v is well determined.
     """
-    average, variances = draws.mean(axis=1), _variances(predictor, drawing)
+    average, variances = draws.mean(axis=1), _variances(predictor, linear)
     if variances is None or predictor.family.link != "log":
         return average
-    eta, *extras = (x.mean(axis=1, keepdims=True) for x in (drawing.eta, *drawing.extras))
+    eta, *extras = (x.mean(axis=1, keepdims=True) for x in (linear.eta, *linear.extras))
     variance = -2 * np.log(np.exp(-variances / 2).mean(axis=1, keepdims=True))
-    typical = _means(predictor, Drawing(eta, extras, None), np.abs(variance))[:, 0]
+    typical = _means(predictor, linear._replace(eta=eta, extras=extras), np.abs(variance))[:, 0]
     return np.where(variances.any(axis=1), np.fmin(average, MAX_EXCESS * typical), average)
 
 
-def _variances(predictor: Predictor, drawing: Drawing) -> np.ndarray | None:
+def _variances(predictor: Predictor, linear: LinearDraws) -> np.ndarray | None:
     """Return draws of the variance of z'b. Where the rows agree, one stands for all."""
-    if (unseen := drawing.unseen) is None or predictor.is_linear:
+    if (unseen := linear.unseen) is None or predictor.is_linear:
         return None
     unseen = unseen[:1] if (unseen == unseen[0]).all() else unseen
-    spread = np.tensordot(unseen, predictor.loadings[: drawing.eta.shape[1]], (1, 1))
+    spread = np.tensordot(unseen, predictor.loadings[: linear.eta.shape[1]], (1, 1))
     return np.minimum(np.einsum("rse,rse->rs", spread, spread), _MAX_VARIANCE)
 
 
-def _means(predictor: Predictor, drawing: Drawing, variances: np.ndarray | None) -> np.ndarray:
+def _means(predictor: Predictor, linear: LinearDraws, variances: np.ndarray | None) -> np.ndarray:
     family, count = predictor.family, _MAX_NODES
     if variances is not None and family.is_exponential:
-        return family.expected(drawing.eta + variances / 2, *drawing.extras)
+        return family.expected(linear.eta + variances / 2, *linear.extras)
     if variances is not None and family.link in OF_PROBABILITY and variances.shape[1] > 1:
         # Each node is a pass over every draw of every row, and narrow effects need few.
         width = math.sqrt(variances.max() / LINKS[family.link].variance)
         count = min(math.ceil(2 + 11 * width), _MAX_NODES)
     if variances is not None and family.link == "logit" and family.mean is None:
-        return _logistic_integral(drawing.eta, variances, count)
-    return _integral(family.expected, drawing, variances, count)
+        return _logistic_integral(linear.eta, variances, count)
+    return _integral(family.expected, linear, variances, count)
 
 
 def _integral(
-    function: Callable[..., np.ndarray], drawing: Drawing, variances: np.ndarray | None, count: int
+    function: Callable[..., np.ndarray],
+    linear: LinearDraws,
+    variances: np.ndarray | None,
+    count: int,
 ) -> np.ndarray:
     """Average over normal effects by Gauss-Hermite quadrature."""
-    eta, extras, _ = drawing
+    eta, extras, _ = linear
     if variances is None:
         return function(eta, *extras)
     (nodes, weights), sd = _rule(count), np.sqrt(variances)

@@ -1,40 +1,36 @@
-"""Each row's prediction, each group's effects, and simulated responses."""
-
-from typing import Any
+"""Each row's prediction, and simulated responses."""
 
 import numpy as np
 
 from platewise.errors import DataError, require_choice
 from platewise.io.tables.table import Table
-from platewise.mixed.coefficients import Coefficients
-from platewise.mixed.effects import Effects, LazyEffects
 from platewise.mixed.families.links import LINKS, OF_PROBABILITY
 from platewise.mixed.families.outcomes import chances_up_to
+from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula.groupings import groups_in
 from platewise.mixed.postfit import population
-from platewise.mixed.predictor import Drawing, GroupChoice, Predictor, Rows
-from platewise.montecarlo.lattice import normal_points
+from platewise.mixed.predictor import GroupChoice, LinearDraws, Predictor
 from platewise.montecarlo.streams import stream
 from platewise.report.summary import INTERVAL
 from platewise.runtime.progress import Progress
-from platewise.runtime.settings import one_blas_thread
+from platewise.runtime.settings import one_blas_thread, usual_arithmetic
 from platewise.runtime.threads import in_parallel
 
 
 @one_blas_thread()
+@usual_arithmetic()
 def predict(
-    predictor: Predictor,
+    fitted: Fitted,
     table: Table,
-    known: LazyEffects,
-    maximum: Coefficients | None,
     *,
     groups: GroupChoice,
-    scale: str,
-    observation: bool,
     seed: int,
-    progress: Progress | None,
+    scale: str = "response",
+    observation: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[dict[str, np.ndarray], int]:
     """Return each row's mean and limits, and how many rows are in unseen groups."""
+    predictor, maximum = fitted.predictor, fitted.coefficients
     require_choice("scale", scale, ["response"] if observation else ["response", "link"])
     family, count = predictor.family, predictor.num_draws
     levels = family.levels if scale == "response" else ()
@@ -44,9 +40,10 @@ def predict(
     if new is None:
         return dict(zip(names, result, strict=True)), 0
     # Each row is summarised alone, so all groups can share one set of draws.
-    noise, samplers = _noise(predictor, seed), []
+    noise, samplers = predictor.noise(seed), []
     if any(each.max() >= 0 for each in new.groups):
-        samplers = [x.sampler(noise[:, at]) for x, at in zip(known(), predictor.spans, strict=True)]
+        pairs = zip(fitted.effects(), predictor.spans, strict=True)
+        samplers = [effects.sampler(noise[:, span]) for effects, span in pairs]
     fresh = np.einsum("sef,sf->es", predictor.loadings[:count], noise)
     trials = family.draw_arguments(predictor.formula, new.table) if observation else []
     is_linear = scale == "link" or predictor.is_linear
@@ -54,37 +51,39 @@ def predict(
     def chances(eta: np.ndarray, *extras: np.ndarray) -> np.ndarray:
         return np.diff(chances_up_to(family.link, eta, *extras), axis=0, prepend=0, append=1)
 
-    def estimates(drawing: Drawing, eta: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def estimates(linear: LinearDraws, eta: np.ndarray, values: np.ndarray) -> np.ndarray:
         """`eta` and the `values` of the mean response have draws of the unseen effects."""
         if is_linear:
-            return drawing.eta.mean(axis=1)[None]
+            return linear.eta.mean(axis=1)[None]
         if levels:
-            return np.vstack([values.mean(axis=1), chances(eta, *drawing.extras).mean(axis=2)])
+            return np.vstack([values.mean(axis=1), chances(eta, *linear.extras).mean(axis=2)])
         # A bounded mean is averaged well enough by the draws themselves, and far sooner.
-        if drawing.unseen is None or family.link in OF_PROBABILITY:
+        if linear.unseen is None or family.link in OF_PROBABILITY:
             return values.mean(axis=1)[None]
-        return population.estimate(predictor, drawing, population.means(predictor, drawing))[None]
+        return population.estimate(predictor, linear, population.means(predictor, linear))[None]
 
-    def plug_in(drawing: Drawing) -> np.ndarray:
-        mean = drawing.eta[:, 0] if is_linear else population.at_maximum(predictor, drawing)
-        each = population.at_maximum(predictor, drawing, chances) if levels else []
+    def plug_in(linear: LinearDraws) -> np.ndarray:
+        mean = linear.eta[:, 0] if is_linear else population.at_maximum(predictor, linear)
+        each = population.at_maximum(predictor, linear, chances) if levels else []
         return np.array([mean, *each])
 
     @np.errstate(all="ignore")
     def summarise(rows: np.ndarray) -> np.ndarray:
-        drawing = predictor.draw(new, rows, samplers, count)
-        eta, extras, unseen = drawing
+        linear = predictor.draw(new, rows, samplers, count)
+        eta, extras, unseen = linear
         eta = eta if unseen is None else eta + unseen @ fresh
         values = eta if scale == "link" else family.expected(eta, *extras)
-        means = estimates(drawing, eta, values)
+        means = estimates(linear, eta, values)
         # The values may be eta itself, whose order is still needed.
         limits = interval(values.copy())
         if maximum is not None and (has_no_group := new.has_no_group(rows)).any():
-            means = np.where(has_no_group, plug_in(drawing), means)
+            means = np.where(has_no_group, plug_in(linear), means)
             is_exact = has_no_group & ~new.z[rows].any(axis=1)
             if is_linear or family.mean is None:
                 inverse = LINKS["identity" if is_linear else family.link].inverse
-                limits[is_exact] = inverse(_t_limits(maximum, new, rows[is_exact]))
+                columns = np.asarray(new.columns[0])[rows[is_exact]]
+                described = maximum.describe(columns[:, :-1], columns[:, -1])
+                limits[is_exact] = inverse(np.reshape(described, (-1, 4))[:, 2:])
         if scale == "response" and family.link == "log":
             # Beyond its own limit, a mean is a matter of groups far rarer than any that was seen.
             means = np.minimum(means, limits[:, 1])
@@ -92,10 +91,8 @@ def predict(
             given = zip(*np.broadcast_arrays(eta, *extras, *(x[rows] for x in trials)), strict=True)
             # A generator for each row makes its limits the same in any table.
             drawn = [_draw(predictor, stream(seed, "observations"), *x) for x in given]
-            means[0], limits = (
-                means[0] * (trials[0][rows, 0] if trials else 1),
-                interval(np.array(drawn)),
-            )
+            limits = interval(np.array(drawn))
+            means[0] *= trials[0][rows, 0] if trials else 1
         return np.array([means[0], *limits.T, *means[1:]])
 
     batches = list(new.batches(count))
@@ -107,29 +104,18 @@ def predict(
     return dict(zip(names, result, strict=True)), int(unseen)
 
 
-def _t_limits(maximum: Coefficients, new: Rows, rows: np.ndarray) -> np.ndarray:
-    columns = new.columns[0]
-    assert columns is not None
-    described = maximum.describe(columns[rows, :-1], columns[rows, -1])
-    return np.reshape([(each.lower, each.upper) for each in described], (-1, 2))
-
-
 def simulate(
-    predictor: Predictor,
-    table: Table,
-    known: LazyEffects,
-    groups: GroupChoice,
-    count: int,
-    seed: int,
+    fitted: Fitted, table: Table, groups: GroupChoice, count: int, seed: int
 ) -> np.ndarray:
     """Draw whole data sets, as (row, draw). The rows of one unseen group share its effects."""
-    result, rng = np.full((table.source.num_rows, count), np.nan), stream(seed, "simulations")
+    predictor, rng = fitted.predictor, stream(seed, "simulations")
+    result = np.full((table.source.num_rows, count), np.nan)
     labelled = [x.columns for x in predictor.groupings if set(x.columns) <= set(table.source.names)]
     labels = [name for columns in labelled for name in columns] * (groups != "zero")
     new = predictor.rows(table, groups, _trial_columns(predictor, table) + labels)
     if new is None:
         return result
-    samplers = joint_samplers(rng, new, known, count)
+    samplers = fitted.joint_samplers(rng, new, count)
     fresh, trials = [], predictor.family.draw_arguments(predictor.formula, new.table)
     for grouping, span, found in zip(predictor.groupings, predictor.spans, new.groups, strict=True):
         # Without its column, every row is a group of its own.
@@ -150,40 +136,12 @@ def simulate(
     return result
 
 
-def joint_samplers(
-    rng: np.random.Generator, new: Rows, known: LazyEffects, count: int
-) -> list[Any]:
-    """Return samplers under which the groups have their true joint distribution."""
-    if all(each.max() < 0 for each in new.groups):
-        return []
-    return [each.joint(rng, count).sampler(None) for each in known()]
-
-
-@one_blas_thread()
-def group_effects(predictor: Predictor, effects: Effects, factor: int) -> np.ndarray:
-    """Return the mean, sd and limits of every effect of every group, group by group."""
-    span, size = predictor.spans[factor], len(predictor.effect_names[factor])
-    sampler = effects.sampler(_noise(predictor, 0)[:, span])
-
-    def summarise(entries: np.ndarray) -> np.ndarray:
-        draws = sampler(entries // size, predictor.to_orthonormal[span, span][entries % size])
-        return np.column_stack([draws.mean(axis=1), draws.std(axis=1), interval(draws)])
-
-    every = np.arange(len(predictor.groupings[factor]) * size)
-    return np.vstack([*in_parallel(summarise, np.array_split(every, -(-len(every) // 64)))])
-
-
 def interval(draws: np.ndarray) -> np.ndarray:
     """Return each row's limits. Selecting in place is far faster than `np.quantile`."""
     rank = max(round(INTERVAL[0] * draws.shape[1] - 0.5), 0)
     draws.partition(rank, axis=1)
     draws[:, rank + 1 :].partition(-1 - rank, axis=1)
     return draws[:, [rank, -1 - rank]]
-
-
-def _noise(predictor: Predictor, seed: int) -> np.ndarray:
-    size = len(predictor.to_orthonormal)
-    return normal_points(np.random.default_rng(seed), predictor.num_draws, size or 1)[:, :size]
 
 
 @np.errstate(over="ignore")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from platewise.errors import DataError
-from platewise.mixed.predictor import Rows
+from platewise.mixed.predictor import Design
 
 _STEP, _TOLERANCE, _ROUNDING = 1e-6, 1e-5, 1e-14
 _MAX_REDUCTIONS = 6
 
 
-def steps(name: str, base: Rows, design_at: Callable[[np.ndarray], Rows]) -> np.ndarray:
+def steps(name: str, base: Design, design_at: Callable[[np.ndarray], Design]) -> np.ndarray:
     """Return a small step for each row, and a smaller one where the design is steep.
 
     Under log(x), a step that is small beside the spread of x can be large beside its least value.

@@ -11,7 +11,7 @@ from scipy import special, stats
 import platewise as pw
 from platewise.cli import answers
 from platewise.mixed.postfit import population
-from platewise.mixed.predictor import Drawing
+from platewise.mixed.predictor import LinearDraws
 
 VARIETIES = {"Variety": "Marvellous"}, {"Variety": "Victory"}
 
@@ -160,5 +160,5 @@ def test_the_population_mean_of_a_probit_has_its_closed_form(sd):
     fit = unfitted("y ~ 1 + (1 | g)", table, family="bernoulli", link="probit", priors=priors)
     eta, spread = np.linspace(-4, 4, 200)[None], fit.draws().iloc[:200, 1].to_numpy()
     predictor = fit.fitted.predictor
-    found = population.means(predictor, Drawing(eta, [], np.ones((1, 1))))
+    found = population.means(predictor, LinearDraws(eta, [], np.ones((1, 1))))
     np.testing.assert_allclose(found, special.ndtr(eta / np.hypot(1, spread)), atol=1e-4)
