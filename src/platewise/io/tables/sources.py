@@ -1,21 +1,17 @@
 """Files and data frames as Arrow columns, and results back out to files."""
 
 import io
-import itertools
 import logging
-import re
 from collections.abc import Iterable, Mapping, Set, Sized
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 lazy import pandas as pd
 lazy import pyreadstat
-lazy from pyarrow import csv, feather, parquet
+lazy from pyarrow import feather, parquet
 
 from platewise.errors import DataError
-from platewise.io.files import replacing
 from platewise.io.tables.parquet import ENDINGS, Parquet
 from platewise.io.tables.sheets import Header, Source
 from platewise.io.tables.table_file import COMPRESSED, WORKBOOKS, TableFile, explaining, unpacked
@@ -158,38 +154,3 @@ def _whole(column: pa.Array | pa.ChunkedArray, *, declared: bool = False) -> pa.
     if pa.types.is_dictionary(array.type) and not (declared or array.type.ordered):
         array = array.dictionary_decode()
     return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
-
-
-def _header_cell(name: str) -> str:
-    """Quote a name, and keep a spreadsheet from running it and a terminal from obeying it."""
-    name = "".join(c if c.isprintable() else " " for c in name)
-    # Where lists are separated by semicolons, a spreadsheet starts a cell after one, quoted or not.
-    name = re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", name)
-    return '"' + name.replace('"', '""') + '"' if re.search('[",;|]', name) else name
-
-
-def write_table(batches: Iterable[Mapping[str, Any]], destination: Path | BinaryIO) -> None:
-    """Write batches of numeric columns to a binary stream as CSV, or to a CSV or Parquet file."""
-    tables = (
-        pa.table({name: pa.array(each, from_pandas=True) for name, each in columns.items()})
-        for columns in batches
-    )
-    first = next(tables)
-
-    def write(stream: BinaryIO, *, as_parquet: bool) -> None:
-        if as_parquet:
-            writer = parquet.ParquetWriter(stream, first.schema)
-        else:
-            stream.write((",".join(map(_header_cell, first.column_names)) + "\n").encode())
-            options = csv.WriteOptions(include_header=False)
-            writer = csv.CSVWriter(stream, first.schema, write_options=options)
-        with writer:
-            for table in itertools.chain([first], tables):
-                writer.write_table(table)
-
-    if not isinstance(destination, Path):
-        write(destination, as_parquet=False)
-        destination.flush()
-        return
-    with replacing(destination) as scratch, scratch.open("wb") as stream:
-        write(stream, as_parquet=destination.suffix.lower() in ENDINGS)
