@@ -15,7 +15,7 @@ import platewise as pw
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed import families
-from platewise.mixed.build import blocks, distributions
+from platewise.mixed.build import distributions, pieces
 from platewise.mixed.formula import design, parser, sizes
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.runtime.cluster import ALONE
@@ -118,8 +118,8 @@ def build(texts):
     parsed = parsed.for_columns(list(TABLE))
     training = design.training_rows(parsed, Pieces.of(Table.read(TABLE, " ".join(texts.values()))))
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
-    found = blocks.build(parsed, family, state, training, 1, ALONE)
-    (matrices, outcome, *_), names = found.blocks.first, [each.name for each in found.groupings]
+    found = pieces.build(parsed, family, state, training, 1, ALONE)
+    (matrices, outcome, *_), names = found.pieces.first, [each.name for each in found.groupings]
     assert len(matrices.mean.columns.names) == sizes.count_columns(parsed.mean.fixed, state)
     assert np.isfinite(matrices.mean.columns.values).all()
     return matrices, outcome, family, names

@@ -14,9 +14,9 @@ from scipy import optimize, special, stats
 
 import platewise as pw
 from platewise.io.pieces import Pieces
-from platewise.mixed import estimates, families
-from platewise.mixed.build import model
-from platewise.mixed.build.blocks import Block
+from platewise.mixed import families
+from platewise.mixed.build import assembly
+from platewise.mixed.build.pieces import Piece
 from platewise.mixed.formula.design import Matrices, Matrix, Regression
 
 
@@ -90,11 +90,11 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     x, y = np.column_stack([np.ones(50), rng.normal(3, 2, (50, 3))]), rng.normal(9, 4, 50)
     fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
     design = Matrices(Regression(fixed, None), [[group]], {})
-    block = Block(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
-    mixed = model.build(Pieces.of(block), families.named("gaussian"), ["g"], {})
+    piece = Piece(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
+    mixed = assembly.build(Pieces.of(piece), families.named("gaussian"), ["g"], {})
     vector = rng.normal(size=len(mixed.starts[0])) / 2
     steps = vector + 1e-20j * np.eye(len(vector))
-    reported = estimates.reported(mixed, mixed.parameters.natural(steps))
+    reported = mixed.reported(steps)
     beta, sd, correlations, sigma = mixed.parameters.split(reported[0].real)
 
     scales = 2.5 * y.std(ddof=1) / np.r_[1, x[:, 1:].std(axis=0, ddof=1)]

@@ -5,7 +5,6 @@ from scipy import special, stats
 from unfitted import model_of
 
 import platewise as pw
-from platewise.mixed import estimates
 
 RNG = np.random.default_rng(0)
 DATA = {"y": RNG.poisson(3, 60), "x": RNG.normal(5, 2, 60), "g": np.arange(60) % 6}
@@ -121,7 +120,7 @@ def test_a_bad_prior_is_refused(priors, message):
 )
 def test_a_search_also_starts_at_a_heavy_tailed_prior_that_is_far_off(priors, name, centre):
     model = model_of("y ~ x + (1 | g)", DATA, family="poisson", priors=priors)
-    values = estimates.reported(model, model.parameters.natural(np.array(model.starts)))
+    values = model.reported(np.array(model.starts))
     found = [dict(zip(model.names.every, row, strict=True))[name] for row in values[1:]]
     assert found == pytest.approx([centre] if name else [])
 

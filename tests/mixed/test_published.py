@@ -8,7 +8,7 @@ from scipy import optimize
 import platewise as pw
 from platewise.io.pieces import Pieces
 from platewise.mixed import families
-from platewise.mixed.build import blocks
+from platewise.mixed.build import pieces
 from platewise.mixed.formula import design, parser
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.runtime.cluster import ALONE
@@ -20,7 +20,7 @@ def block_of(model):
     training = design.training_rows(parsed, Pieces.of(parsed.read(data)))
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
     family = families.named(model.family)
-    return blocks.build(parsed, family, state, training, 1, ALONE).blocks.first
+    return pieces.build(parsed, family, state, training, 1, ALONE).pieces.first
 
 
 def maximum(block):

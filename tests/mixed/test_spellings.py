@@ -8,7 +8,7 @@ import platewise as pw
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed import families
-from platewise.mixed.build import blocks
+from platewise.mixed.build import pieces
 from platewise.mixed.formula import design, groupings, parser
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.runtime.cluster import ALONE
@@ -16,12 +16,12 @@ from platewise.runtime.cluster import ALONE
 ALIKE = [("site1", "SITE1"), ("3", "3.0"), ("Ärzte", "ärzte"), ("Drug", "Drug."), ("a b", "a  b")]
 
 
-def grouped(text, labels, pieces=1):
+def grouped(text, labels, count=1):
     parsed = parser.parse(text)
     table = parsed.read({"y": range(12), "x": range(12), "g": [*labels, "other"] * 4})
     training = design.training_rows(parsed, Pieces.of(table))
     state = design.learn_state(parsed, table) | {OF_RESPONSE: {}}
-    return blocks.build(parsed, families.named("gaussian"), state, training, pieces, ALONE)
+    return pieces.build(parsed, families.named("gaussian"), state, training, count, ALONE)
 
 
 def find(known, new):
@@ -41,14 +41,14 @@ def test_labels_that_look_alike_are_refused_by_name(terms, pair):
 @pytest.mark.parametrize("terms", ["g", "I(g == 'site1')", "(1 | g)"])
 def test_they_are_refused_as_levels_in_comparisons_and_across_pieces(terms):
     with pytest.raises(pw.DataError, match="has both"):
-        grouped(f"y ~ {terms}", ALIKE[0], pieces=3)
+        grouped(f"y ~ {terms}", ALIKE[0], count=3)
 
 
 @pytest.mark.parametrize("pair", ALIKE)
 def test_c_keeps_them_apart(pair):
     found = grouped(f"y ~ C(g) + I(C(g) == '{pair[0]}') + (1 | C(g))", pair)
     assert [(each.name, len(each)) for each in found.groupings] == [("g", 3)]
-    assert found.blocks.first.design.mean.values.sum(axis=0).tolist() == [12, 4, 4, 4]
+    assert found.pieces.first.design.mean.values.sum(axis=0).tolist() == [12, 4, 4, 4]
 
 
 @pytest.mark.parametrize("pair", [("01", "1"), ("1.1", "1.10"), ("Munster", "Münster")])

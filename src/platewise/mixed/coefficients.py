@@ -51,8 +51,8 @@ class Coefficients(NamedTuple):
         """Return each combination's estimate plus `offset`, its error, and Student's limits."""
         values, errors = combinations @ self.estimate + offset, self.errors(combinations)
         reach = errors * t_quantile(self.degrees_of_freedom(combinations))
-        table = np.column_stack([values, errors, values - reach, values + reach])
-        return [Parameter(*row) for row in table.tolist()]
+        table = np.column_stack([values, errors, reach]).tolist()
+        return [Parameter(estimate=x, sd=sd, lower=x - r, upper=x + r) for x, sd, r in table]
 
 
 def t_quantile(df: float | np.ndarray) -> np.ndarray:

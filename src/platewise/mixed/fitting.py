@@ -1,6 +1,7 @@
 """Fit a formula to a table."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -16,10 +17,11 @@ from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
 from platewise.io.resources import Resources
 from platewise.io.tables.table import Table
-from platewise.mixed import checkpoint, estimates, families, notes, recovery
-from platewise.mixed.build import blocks, identification, model, priors
+from platewise.mixed import checkpoint, families, notes, recovery
+from platewise.mixed.build import assembly, identification, pieces, priors
+from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import Natural
+from platewise.mixed.build.parameters import spans
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
 from platewise.mixed.fitted import Fitted
@@ -27,12 +29,13 @@ from platewise.mixed.formula import design
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping
 from platewise.mixed.formula.parser import Formula
-from platewise.mixed.maximum import sampling_distribution
+from platewise.mixed.maximum import diagnostics, intervals, sampling_distribution
+from platewise.mixed.maximum.sampling_distribution import SamplingDistribution
 from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
 from platewise.mixed.signature import Signature
 from platewise.montecarlo.streams import stream
-from platewise.report.summary import Summary, describe
+from platewise.report.summary import Parameter, Summary, describe
 from platewise.runtime.settings import one_blas_thread
 lazy from platewise.inference import crossed_fit
 
@@ -52,15 +55,25 @@ class Options(NamedTuple):
 class _Prepared(NamedTuple):
     """A model and its data, with what was learned of the table on the way."""
 
+    formula: Formula
     model: MixedModel
+    training: design.TrainingRows
     state: State
     groupings: list[Grouping]
     signature: Signature
-    remarks: list[str]
+    notes: list[str]
 
     @property
-    def counts(self) -> dict[str, int]:
-        return {grouping.name: len(grouping) for grouping in self.groupings}
+    def counts(self) -> list[int]:
+        return list(map(len, self.groupings))
+
+
+class _Answer(NamedTuple):
+    """Draws of the model's vector. A prior's have no `result`, and only a maximum's `sampling`."""
+
+    draws: np.ndarray
+    result: Result | None = None
+    sampling: SamplingDistribution | None = None
 
 
 def fit(
@@ -75,8 +88,8 @@ def fit(
 ) -> MixedFit:
     """Check everything, fit, and put the answer in the user's terms."""
     require_whole_number("seed", seed, least=0)
-    formula = formula.for_columns(batches.first.source.names)
-    family, ml = _family(formula, options, ml or options.reml, how), ml or options.reml
+    formula, ml = formula.for_columns(batches.first.source.names), ml or options.reml
+    family = _family(formula, options, ml, how)
     given = None if ml else {} if options.priors is None else options.priors
     cluster, file = resources.cluster, resources.checkpoint
     training = design.training_rows(formula, batches, digest=cluster.processes > 1 or bool(file))
@@ -84,65 +97,19 @@ def fit(
     cluster.require_same(job := [*job, training.digest])
     with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
         prepared = _prepare(formula, family, given, training, resources)
-    (mixed, state, groupings, signature, remarks), counts = prepared, prepared.counts
-    family, kept = mixed.family, None
-    described = {term.label: str(term.distribution) for term in mixed.terms}
-    cluster.require_same(described)
-    if batches.is_resident:
-        kept = batches.first.detached() if len(batches.first) <= _MAX_KEPT_ROWS else None
-        batches.first.release()
+    mixed = prepared.model
+    cluster.require_same(described := priors.described(mixed.terms))
+    kept = _released(batches.first) if batches.is_resident else None
     if file is not None:
         how["journal"] = checkpoint.journal(file, [*job, described])
 
-    result, spread = None, None
     if options.prior_only:
-        vectors = priors.draws(
-            np.random.default_rng(seed), mixed.terms, mixed.parameters, NUM_DRAWS
-        )
-        found = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
-        found |= {"inference": "prior", "diagnostics": {}, "problems": []}
+        rng = np.random.default_rng(seed)
+        answer = _Answer(priors.draws(rng, mixed.terms, mixed.parameters, NUM_DRAWS))
     else:
-        unidentified = identification.problems(mixed)
-        result = _run(mixed, options.reml, seed, how, is_identified=not unidentified)
-        if ml:
-            spread = sampling_distribution.of(
-                mixed, result, list(counts.values()), training.num_rows
-            )
-            drawn = sampling_distribution.draws(stream(seed, "sampling"), mixed, spread)
-            drawn = drawn if recovery.takes_any_draws(result) else result.draws
-            result = estimates.examine_maximum(mixed, result, spread, drawn)
-        result = result._replace(problems=unidentified + result.problems)
-        vectors, found = result.draws, result.outcome()
-    with np.errstate(over="ignore", invalid="ignore"):
-        natural = mixed.parameters.natural(vectors)
-        draws = estimates.reported(mixed, natural)
-    values = map(describe, draws.T)
-    if result and spread:
-        values = estimates.intervals(mixed, result.centre, spread)
-    link = {} if options.link is None else {"link": family.link}
-    summary = Summary(
-        model={"formula": formula.texts["formula"], "family": family.name} | link | formula.texts,
-        rows=training.num_rows,
-        groups=counts,
-        parameters=dict(zip(estimates.names(mixed), values, strict=True)),
-        dropped=training.gaps,
-        notes=remarks,
-        priors=described,
-        intervals=spread.method if spread else "",
-        **found,
-    )
-    # The rows are no longer needed, and a large table's would double what the fit holds.
-    mixed = mixed._replace(rows=Pieces(lambda: iter(())))
-    count, effects = recovery.plan(mixed, result, vectors, list(counts.values()), seed)
-    names, linears = list(mixed.names.effects.values()), _linears(mixed, natural)
-    rest = natural.loadings, np.linalg.inv(mixed.parameters.group_triangle), count
-    predictor = Predictor(formula, family, state, groupings, names, linears, *rest)
-    fitted = Fitted(summary, draws, predictor, effects, signature, kept)
-    if result and spread:
-        profile = functools.partial(estimates.profile, mixed, result, summary.parameters)
-        coefficients = estimates.coefficients(mixed, spread)
-        fitted = fitted._replace(profile=profile, coefficients=coefficients)
-    return MixedFit(fitted)
+        answer = _infer(prepared, options.reml, seed, how)
+    fitted = _fitted(prepared, answer, seed, names_link=options.link is not None)
+    return MixedFit(fitted._replace(table=kept))
 
 
 def takes_pieces(formula: Formula, options: Options, how: dict[str, Any]) -> bool:
@@ -158,7 +125,7 @@ def _prepare(
     formula: Formula,
     family: Family,
     given_priors: Mapping[str, Any] | None,
-    training: design.Training,
+    training: design.TrainingRows,
     resources: Resources,
 ) -> _Prepared:
     """Every process learns the same from the whole table, and then keeps its own groups."""
@@ -167,17 +134,32 @@ def _prepare(
     if family.response_type.is_ordered:
         family = outcomes.ordinal(family.link, tuple(of_response[formula.response.text]["levels"]))
     state = design.learn_state(formula, table) | {OF_RESPONSE: of_response}
-    count = blocks.count_for(formula, state, num_rows, resources.memory)
+    count = pieces.count_for(formula, state, num_rows, resources.memory)
     count = 1 if training.batches.is_resident and resources.memory is None else count
-    grouped = blocks.build(formula, family, state, training, count, resources.cluster)
+    grouped = pieces.build(formula, family, state, training, count, resources.cluster)
     counts = {grouping.name: len(grouping) for grouping in grouped.groupings}
-    mixed = model.build(grouped.blocks, family, list(counts), given_priors)
+    mixed = assembly.build(grouped.pieces, family, list(counts), given_priors)
     remarks += notes.omissions(formula, len(training.left_out), training.gaps, mixed.names.left_out)
     remarks += table.source.notes
     remarks += notes.one_sided_levels(formula, table, state, family)
     if given_priors is not None:
         remarks += notes.influential_priors(counts, mixed.far_from_zero)
-    return _Prepared(mixed, state, grouped.groupings, grouped.signature(mixed.fixed.kept), remarks)
+    return _Prepared(
+        formula=formula,
+        model=mixed,
+        training=training,
+        state=state,
+        groupings=grouped.groupings,
+        signature=grouped.signature(mixed.fixed.kept),
+        notes=remarks,
+    )
+
+
+def _released(table: Table) -> Table | None:
+    """Give the table's memory back, and return a copy of a small one for the fit to keep."""
+    kept = table.detached() if len(table) <= _MAX_KEPT_ROWS else None
+    table.release()
+    return kept
 
 
 def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -> Family:
@@ -201,13 +183,27 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
     return family
 
 
+def _infer(prepared: _Prepared, reml: bool, seed: int, how: dict[str, Any]) -> _Answer:
+    mixed, sampling = prepared.model, None
+    unidentified = identification.problems(mixed)
+    result = _run(mixed, reml, seed, how, is_identified=not unidentified)
+    if mixed.parameters.ml:
+        num_rows = prepared.training.num_rows
+        sampling = sampling_distribution.of(mixed, result, prepared.counts, num_rows)
+        drawn = sampling_distribution.draws(stream(seed, "sampling"), mixed, sampling)
+        drawn = drawn if recovery.takes_any_draws(result) else result.draws
+        result = diagnostics.examined(mixed, result, sampling, drawn)
+    result = result._replace(problems=unidentified + result.problems)
+    return _Answer(result.draws, result=result, sampling=sampling)
+
+
 def _run(
     mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any], *, is_identified: bool
 ) -> Result:
     ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
     roles = Roles(
         num_coefficients=len(mixed.fixed.mean),
-        reported=lambda x: estimates.reported(mixed, mixed.parameters.natural(x)),
+        reported=mixed.reported,
         is_identified=is_identified,
     )
     if factors > 1 or reml:
@@ -230,18 +226,75 @@ def _run(
             result = run(mixed.data(np.float64))
     result = result._replace(value=result.value + mixed.constant)
     if reml:
-        # The flat prior is on the coefficients of the user's own columns.
+        # The flat prior is on the coefficients of the user's columns.
         value = result.value + np.linalg.slogdet(mixed.parameters.to_coefficients)[1]
         result = result._replace(measure="restricted_log_likelihood", value=float(value))
     return result
 
 
-def _linears(mixed: MixedModel, natural: Natural) -> list[Linear]:
-    linears = [Linear(mixed.fixed.kept, mixed.fixed.aliases, natural.coefficients)]
-    ends = np.cumsum([len(part.names) for part in mixed.parts], dtype=int)
-    for part, draws in zip(mixed.parts, np.split(natural.extras, ends, axis=1), strict=False):
-        basis = part.basis
-        linears.append(
-            Linear(basis.kept, basis.aliases, draws) if basis else Linear.of_one_number(draws)
-        )
-    return linears
+def _fitted(prepared: _Prepared, answer: _Answer, seed: int, *, names_link: bool) -> Fitted:
+    # The rows are no longer needed, and a large table's would double what the fit holds.
+    mixed = dataclasses.replace(prepared.model, rows=Pieces(lambda: iter(())))
+    (vectors, result, sampling), profile, coefficients = answer, None, None
+    with np.errstate(over="ignore", invalid="ignore"):
+        draws = mixed.reported(vectors)
+    if result and sampling:
+        values = intervals.wald(mixed, result.centre, sampling)
+        profile = functools.partial(intervals.profile, mixed, result, values)
+        coefficients = intervals.coefficients(mixed, sampling)
+    else:
+        values = list(map(describe, draws.T))
+    count, effects = recovery.plan(mixed, result, vectors, prepared.counts, seed)
+    return Fitted(
+        summary=_summary(prepared, answer, values, names_link=names_link),
+        draws=draws,
+        predictor=_predictor(prepared, vectors, count),
+        effects=effects,
+        signature=prepared.signature,
+        profile=profile,
+        coefficients=coefficients,
+    )
+
+
+def _summary(
+    prepared: _Prepared, answer: _Answer, values: list[Parameter], *, names_link: bool
+) -> Summary:
+    mixed, texts = prepared.model, prepared.formula.texts
+    link = {"link": mixed.family.link} if names_link else {}
+    of_prior = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
+    of_prior |= {"inference": "prior", "diagnostics": {}, "problems": []}
+    return Summary(
+        model={"formula": texts["formula"], "family": mixed.family.name} | link | texts,
+        rows=prepared.training.num_rows,
+        groups={grouping.name: len(grouping) for grouping in prepared.groupings},
+        parameters=dict(zip(mixed.reported_names, values, strict=True)),
+        dropped=prepared.training.gaps,
+        notes=prepared.notes,
+        priors=priors.described(mixed.terms),
+        intervals=answer.sampling.method if answer.sampling else "",
+        **(answer.result.outcome() if answer.result else of_prior),
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _predictor(prepared: _Prepared, vectors: np.ndarray, num_draws: int) -> Predictor:
+    def linear(basis: Basis | None, draws: np.ndarray) -> Linear:
+        if basis is None:
+            return Linear.of_one_number(draws)
+        return Linear(kept=basis.kept, aliases=basis.aliases, coefficients=draws)
+
+    mixed = prepared.model
+    coefficients, loadings, linked = mixed.parameters.natural(vectors)
+    extras = zip(mixed.extras, spans(len(extra.names) for extra in mixed.extras), strict=True)
+    linears = [linear(extra.basis, linked[:, span]) for extra, span in extras]
+    return Predictor(
+        formula=prepared.formula,
+        family=mixed.family,
+        state=prepared.state,
+        groupings=prepared.groupings,
+        effect_names=list(mixed.names.effects.values()),
+        linears=[linear(mixed.fixed, coefficients), *linears],
+        loadings=loadings,
+        to_orthonormal=np.linalg.inv(mixed.parameters.group_triangle),
+        num_draws=num_draws,
+    )

@@ -11,7 +11,7 @@ from platewise.inference.result import Result
 from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import Parameters
+from platewise.mixed.build.parameters import Parameters, spans
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded, LazyEffects
 from platewise.montecarlo.streams import stream
 from platewise.runtime.cluster import ALONE, Cluster
@@ -29,7 +29,7 @@ def plan(
     model: MixedModel, result: Result | None, vectors: np.ndarray, counts: list[int], seed: int
 ) -> tuple[int, LazyEffects]:
     """Return the number of draws that the effects will have, and what works them out once."""
-    parameters, widths = model.parameters, list(map(len, model.names.effects.values()))
+    parameters, widths = model.parameters, model.names.widths
     target, size = result and result.sweeps and result.sweeps.target, int(np.dot(counts, widths))
     if not size:
         return NUM_DRAWS, list
@@ -41,8 +41,7 @@ def plan(
     def drawn() -> list[Effects]:
         loadings = parameters.inner_loadings(vectors[:count])
         if result is None:
-            rng, ends = stream(seed, "prior effects"), np.cumsum(widths)
-            blocks = (loadings[:, e - w : e, e - w : e] for e, w in zip(ends, widths, strict=True))
+            rng, blocks = stream(seed, "prior effects"), (loadings[:, x, x] for x in spans(widths))
             pairs = zip(blocks, counts, strict=True)
             found = [(x @ rng.standard_normal((*x.shape[:2], n))).T for x, n in pairs]
         elif result.factor_effects is not None and parameters.ml:

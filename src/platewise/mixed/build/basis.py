@@ -1,5 +1,6 @@
 """Orthonormal coordinates for a design, so that its units and origin do not matter."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ class Basis(NamedTuple):
 
     Attributes:
         kept: Which columns are not combinations of earlier ones.
+        names: Theirs. Those of the others are `left_out`.
         triangle: The upper-triangular map from Q to them.
         mean: Their means.
         sd: Their standard deviations, dividing by n - 1.
@@ -25,6 +27,8 @@ class Basis(NamedTuple):
     """
 
     kept: np.ndarray
+    names: list[str]
+    left_out: list[str]
     triangle: np.ndarray
     mean: np.ndarray
     sd: np.ndarray
@@ -68,13 +72,15 @@ def of(names: list[str], moments: Moments) -> Basis:
     inverse, one = np.linalg.inv(triangle), np.eye(len(small))[-1]
     has_constant = np.linalg.norm(_residual(directions, one)) < _ROUNDING**0.75
     return Basis(
-        kept,
-        triangle,
-        mean[kept],
-        moments.sd[kept],
-        inverse @ directions.T @ small[:, ~kept],
-        inverse @ directions[-1] if has_constant else None,
-        directions[-1],
+        kept=kept,
+        names=list(itertools.compress(names, kept)),
+        left_out=list(itertools.compress(names, ~kept)),
+        triangle=triangle,
+        mean=mean[kept],
+        sd=moments.sd[kept],
+        aliases=inverse @ directions.T @ small[:, ~kept],
+        constant=inverse @ directions[-1] if has_constant else None,
+        orthonormal_mean=directions[-1],
     )
 
 

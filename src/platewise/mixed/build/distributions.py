@@ -12,6 +12,7 @@ lazy from numpyro import distributions
 
 from platewise.errors import ModelError, excerpt, nearest
 from platewise.mixed.formula.limits import LARGEST_IN_A_PRIOR, MAX_PRIOR_CHARACTERS
+from platewise.runtime.pytrees import PyTree
 
 # NumPyro's name for each, and the parameters that the text gives in order.
 _WRITTEN = {
@@ -73,10 +74,10 @@ class Lkj(NamedTuple):
         return np.clip(2 * rng.beta(self.shape, self.shape, count) - 1, -inside, inside)
 
 
-class Cut(NamedTuple):
-    """A NumPyro distribution, cut down to a parameter's `limits`, which hold `mass` of it."""
+class Truncated(NamedTuple):
+    """A NumPyro distribution, truncated to a parameter's `limits`, which hold `mass` of it."""
 
-    distribution: Any
+    distribution: PyTree
     limits: tuple[float, float]
     mass: float
 
@@ -107,7 +108,7 @@ class Cut(NamedTuple):
         return np.clip(kept, max(low + least, -largest), min(np.nextafter(high, 0), largest))
 
 
-Distribution = Normal | HalfStudent | Lkj | Cut
+Distribution = Normal | HalfStudent | Lkj | Truncated
 
 
 def read(given: Any, name: str, link: str) -> Distribution:
@@ -128,7 +129,7 @@ def read(given: Any, name: str, link: str) -> Distribution:
         raise ModelError(f"The prior of {name!r} must allow negative values.")
 
     with jax.enable_x64(), np.errstate(all="ignore"):
-        return _cut(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
+        return _truncated(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
 
 
 def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
@@ -181,7 +182,7 @@ def _as_invalid(name: str) -> Iterator[None]:
         raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
 
 
-def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
+def _truncated(distribution: Any, name: str, limits: tuple[float, float]) -> Truncated:
     with _as_invalid(name):
         distribution.validate_args()
     low = float(getattr(distribution.support, "lower_bound", -math.inf))
@@ -198,4 +199,4 @@ def _cut(distribution: Any, name: str, limits: tuple[float, float]) -> Cut:
         raise ModelError(f"The prior of {name!r} allows values that it cannot take.") from error
     if not mass >= _MIN_MASS:
         raise ModelError(f"The prior of {name!r} lies almost wholly on values that it cannot take.")
-    return Cut(distribution, limits, mass)
+    return Truncated(distribution, limits=limits, mass=mass)

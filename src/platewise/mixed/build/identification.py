@@ -17,9 +17,10 @@ from platewise.errors import listed
 from platewise.inference.verdict import Problem
 from platewise.io.pieces import Pieces
 from platewise.mixed.build import crossproducts
-from platewise.mixed.build.crossproducts import Levels
-from platewise.mixed.build.model import MixedModel, Rows
-from platewise.mixed.build.parameters import pairs
+from platewise.mixed.build.likelihood import ModelRows
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import entries, spans
+from platewise.mixed.formula.groupings import Levels, cells, members
 from platewise.runtime.settings import one_blas_thread
 
 _SINGULAR = 1e-10
@@ -27,7 +28,7 @@ _INVOLVED = 1e-3
 _SAMPLE_GROUPS, _SAMPLE_ROWS = 200, 4000
 
 
-class _Factor(NamedTuple):
+class _Component(NamedTuple):
     """Its B_t has (z_i z_j' + z_j z_i') / 2 among each level's rows, for an entry i, j."""
 
     level: Levels
@@ -37,7 +38,7 @@ class _Factor(NamedTuple):
 
 class _Design(NamedTuple):
     x: Float[np.ndarray, "rows columns"]
-    factors: list[_Factor]
+    factors: list[_Component]
 
 
 @one_blas_thread()
@@ -72,39 +73,38 @@ def problems(model: MixedModel) -> list[Problem]:
     return [Problem("caution", f"{cause} Only the priors decide that.", step)]
 
 
-def _sample(rows: Rows) -> np.ndarray:
+def _sample(rows: ModelRows) -> np.ndarray:
     """Choose some rows of the first groups of each factor."""
     rng, found = np.random.default_rng(0), []
     for level in rows.groups:
-        own = np.flatnonzero(level < _SAMPLE_GROUPS)
-        found.append(rng.choice(own, min(len(own), _SAMPLE_ROWS), replace=False))
+        some = np.flatnonzero(level < _SAMPLE_GROUPS)
+        found.append(rng.choice(some, min(len(some), _SAMPLE_ROWS), replace=False))
     return np.unique(np.concatenate(found))
 
 
 def _design(
-    model: MixedModel, has_noise: bool, rows: Rows, chosen: np.ndarray | slice = slice(None)
+    model: MixedModel, has_noise: bool, rows: ModelRows, chosen: np.ndarray | slice = slice(None)
 ) -> _Design:
-    """If the rows' own noise can pass for a group effect, it is a factor with a level for each."""
-    z, (first, second) = np.hstack([x[chosen] for x in rows.columns["group"]]), _entries(model)
-    ends, factors = np.cumsum([0, *map(len, model.names.effects.values())]), []
-    for level, (start, end) in zip(rows.groups, itertools.pairwise(ends), strict=True):
-        own = (start <= first) & (first < end)
-        entries = first[own] - start, second[own] - start
-        factors.append(_Factor(level[chosen], z[:, start:end], entries))
-    ones, side = np.ones((len(z), 1)), _has_sigma(model) and rows.columns["observed"].sides[0]
+    """If the residual noise can pass for a group effect, it is a factor with a level for each."""
+    z, factors = np.hstack([x[chosen] for x in rows.blocks]), []
+    first, second = _by_factor(model)
+    for level, span in zip(rows.groups, spans(model.names.widths), strict=True):
+        inside = (span.start <= first) & (first < span.stop)
+        free = first[inside] - span.start, second[inside] - span.start
+        factors.append(_Component(level=level[chosen], z=z[:, span], entries=free))
+    ones, side = np.ones((len(z), 1)), _has_sigma(model) and rows.observed.sides[0]
     noise = _noise(*(each[chosen] for each in side)) if side else ones
     if has_noise and (count := noise.shape[1]):
-        entries = np.arange(count), np.full(count, count)
-        factors.append(_Factor(np.arange(len(z)), np.hstack([noise, ones]), entries))
-    return _Design(rows.columns["fixed"][chosen], factors)
+        free, columns = (np.arange(count), np.full(count, count)), np.hstack([noise, ones])
+        factors.append(_Component(level=np.arange(len(z)), z=columns, entries=free))
+    return _Design(rows.x[chosen], factors)
 
 
-def _entries(model: MixedModel) -> tuple[np.ndarray, np.ndarray]:
-    """Return the row and column of each free entry of the effects' covariance, row by row."""
-    blocks = model.parameters.blocks
-    block = np.repeat(np.arange(len(blocks)), blocks)
-    first, second = np.nonzero(np.tril(block[:, None] == block))
-    return first, second
+def _by_factor(model: MixedModel) -> tuple[np.ndarray, np.ndarray]:
+    """Return the free entries of the effects' covariance row by row, and so factor by factor."""
+    rows, columns = entries(model.parameters.blocks)
+    order = np.lexsort((columns, rows))
+    return rows[order], columns[order]
 
 
 def _has_sigma(model: MixedModel) -> bool:
@@ -115,12 +115,12 @@ def _has_single_outcomes(model: MixedModel) -> bool:
     """One outcome shows which side of a threshold a latent variable fell on, but not its scale."""
     if not (response_type := model.family.response_type).has_trials:
         return response_type.is_categorical
-    has_more = any(rows.columns["observed"].y[-1].max() > 1 for rows in model.rows.each())
+    has_more = any(rows.observed.y[-1].max() > 1 for rows in model.rows.each())
     return not any(model.rows.cluster.gather(has_more))
 
 
 def _noise(columns: np.ndarray, offset: np.ndarray) -> Float[np.ndarray, "rows parameters"]:
-    """Return the slopes of each row's own variance in the coefficients of its formula.
+    """Return the slopes of each row's residual variance in the coefficients of its formula.
 
     Their rank is the same at almost any coefficients, though not at zero.
     """
@@ -148,8 +148,8 @@ def _sums(basis: np.ndarray, design: _Design) -> list[np.ndarray]:
     blocks, sizes = {}, []
     for f, h in itertools.combinations_with_replacement(range(len(factors)), 2):
         first, second = factors[f], factors[h]
-        cell = crossproducts.cells(first.level, second.level)
-        shared, row = crossproducts.by_level(cell, first.z, second.z), crossproducts.members(cell)
+        cell = cells(first.level, second.level)
+        shared, row = crossproducts.by_level(cell, first.z, second.z), members(cell)
         through_x = with_x[f][first.level[row]] @ with_x[h][second.level[row]].mT
         (i, j), (k, m) = (x[:, None] for x in first.entries), second.entries
         sums = np.array([np.tensordot(shared, each, (0, 0)) for each in (shared, through_x)])
@@ -162,8 +162,8 @@ def _sums(basis: np.ndarray, design: _Design) -> list[np.ndarray]:
     every = range(len(factors))
     gram, crossed = np.block([[blocks[f, h] for h in every] for f in every])
     halves = [
-        own[:, i].T @ own[:, j]
-        for own, each in zip(with_x, factors, strict=True)
+        products[:, i].T @ products[:, j]
+        for products, each in zip(with_x, factors, strict=True)
         for i, j in zip(*each.entries, strict=True)
     ]
     fixed = np.array([(half + half.T).ravel() / 2 for half in halves])
@@ -172,17 +172,16 @@ def _sums(basis: np.ndarray, design: _Design) -> list[np.ndarray]:
 
 def _involved(model: MixedModel, null: np.ndarray) -> tuple[list[str], list[str | None]]:
     """Return the parameters that some change moves, and their factors. None is the rows' noise."""
-    (first, second), triangle = _entries(model), model.parameters.group_triangle
+    (first, second), triangle = _by_factor(model), model.parameters.group_triangle
     changes = np.zeros((null.shape[1], *triangle.shape))
     changes[:, first, second] = null[: len(first)].T
     inverse = np.linalg.inv(triangle / np.linalg.norm(triangle, axis=0))
     changes = inverse @ (changes + changes.mT) @ inverse.T
-    rows, columns = pairs(model.parameters.blocks)
-    moves = np.abs(np.hstack([np.einsum("nii->ni", changes), changes[:, rows, columns]]))
-    moves = np.hstack([moves, np.abs(null[len(first) :].T)])
+    rows, columns = entries(model.parameters.blocks)
+    moves = np.abs(np.hstack([changes[:, rows, columns], null[len(first) :].T]))
     is_moved = np.any(moves > _INVOLVED * moves.max(axis=1, keepdims=True), axis=0)
-    owners = [factor for factor, own in model.names.effects.items() for _ in own]
-    owners += [owners[row] for row in rows]
+    owners = [factor for factor, effects in model.names.effects.items() for _ in effects]
+    owners = [owners[row] for row in rows]
     # The noise of a binary or ordered response is no parameter, so it has no name.
     names = model.names.every[len(model.parameters.origin) :]
     names = names if _has_sigma(model) else names[: len(owners)]

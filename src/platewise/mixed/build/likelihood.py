@@ -13,6 +13,12 @@ from jaxtyping import Array
 from platewise.errors import ModelError
 from platewise.mixed.families import NAMES, Family, Response
 from platewise.montecarlo.special import with_stored_slopes
+from platewise.runtime.pytrees import PyTree
+
+_ROWS_IN_A_STAND_IN = 16
+
+SideColumns = tuple[np.ndarray, np.ndarray]
+"""The columns of an extra's formula, and their offset."""
 
 
 class Observed(NamedTuple):
@@ -20,16 +26,45 @@ class Observed(NamedTuple):
 
     Attributes:
         y: The family's columns.
-        weight: The weights, or None.
-        sides: For each extra, its columns and offset, or None if it is one number.
+        sides: For each extra. They are None if it is one number.
     """
 
-    y: Any
-    weight: Any
-    sides: tuple[Any, ...]
+    y: PyTree
+    weight: np.ndarray | None
+    sides: tuple[SideColumns | None, ...]
 
 
-def observe(family: Family, response: Response, sides: list[Any]) -> tuple[Observed, np.ndarray]:
+class ModelRows(NamedTuple):
+    """A piece in orthonormal coordinates. Without its groups, JAX maps over it by rows.
+
+    Attributes:
+        blocks: The columns of each block of correlated group effects, for all factors.
+        groups: Each factor's levels.
+    """
+
+    x: np.ndarray
+    blocks: tuple[np.ndarray, ...]
+    observed: Observed
+    offset: np.ndarray | None
+    groups: list[np.ndarray]
+
+    @property
+    def z(self) -> np.ndarray:
+        return np.hstack([np.empty((len(self.x), 0)), *self.blocks])
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.ones(len(self.x)) if self.observed.weight is None else self.observed.weight
+
+    @property
+    def units(self) -> np.ndarray:
+        """Number the groups of the one factor. With none, some rows at a time stand in for one."""
+        return self.groups[0] if self.groups else np.arange(len(self.x)) // _ROWS_IN_A_STAND_IN
+
+
+def observe(
+    family: Family, response: Response, sides: list[SideColumns | None]
+) -> tuple[Observed, np.ndarray]:
     """Return the rows, and each one's terms that `of_row` leaves out."""
     y, constant = family.columns(response)
     constant = constant * (1 if response.weights is None else response.weights)
@@ -40,7 +75,7 @@ def observe(family: Family, response: Response, sides: list[Any]) -> tuple[Obser
 def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
     """Return the same function for every fit of a family, so that they share programs."""
     of_eta = family.log_likelihood
-    # A user's own may have no reverse mode, or default arguments that cannot be traced.
+    # A user's family may have no reverse mode, or default arguments that cannot be traced.
     if family.name in NAMES:
         of_eta = with_stored_slopes(of_eta)
 
@@ -50,8 +85,8 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
             if side is None:
                 extras.append(coefficients[at])
             else:
-                own = coefficients[at : at + len(side[0])] if len(side[0]) else 0
-                extras.append(jnp.sum(side[0] * own) + side[1])
+                slopes = coefficients[at : at + len(side[0])] if len(side[0]) else 0
+                extras.append(jnp.sum(side[0] * slopes) + side[1])
             at += 1 if side is None else len(side[0])
         value = of_eta(row.y, eta, *extras)
         return value if row.weight is None else row.weight * value
@@ -63,14 +98,14 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
 def of_grouped_row(family: Family) -> Callable[..., Array]:
     """Return the `row_likelihood` of a `Hierarchy`."""
 
-    def log_likelihood(row: dict[str, Any], z: tuple[Array, ...], theta: dict[str, Any]) -> Array:
-        eta = jnp.sum(row["fixed"] * theta["fixed"])
-        eta = eta if row["offset"] is None else eta + row["offset"]
-        blocks = zip(row["group"], theta["loadings"], strict=True)
+    def log_likelihood(row: ModelRows, z: tuple[Array, ...], theta: dict[str, Any]) -> Array:
+        eta = jnp.sum(row.x * theta["fixed"])
+        eta = eta if row.offset is None else eta + row.offset
+        blocks = zip(row.blocks, theta["loadings"], strict=True)
         slopes = [jnp.sum(values * column) for values, columns in blocks for column in columns]
         for slope, coordinate in zip(slopes, z, strict=False):
             eta = eta + slope * coordinate
-        return of_row(family)(row["observed"], eta, theta["extras"])
+        return of_row(family)(row.observed, eta, theta["extras"])
 
     return log_likelihood
 

@@ -13,6 +13,7 @@ priors are simple.
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -42,11 +43,25 @@ def pairs(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return rows, columns
 
 
+def entries(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Do the same for every free entry of L, in the vector's order: the diagonal comes first."""
+    diagonal, (rows, columns) = np.arange(sum(blocks)), pairs(blocks)
+    return np.r_[diagonal, rows], np.r_[diagonal, columns]
+
+
+def spans(sizes: Iterable[int]) -> list[slice]:
+    """Return the places of parts of these sizes that lie end to end."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def joined(vectors: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *vectors])
+
+
 def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
-    ends = np.cumsum([0, *map(len, blocks)])
-    matrix = np.zeros((ends[-1], ends[-1]))
-    for block, start, end in zip(blocks, ends, ends[1:], strict=False):
-        matrix[start:end, start:end] = block
+    matrix = np.zeros((sum(map(len, blocks)),) * 2)
+    for block, span in zip(blocks, spans(map(len, blocks)), strict=True):
+        matrix[span, span] = block
     return matrix
 
 
@@ -86,12 +101,11 @@ class Parameters:
 
     def split(self, vector: Vector) -> list[Vector]:
         """Return the fixed effects, the diagonal, the correlations and the extras."""
-        sizes = len(self.origin), sum(self.blocks), len(pairs(self.blocks)[0])
-        cuts = [0, *np.cumsum(sizes), None]
-        return [vector[..., start:stop] for start, stop in itertools.pairwise(cuts)]
+        middle = sum(self.blocks), len(pairs(self.blocks)[0])
+        return [vector[..., x] for x in spans([len(self.origin), *middle, len(self.extra_origin)])]
 
     def inner_loadings(self, vector: Vector) -> Vector:
-        """Return L for the orthonormal group design, in the fit's own unit."""
+        """Return L for the orthonormal group design, in the fit's `unit`."""
         xp, (_, diagonal, below, _) = vector.__array_namespace__(), self.split(vector)
         identity, (rows, columns) = np.eye(sum(self.blocks)), pairs(self.blocks)
         lower = xp.tensordot(below, identity[rows, :, None] * identity[columns, None, :], 1)
@@ -107,7 +121,7 @@ class Parameters:
         loadings = np.linalg.solve(self.group_triangle, self.inner_loadings(vector))
         coefficients = self.origin + fixed @ self.to_coefficients.T
         extras = self.extra_origin + extras @ self.to_extras.T
-        return Natural(coefficients, self.unit * loadings, extras)
+        return Natural(coefficients=coefficients, loadings=self.unit * loadings, extras=extras)
 
     def linear_map(self) -> tuple[np.ndarray, np.ndarray]:
         """Return a matrix and an origin that put a posterior's vector in the user's units."""
@@ -118,14 +132,14 @@ class Parameters:
 
     def for_factors(self, vector: Vector) -> Theta:
         fixed, _, _, extras = self.split(vector)
-        return Theta(fixed, self.inner_loadings(vector), extras)
+        return Theta(fixed=fixed, loadings=self.inner_loadings(vector), extras=extras)
 
     def for_groups(self, vector: Vector) -> dict[str, Any]:
         """Return what a row's likelihood reads. L comes as each block's columns."""
-        (fixed, loadings, extras), ends = self.for_factors(vector), np.cumsum(self.blocks)
+        fixed, loadings, extras = self.for_factors(vector)
         columns = tuple(
-            tuple(loadings[end - size : end, j] for j in range(end - size, end))
-            for end, size in zip(ends, self.blocks, strict=True)
+            tuple(loadings[span, j] for j in range(span.start, span.stop))
+            for span in spans(self.blocks)
         )
         return {"fixed": fixed, "loadings": columns, "extras": extras if len(extras) else None}
 

@@ -7,7 +7,7 @@ time of a small fit.
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,11 @@ from jaxtyping import Array
 from platewise.errors import ModelError, nearest
 from platewise.mixed.build import distributions
 from platewise.mixed.build.basis import Basis
-from platewise.mixed.build.distributions import Cut, Distribution, HalfStudent, Lkj, Normal
-from platewise.mixed.build.parameters import Parameters, log_cosh, pairs
+from platewise.mixed.build.distributions import Distribution, HalfStudent, Lkj, Normal, Truncated
+from platewise.mixed.build.parameters import Parameters, log_cosh, pairs, spans
+from platewise.mixed.build.standard import Standard
 from platewise.mixed.families.links import LINKS
+from platewise.runtime.pytrees import PyTree
 
 WIDTH = 2.5
 AT_MEANS = " (at the columns' means)"
@@ -37,22 +39,30 @@ class Term(NamedTuple):
 
     Attributes:
         name: The parameter that a prior of the user's would be for, in this one's place.
-        label: What the quantity is called.
+        quantity: What the quantity is called, if it is not that parameter.
         kind: `slopes`, `sd`, `cor`, or None. A prior given for a kind is for all of its terms.
         block: The terms of one matrix of correlations share this.
         offset: What is added to the combination.
-        own_link: The link of the parameter itself, if it is not the quantity's.
+        parameter_link: The link of the parameter itself, if it is not the quantity's.
     """
 
     name: str
-    label: str
     combination: dict[int, float]
-    link: str
     distribution: Distribution
+    link: str = "identity"
+    quantity: str | None = None
     kind: str | None = None
     block: int | None = None
     offset: float = 0.0
-    own_link: str | None = None
+    parameter_link: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.quantity or self.name
+
+
+def described(terms: list[Term]) -> dict[str, str]:
+    return {term.label: str(term.distribution) for term in terms}
 
 
 def of_regression(
@@ -71,7 +81,7 @@ def of_regression(
     # With nothing to carry the mean, the slopes have to be able to reach it.
     for j, (name, size) in enumerate(zip(names, sizes, strict=True)):
         wide = Normal(0, WIDTH * math.hypot(spread, centre) / size)
-        terms.append(Term(name, name, {first + j: 1}, "identity", wide, "slopes"))
+        terms.append(Term(name=name, combination={first + j: 1}, distribution=wide, kind="slopes"))
     if basis.constant is None:
         return terms
     # Columns that add up to 1 get the prior they would have with an intercept for the first.
@@ -81,13 +91,12 @@ def of_regression(
         if j == carrier:
             label = (term.name if term.name.endswith("Intercept") else "Intercept") + AT_MEANS
             at_means, prior = dict(enumerate(basis.mean, first)), Normal(centre, WIDTH * spread)
-            terms[j] = Term(term.name, label, at_means, "identity", prior)
+            terms[j] = Term(term.name, quantity=label, combination=at_means, distribution=prior)
             continue
         terms[j] = term._replace(distribution=Normal(0, WIDTH * spread / basis.sd[j]))
         if abs(weight) * sizes[j] > 1e-6:
             factor = "" if math.isclose(weight, 1) else f"{weight:.4g} * "
-            label = f"{term.name} - {factor}{names[carrier]}"
-            terms[j] = terms[j]._replace(label=label)
+            terms[j] = terms[j]._replace(quantity=f"{term.name} - {factor}{names[carrier]}")
             term.combination[first + carrier] = -weight
     return terms
 
@@ -102,16 +111,18 @@ def of_groups(
     blocks: tuple[int, ...], scales: np.ndarray, names: list[str], first: int
 ) -> list[Term]:
     """Return the terms of the standard deviations, with these scales, and of the correlations."""
-    priors: list[tuple] = [("log", HalfStudent(scale), "sd") for scale in scales]
-    ends = np.repeat(np.cumsum(blocks, dtype=int), np.array(blocks, int))
-    for column in pairs(blocks)[1]:
-        later = (ends[column] - column - 2) / 2
-        priors.append(("correlation", Lkj(_LKJ, later), "cor", int(ends[column])))
-    numbered = enumerate(zip(names, priors, strict=True), first)
-    return [Term(name, name, {j: 1}, *prior) for j, (name, prior) in numbered]
+    terms, ends = [], [span.stop for span in spans(blocks) for _ in range(span.start, span.stop)]
+    for j, scale in enumerate(scales, first):
+        terms.append(Term(names[j], {j: 1}, HalfStudent(scale), link="log", kind="sd"))
+    for j, column in enumerate(pairs(blocks)[1], first + len(scales)):
+        lkj = Lkj(_LKJ, later=(ends[column] - column - 2) / 2)
+        terms.append(
+            Term(names[j], {j: 1}, lkj, link="correlation", kind="cor", block=ends[column])
+        )
+    return terms
 
 
-def replaced(terms: list[Term], given: Mapping[str, Any]) -> list[Term]:
+def replaced(terms: list[Term], given: Mapping[str, object]) -> list[Term]:
     """Put the user's priors in. One for a name overrides one for its kind."""
     if not isinstance(given, Mapping):
         raise ModelError("priors must be a dictionary, such as {'x': 'Normal(0, 1)'}.")
@@ -126,15 +137,15 @@ def replaced(terms: list[Term], given: Mapping[str, Any]) -> list[Term]:
             raise ModelError(f"A prior is given for {key!r}, which is no parameter here. {hint}")
         for j in np.flatnonzero(chosen):
             old = terms[j]
-            new = distributions.read(given[key], key, link := old.own_link or old.link)
+            new = distributions.read(given[key], key, link := old.parameter_link or old.link)
             if isinstance(old.distribution, Lkj) and isinstance(new, Lkj):
                 new = new._replace(later=old.distribution.later)
-            terms[j] = Term(old.name, old.name, {int(j): 1}, link, new, old.kind, old.block)
+            terms[j] = Term(old.name, {int(j): 1}, new, link=link, kind=old.kind, block=old.block)
     return terms
 
 
 def centred(
-    terms: list[Term], defaults: list[Term], first: int, bases: list[Basis], is_far: np.ndarray
+    terms: list[Term], defaults: list[Term], standard: Standard, is_far: np.ndarray
 ) -> tuple[list[Term], np.ndarray]:
     """Move the default priors of group intercepts to the means of columns that are far from zero.
 
@@ -144,31 +155,29 @@ def centred(
     Args:
         terms: The priors, with the user's.
         defaults: The same, without them.
-        first: The number of the first group effect's term.
-        bases: Those of the blocks of correlated effects.
+        standard: Has the bases of the blocks of correlated effects.
         is_far: Whether each effect's column is far from zero.
 
     Returns:
         The terms, and the matrix that maps the group design to the columns that they are for.
     """
-    terms, centring, end = list(terms), np.eye(len(is_far)), 0
-    for basis in bases:
-        own = slice(end, end := end + len(basis.mean))
+    terms, centring, first = list(terms), np.eye(len(is_far)), len(standard.fixed.names)
+    for basis, span in zip(standard.effects, spans(standard.blocks), strict=True):
         if basis.constant is None:
             continue
         is_intercept = np.abs(basis.constant * basis.mean) > 1e-6
-        shift = basis.mean * (is_far[own] & ~is_intercept)
-        moved = [*(first + own.start + np.flatnonzero(is_intercept))]
-        moved += [j for j, term in enumerate(terms) if term.block == end]
+        shift = basis.mean * (is_far[span] & ~is_intercept)
+        moved = [*(first + span.start + np.flatnonzero(is_intercept))]
+        moved += [j for j, term in enumerate(terms) if term.block == span.stop]
         if shift.any() and all(terms[j] is defaults[j] for j in moved):
-            centring[own, own] -= np.outer(basis.constant * is_intercept, shift)
+            centring[span, span] -= np.outer(basis.constant * is_intercept, shift)
             for j in moved:
-                terms[j] = terms[j]._replace(label=terms[j].label + _AT_FAR_MEANS)
+                terms[j] = terms[j]._replace(quantity=terms[j].label + _AT_FAR_MEANS)
     return terms, centring
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Prior:
     """The terms as arrays. Each one's linked quantity, less its location, is `matrix v + shift`.
 
@@ -185,7 +194,7 @@ class Prior:
     precision: np.ndarray
     half_student: np.ndarray
     shape: np.ndarray
-    others: list[Any]
+    others: list[PyTree]
     constant: float
     places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
 
@@ -206,11 +215,19 @@ class Prior:
                 case Lkj() as lkj:
                     shape[j] = b = lkj.shape
                     constant += math.lgamma(b + 0.5) - math.lgamma(b) - math.lgamma(0.5)
-                case Cut(distribution, _, mass):
+                case Truncated(distribution, _, mass):
                     others[j, term.link] = distribution
                     constant -= math.log(mass)
-        arrays = matrix, shift, precision, half_student, shape
-        return Prior(*arrays, list(others.values()), constant, tuple(others))
+        return Prior(
+            matrix=matrix,
+            shift=shift,
+            precision=precision,
+            half_student=half_student,
+            shape=shape,
+            others=list(others.values()),
+            constant=constant,
+            places=tuple(others),
+        )
 
     def log_density(self, vector: Array) -> Array:
         x = self.matrix @ vector + self.shift
@@ -247,7 +264,7 @@ def starts(
     found = []
     for term in terms:
         prior = term.distribution
-        if not isinstance(prior, Cut) or (core := prior.heavy_tailed_core) is None:
+        if not isinstance(prior, Truncated) or (core := prior.heavy_tailed_core) is None:
             continue
         (location, scale), (low, high), link = core, prior.limits, LINKS[term.link]
         row, shift = (each[0] for each in _linear_map([term], parameters))
@@ -263,7 +280,9 @@ def starts(
     return [start for _, start in sorted(found, key=lambda each: each[0])[:_MAX_STARTS]]
 
 
-def draws(rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int) -> Any:
+def draws(
+    rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int
+) -> np.ndarray:
     """Draw the unconstrained vector from the prior."""
     forward = {name: link.forward for name, link in LINKS.items()} | {"correlation": np.arctanh}
     linked = [forward[term.link](term.distribution.draw(rng, count)) for term in terms]

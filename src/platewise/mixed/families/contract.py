@@ -8,12 +8,12 @@ import numpy as np
 lazy from scipy.special import gammaln
 
 from platewise.errors import ModelError, require_choice
+from platewise.io.tables.table import Table
 from platewise.mixed.families.links import LINKS
-from platewise.mixed.families.responses import BY_SUPPORT, Reader, Response, ResponseType
-lazy from platewise.io.tables.table import Table
-lazy from platewise.mixed.formula import weights
-lazy from platewise.mixed.formula.expressions import State
-lazy from platewise.mixed.formula.parser import Formula
+from platewise.mixed.families.responses import BY_SUPPORT, Response, ResponseReader, ResponseType
+from platewise.mixed.formula import weights
+from platewise.mixed.formula.expressions import State
+from platewise.mixed.formula.parser import Formula
 
 ROLES = "dispersion", "zero_inflation"
 
@@ -109,7 +109,7 @@ class Family:
         """Return the response, and notes on how it was coded. What `state` lacks is learned."""
         if formula.precisions and not self.rescales:
             raise weights.no_precision(formula.precisions[0], self.name)
-        reader = Reader(formula=formula, table=table, family=self.name, state=state)
+        reader = ResponseReader(formula=formula, table=table, family=self.name, state=state)
         response = self.response_type.read(reader)
         if response.weights is not None and "weight_type" not in formula.texts:
             reader.notes.append(weights.AS_FREQUENCIES)
@@ -117,7 +117,7 @@ class Family:
 
     def draw_arguments(self, formula: Formula, table: Table) -> list[np.ndarray]:
         """Return what `draw` takes after the extras."""
-        reader = Reader(formula=formula, table=table, family=self.name)
+        reader = ResponseReader(formula=formula, table=table, family=self.name)
         return self.response_type.draw_arguments(reader)
 
 

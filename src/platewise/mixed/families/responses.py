@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.errors import DataError, FormulaError, listed
+from platewise.io.tables.table import Table, quoted
 from platewise.mixed.families.links import LINKS
-lazy from platewise.io.tables.table import Table, quoted
-lazy from platewise.mixed.formula import evaluation, expressions, variables
-lazy from platewise.mixed.formula.expressions import Expression, State
-lazy from platewise.mixed.formula.parser import Formula
+from platewise.mixed.formula import evaluation, expressions, variables
+from platewise.mixed.formula.expressions import Expression, State
+from platewise.mixed.formula.parser import Formula
 
 _MAX_LEVELS = 30
 
@@ -34,7 +34,7 @@ class Response(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reader:
+class ResponseReader:
     """Reads the response of a table's rows, for the `family` that its refusals name.
 
     What `state` lacks is learned, and `notes` gains a line on how the response was coded.
@@ -126,10 +126,10 @@ class ResponseType(abc.ABC):
     ends: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         """Return one number for each row, refusing any outside the support."""
 
-    def read(self, reader: Reader) -> Response:
+    def read(self, reader: ResponseReader) -> Response:
         frequencies, response = reader.frequencies(), reader.formula.response
         if response.call == "cbind":
             raise FormulaError(
@@ -149,7 +149,7 @@ class ResponseType(abc.ABC):
         """Name the columns that a new response needs, though its mean does not."""
         return formula.precisions
 
-    def draw_arguments(self, reader: Reader) -> list[np.ndarray]:
+    def draw_arguments(self, reader: ResponseReader) -> list[np.ndarray]:
         """Return what `Family.draw` takes after the extras, with a row for each of the table's."""
         return []
 
@@ -157,7 +157,7 @@ class ResponseType(abc.ABC):
 class Real(ResponseType):
     is_discrete, is_measurement = False, True
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         return reader.measurements()
 
 
@@ -170,7 +170,7 @@ class Interval(ResponseType):
         self.upper, self.description = upper, description
         self.is_measurement = upper == math.inf
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         values = reader.measurements()
         reader.require(self.description, values, (values <= 0) | (values >= self.upper))
         return values
@@ -179,14 +179,14 @@ class Interval(ResponseType):
 class Count(ResponseType):
     is_count, ends = True, ("zero",)
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         return reader.counts(reader.formula.response, reader.measurements())
 
 
 class Binary(ResponseType):
     is_categorical, ends = True, ("zero", "a success")
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         values, success = reader.outcomes()
         reader.notes.append(f"A success is {success}.")
         return values
@@ -198,10 +198,10 @@ class Trials(ResponseType):
     is_categorical = has_trials = True
     ends = Binary.ends
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         return Binary().values(reader)
 
-    def read(self, reader: Reader) -> Response:
+    def read(self, reader: ResponseReader) -> Response:
         frequencies = reader.frequencies()
         if reader.formula.response.call == "cbind":
             successes, failures = self._counts(reader)
@@ -214,11 +214,11 @@ class Trials(ResponseType):
         response = formula.response
         return list(response.columns) if response.call == "cbind" else formula.weights
 
-    def draw_arguments(self, reader: Reader) -> list[np.ndarray]:
+    def draw_arguments(self, reader: ResponseReader) -> list[np.ndarray]:
         counts = self._counts(reader) or [np.ones(len(reader.table))]
         return [np.sum(counts, axis=0)[:, None]]
 
-    def _counts(self, reader: Reader) -> list[np.ndarray]:
+    def _counts(self, reader: ResponseReader) -> list[np.ndarray]:
         """Return the counts that add up to the trials: the halves of `cbind`, or any weights."""
         response, hint = reader.formula.response, " Are there more successes than trials?"
         if response.call == "cbind":
@@ -227,7 +227,7 @@ class Trials(ResponseType):
             parts = map(expressions.column, reader.formula.weights)
         return [reader.counts(each, reader.numbers(each), hint) for each in parts]
 
-    def _of_shares(self, reader: Reader, trials: np.ndarray) -> Response:
+    def _of_shares(self, reader: ResponseReader, trials: np.ndarray) -> Response:
         if variables.is_factor(response := reader.formula.response, reader.table):
             shares, success = reader.outcomes()
         else:
@@ -250,7 +250,7 @@ class Ordered(ResponseType):
 
     is_categorical = is_ordered = True
 
-    def values(self, reader: Reader) -> np.ndarray:
+    def values(self, reader: ResponseReader) -> np.ndarray:
         response, table, state = reader.formula.response, reader.table, reader.state
         if response.text not in state:
             _require_order(response, table, variables.learn_levels(response, table, state))

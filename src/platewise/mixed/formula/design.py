@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import formulaic
@@ -79,7 +80,7 @@ class Matrices(NamedTuple):
         return Matrices(mean, blocks, sides)
 
 
-class Training(NamedTuple):
+class TrainingRows(NamedTuple):
     """The rows that a fit uses.
 
     Attributes:
@@ -115,7 +116,9 @@ def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
     return complete, gaps
 
 
-def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = False) -> Training:
+def training_rows(
+    formula: Formula, batches: Pieces[Table], *, digest: bool = False
+) -> TrainingRows:
     """Keep the usable rows, and refuse a table that leaves none."""
 
     def survey(table: Table) -> tuple[Table, np.ndarray, dict[str, int], int]:
@@ -140,7 +143,9 @@ def training_rows(formula: Formula, batches: Pieces[Table], *, digest: bool = Fa
         raise DataError(f"Every row has {', or '.join(causes)}.")
     usable = surveyed.map(lambda each: each[0])
     usable = dataclasses.replace(usable, each=lambda each=usable.each: filter(len, each()))
-    return Training(usable, sum(counts), left_out, gaps, list(checksums))
+    return TrainingRows(
+        batches=usable, num_rows=sum(counts), left_out=left_out, gaps=gaps, digest=list(checksums)
+    )
 
 
 def learn_state(formula: Formula, table: Table) -> State:
@@ -189,10 +194,9 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
         names, columns = _encode(term.terms, values, table)
         single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
         blocks[term.grouping] += [Matrix(names, columns)] if term.correlated else single
-        names = [name for block in blocks[term.grouping] for name in block.names]
-        if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+        if twice := repeated(name for block in blocks[term.grouping] for name in block.names):
             raise FormulaError(
-                f"The group effect {listed(repeated)} appears twice. Write (0 + x | g) for a slope "
+                f"The group effect {listed(twice)} appears twice. Write (0 + x | g) for a slope "
                 "without an intercept."
             )
 
@@ -208,6 +212,10 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
         is_implied = formula.sides["dispersion"] == NO_TERMS
         sides["dispersion"] = Regression(own.columns, own.offsets + offset, is_implied)
     return Matrices(regression(formula.mean), list(blocks.values()), sides)
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def _values(variable: Expression, table: Table, state: State) -> Any:

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from platewise.errors import DataError
 from platewise.io.tables.labels import Known, compact
 from platewise.io.tables.table import Labels, Table
 from platewise.mixed.formula import spellings
+
+Levels = Int[np.ndarray, " rows"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +59,15 @@ class Grouping:
         levels, codes = [], []
         for j in range(len(columns)):
             starts = itertools.accumulate((len(piece[0][j]) for piece in pieces), initial=0)
-            own = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
+            code = np.concatenate([x[2][:, j] + at for x, at in zip(pieces, starts, strict=False)])
             every = np.concatenate([compact(piece[0][j]) for piece in pieces])
             if len(columns) > 1 < len(pieces):
                 distinct, places = np.unique(every.astype(object), return_inverse=True)
-                every, own = compact(distinct), places[own]
+                every, code = compact(distinct), places[code]
             levels.append(every)
-            codes.append(own)
-        return Grouping(columns, levels, pieces[0][1], np.column_stack(codes))
+            codes.append(code)
+        numeric, codes = pieces[0][1], np.column_stack(codes)
+        return Grouping(columns=columns, levels=levels, numeric=numeric, codes=codes)
 
 
 def _level_of_each_row(column: str, known: Known, new: Labels) -> np.ndarray:
@@ -87,10 +91,25 @@ def groups_in(columns: tuple[str, ...], table: Table) -> tuple[Grouping, np.ndar
 
 def groups_of(columns: tuple[str, ...], found: list[Labels]) -> tuple[Grouping, np.ndarray]:
     """Do the same, given the rows' labels in each column."""
-    group = found[0].codes
-    for more in found[1:]:
-        group = np.unique(group * len(more.levels) + more.codes, return_inverse=True)[1]
-    codes = np.zeros((group.max() + 1, len(found)), np.int64)
-    codes[group] = np.column_stack([each.codes for each in found])
+    group = functools.reduce(cells, [each.codes for each in found])
+    member = members(group)
+    codes = np.column_stack([each.codes[member] for each in found]).astype(np.int64)
     levels, numeric = [compact(each.levels) for each in found], [each.numeric for each in found]
-    return Grouping(columns, levels, numeric, codes), group
+    return Grouping(columns=columns, levels=levels, numeric=numeric, codes=codes), group
+
+
+def cells(first: Levels, second: Levels) -> Levels:
+    """Number the pairs of levels that occur."""
+    return np.unique(first.astype(np.int64) * (second.max() + 1) + second, return_inverse=True)[1]
+
+
+def members(level: Levels) -> Int[np.ndarray, " levels"]:
+    """Return one row of each level."""
+    found = np.zeros(level.max() + 1, np.intp)
+    found[level] = np.arange(len(level))
+    return found
+
+
+def is_constant_within(level: Levels, values: np.ndarray) -> bool:
+    """Tell whether each level's rows share a value. If those are levels too, they enclose it."""
+    return np.array_equal(values[members(level)][level], values)

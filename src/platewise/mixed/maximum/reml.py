@@ -9,6 +9,7 @@ import dataclasses
 import functools
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
@@ -20,8 +21,10 @@ from platewise.integrate.ep.density import UNUSED
 from platewise.integrate.ep.elimination import Gaussian, Pattern, inverse_root
 from platewise.integrate.grouped.marginal import CHEAP_ROWS, Particles, Positions, Sweep, Vector
 from platewise.mixed.build import crossproducts
-from platewise.mixed.build.model import MixedModel, Rows
-from platewise.mixed.build.parameters import pairs
+from platewise.mixed.build.likelihood import ModelRows
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import entries, spans
+from platewise.mixed.formula.groupings import cells, members
 from platewise.model.crossed import Factor
 
 
@@ -40,7 +43,7 @@ class Maximum(NamedTuple):
     problems: list[Problem]
 
 
-class _Rows(NamedTuple):
+class _ScaledRows(NamedTuple):
     """Rows, scaled so that each one's precision is exp(-2 side e) for the free coefficients e.
 
     Attributes:
@@ -56,7 +59,7 @@ class _Rows(NamedTuple):
 def maximise(
     model: MixedModel, start: Vector, guess: Curvature, *, holds_dispersion: bool, is_done: bool
 ) -> Maximum | None:
-    """Search from the fit's own maximum, or return None if the likelihood overflows there.
+    """Search from the fit's maximum, or return None if the likelihood overflows there.
 
     Args:
         model: One whose family is Gaussian.
@@ -83,28 +86,30 @@ def maximise(
     return Maximum(here.position, guess, root, slopes, mode_search.unconverged(here, guess))
 
 
-def _read(model: MixedModel, start: Vector, holds: bool, rows: Rows) -> tuple[_Rows, np.ndarray]:
+def _read(
+    model: MixedModel, start: Vector, holds: bool, rows: ModelRows
+) -> tuple[_ScaledRows, np.ndarray]:
     """Return few rows with the likelihood of `rows`, and the side's weighted totals."""
-    x, observed = rows.columns["fixed"], rows.columns["observed"]
+    x, observed, weight = rows.x, rows.observed, rows.weights
     fixed, *_, extras = model.parameters.split(start)
-    offset = 0 if rows.columns["offset"] is None else rows.columns["offset"]
-    weight = np.ones(len(x)) if observed.weight is None else observed.weight
+    offset = 0 if rows.offset is None else rows.offset
     side, log_sigma = observed.sides[0] or (np.ones((len(x), 1)), 0)
     if holds:
         side, log_sigma = side[:, :0], log_sigma + side @ extras
     scale = (np.sqrt(weight) * np.exp(-log_sigma))[:, None]
     # Without a factor, an effect whose column is zero stands in for one.
-    z = scale * (crossproducts.effect_columns(rows) if rows.groups else np.zeros((len(x), 1)))
+    z = scale * (rows.z if rows.groups else np.zeros((len(x), 1)))
     levels = np.column_stack(rows.groups or [np.zeros(len(x), int)])
     # The likelihood is the same for the residual, which loses fewer digits.
-    found = _Rows(levels, z, scale * np.column_stack([x, observed.y - offset - x @ fixed]), side)
+    values = scale * np.column_stack([x, observed.y - offset - x @ fixed])
+    found = _ScaledRows(levels=levels, z=z, values=values, side=side)
     is_uniform = np.array_equal(side[1:], side[:-1])
     return _merged(found) if is_uniform else found, weight @ side
 
 
-def _merged(rows: _Rows) -> _Rows:
+def _merged(rows: _ScaledRows) -> _ScaledRows:
     """Replace the rows that share all their groups by one for each effect, and pool the rest."""
-    cell, width = functools.reduce(crossproducts.cells, rows.levels.T), rows.z.shape[1]
+    cell, width = functools.reduce(cells, rows.levels.T), rows.z.shape[1]
     if 2 * width * (cell.max() + 1) > len(cell):
         return rows
     values, vectors = np.linalg.eigh(crossproducts.by_level(cell, rows.z, rows.z))
@@ -116,9 +121,10 @@ def _merged(rows: _Rows) -> _Rows:
         within -= column[:, None] * slopes[cell]
     squares, axes = np.linalg.eigh(within.T @ within)
     pooled = np.sqrt(np.maximum(squares, 0))[:, None] * axes.T
-    like = np.r_[np.repeat(crossproducts.members(cell), width), np.zeros(len(pooled), int)]
+    like = np.r_[np.repeat(members(cell), width), np.zeros(len(pooled), int)]
     z = np.vstack([*(lengths * vectors.mT), np.zeros((len(pooled), width))])
-    return _Rows(rows.levels[like], z, np.vstack([*between, pooled]), rows.side[like])
+    values = np.vstack([*between, pooled])
+    return _ScaledRows(levels=rows.levels[like], z=z, values=values, side=rows.side[like])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +136,7 @@ class _Likelihood:
         counts: The slope of the rows' summed log sigma in each free coefficient.
     """
 
-    rows: _Rows
+    rows: _ScaledRows
     pattern: Pattern
     entries: tuple[np.ndarray, np.ndarray]
     counts: np.ndarray
@@ -140,17 +146,18 @@ class _Likelihood:
     def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _Likelihood:
         found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
         pieces, first = [], 0
-        for (levels, *rest), _ in found:
-            # Each piece numbers its own groups from 0.
-            pieces.append([first + levels, *rest])
-            first += levels.max() + 1
-        rows = _Rows(*map(np.concatenate, zip(*pieces, strict=True)))
-        widths = list(map(len, model.names.effects.values())) or [1]
-        columns = np.split(rows.z.T, np.cumsum(widths)[:-1])
-        pattern = Pattern([Factor(*each) for each in zip(rows.levels.T, columns, strict=True)])
-        diagonal, below = np.arange(sum(model.parameters.blocks)), pairs(model.parameters.blocks)
-        entries = np.r_[diagonal, below[0]], np.r_[diagonal, below[1]]
-        return _Likelihood(rows, pattern, entries, np.sum([each for _, each in found], axis=0))
+        for piece, _ in found:
+            # Each piece numbers its groups from 0.
+            pieces.append(piece._replace(levels=first + piece.levels))
+            first += piece.levels.max() + 1
+        rows = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
+        factors = zip(rows.levels.T, spans(model.names.widths or [1]), strict=True)
+        return _Likelihood(
+            rows=rows,
+            pattern=Pattern([Factor(level, rows.z.T[span]) for level, span in factors]),
+            entries=entries(model.parameters.blocks),
+            counts=np.sum([each for _, each in found], axis=0),
+        )
 
     @property
     def num_rows(self) -> int:
@@ -206,9 +213,9 @@ class _Likelihood:
         value -= (np.sum(effects[:, -1] ** 2) + precision[:, 0] @ rest[:, -1] ** 2) / 2
 
         weighted, with_eta = precision * rest, precision * gaussian.with_eta().T
-        forces, effects = self._by_effect(self._sparse(z).T @ weighted), self._by_effect(effects)
+        scores, effects = self._by_effect(self._sparse(z).T @ weighted), self._by_effect(effects)
         # Each Q' D Q is left' right, plus its transpose.
-        halves = [(forces[i], effects[j]) for i, j in zip(*self.entries, strict=True)]
+        halves = [(scores[i], effects[j]) for i, j in zip(*self.entries, strict=True)]
         of_loadings = [np.vdot(*each) for each in halves] - (z.T @ with_eta)[self.entries]
         of_extras = np.sum(weighted * rest, axis=1) + np.sum(a * with_eta, axis=1)
         gradient = np.r_[of_loadings, of_extras @ side - self.counts]
@@ -219,10 +226,10 @@ class _Likelihood:
         return float(value), gradient, root, (slopes + slopes.mT)[:, :-1, :-1]
 
     def _sparse(self, columns: np.ndarray) -> sparse.csr_array:
-        """Spread each row's columns out to the effects of its own groups."""
+        """Spread each row's columns out to the effects of its groups."""
         pointers = np.arange(self.num_rows + 1) * columns.shape[1]
-        entries = columns.ravel(), self.pattern.index.T.ravel(), pointers
-        return sparse.csr_array(entries, (self.num_rows, self.pattern.size))
+        compressed = columns.ravel(), self.pattern.index.T.ravel(), pointers
+        return sparse.csr_array(compressed, (self.num_rows, self.pattern.size))
 
     def _by_effect(self, stacked: np.ndarray) -> list[np.ndarray]:
         parts = zip(self.pattern.places, self.pattern.spans, strict=True)

@@ -1,10 +1,9 @@
 """How a maximum would vary from sample to sample, allowing for few groups.
 
 A Gaussian response has REML's covariance, even under `ml`, and Satterthwaite's degrees of freedom.
-Another has the maximum's own covariance, and between-within degrees of freedom.
+Another has the maximum's covariance, and between-within degrees of freedom.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -17,8 +16,9 @@ from platewise.inference.posterior.tiers import NUM_DRAWS
 from platewise.inference.result import Result
 from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Positions, Vector
-from platewise.mixed.build.model import MixedModel, Rows
-from platewise.mixed.build.parameters import block_diagonal, pairs
+from platewise.mixed.build.likelihood import ModelRows
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import block_diagonal, entries, spans
 from platewise.mixed.coefficients import Coefficients, t_quantile
 from platewise.mixed.maximum import strata
 from platewise.mixed.maximum.strata import Stratum
@@ -37,7 +37,7 @@ AT_BOUNDARY = 0.05
 _SCORES = np.linspace(-4, 4, 81)
 
 
-class Sampling(NamedTuple):
+class SamplingDistribution(NamedTuple):
     """The spread of the fit's vector, whose entries after the coefficients are its variance part.
 
     Attributes:
@@ -62,7 +62,7 @@ class Sampling(NamedTuple):
 
 
 @one_blas_thread()
-def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> Sampling:
+def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> SamplingDistribution:
     """`counts` has each factor's number of groups."""
     size, is_reml = len(model.parameters.origin), result.measure.startswith("restricted")
     many = max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
@@ -71,10 +71,10 @@ def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> S
     reads = min(counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
     effects = (strata.of if reads else strata.without_reading)(model, counts)
     has_few = min((each.size for each in effects), default=0) < many
-    by_factor = np.cumsum([0, *map(len, model.names.effects.values())])[:-1]
-    df = max(_frequency(model, num_rows) - size - sum(effects[j].df for j in by_factor), 1)
+    factors = spans(model.names.widths)
+    df = max(_frequency(model, num_rows) - size - sum(effects[x.start].df for x in factors), 1)
     has_scale = any(extra.role == "dispersion" for extra in model.family.extras)
-    within = Stratum(df, df + size, np.eye(size)) if has_scale else None
+    within = Stratum(df=df, size=df + size, directions=np.eye(size)) if has_scale else None
     found = _between_within(model, result, effects, within)
     fewest = _fewest_rows_for_a_dispersion(model, num_rows) if has_scale else math.inf
     holds = num_rows > _MANY_ROWS and fewest > _MANY_GROUPS and not has_one_sigma(model)
@@ -86,8 +86,8 @@ def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> S
     return found._replace(effects=_effective(model, found))
 
 
-def _effective(model: MixedModel, sampling: Sampling) -> list[Stratum]:
-    """Return the strata for the limits of their own variances."""
+def _effective(model: MixedModel, sampling: SamplingDistribution) -> list[Stratum]:
+    """Return the strata for the limits of their variances."""
     size, to_user = len(model.parameters.origin), np.linalg.inv(model.parameters.group_triangle)
     loadings = to_user @ model.parameters.inner_loadings(sampling.centre)
     changes = to_user @ model.parameters.inner_loadings(sampling.root.T[size:])
@@ -100,19 +100,21 @@ def _effective(model: MixedModel, sampling: Sampling) -> list[Stratum]:
 
 def _frequency(model: MixedModel, num_rows: int) -> float:
     """Count each row as often as its weight says."""
-    if model.rows.first.columns["observed"].weight is None:
+    if model.rows.first.observed.weight is None:
         return num_rows
-    return float(model.rows.total(lambda rows: rows.columns["observed"].weight.sum()))
+    return float(model.rows.total(lambda rows: rows.weights.sum()))
 
 
 def _fewest_rows_for_a_dispersion(model: MixedModel, num_rows: int) -> float:
     """Return how many rows in effect inform the least known one: the inverse of its leverage."""
     roles = [extra.role for extra in model.family.extras]
-    if model.parts[at := roles.index("dispersion")].is_one_number:
+    if model.extras[at := roles.index("dispersion")].is_one_number:
         return math.inf
 
-    def leverage(rows: Rows) -> float:
-        return np.sum(rows.columns["observed"].sides[at][0] ** 2, axis=1).max() / num_rows
+    def leverage(rows: ModelRows) -> float:
+        side = rows.observed.sides[at]
+        assert side is not None
+        return np.sum(side[0] ** 2, axis=1).max() / num_rows
 
     return 1 / max(*model.rows.over(leverage), 1e-300)
 
@@ -135,18 +137,18 @@ def _coverage(assumed_df: float, df: float, size: float) -> float:
 
 def _between_within(
     model: MixedModel, result: Result, effects: list[Stratum], within: Stratum | None
-) -> Sampling:
+) -> SamplingDistribution:
     """Give each stratum's part of the covariance the error of a chi-square variable."""
     size, root = len(model.parameters.origin), _upper_root(result.shape.root)
-    own, ends = _upper_root(root[:size]), itertools.accumulate(model.parameters.blocks, initial=0)
-    variances = strata.own_variances(model, result.centre)
-    weighed = [strata.weighed(x, own, v) for x, v in zip(effects, variances, strict=True)]
+    of_fixed = _upper_root(root[:size])
+    variances = strata.conditional_variances(model, result.centre)
+    weighed = [strata.weighed(x, of_fixed, v) for x, v in zip(effects, variances, strict=True)]
     # Correlated effects are estimated from the same groups, so they share one error.
-    blocks = [(weighed[at:end], at) for at, end in itertools.pairwise(ends)]
+    blocks = [(weighed[span], span.start) for span in spans(model.parameters.blocks)]
     blocks.sort(key=lambda block: min(each.df for each, _ in block[0]))
-    if within is not None and model.parts[0].names:
+    if within is not None and model.extras[0].names:
         at = len(root) - size - len(model.parameters.extra_origin)
-        blocks.append(([strata.weighed(within, own, 0.0)], at))
+        blocks.append(([strata.weighed(within, of_fixed, 0.0)], at))
     roots, taken, slopes, errors, problems = [], 0, [], [], []
     for members, at in blocks:
         stratum = min((each for each, _ in members), key=lambda each: each.df)
@@ -158,10 +160,10 @@ def _between_within(
         errors.append(_unit(root[size + at, size:]) * np.sign(result.centre[size + at] or 1))
         problems += _undercoverage(stratum)
     slopes = np.reshape(slopes, (len(blocks), size, size))
-    return Sampling(
+    return SamplingDistribution(
         centre=result.centre,
         root=root,
-        coefficients=Coefficients(result.centre[:size], own, slopes),
+        coefficients=Coefficients(estimate=result.centre[:size], root=of_fixed, slopes=slopes),
         errors=np.reshape(errors, (len(blocks), len(root) - size)),
         effects=[each for each, _ in weighed],
         residual_df=math.inf if within is None else within.df,
@@ -183,8 +185,8 @@ def _undercoverage(stratum: Stratum) -> list[Problem]:
 
 
 def _satterthwaite(
-    model: MixedModel, plain: Sampling, *, holds_dispersion: bool, is_reml: bool
-) -> Sampling:
+    model: MixedModel, plain: SamplingDistribution, *, holds_dispersion: bool, is_reml: bool
+) -> SamplingDistribution:
     size = len(model.parameters.origin)
     end = len(plain.centre) - holds_dispersion * len(model.parameters.extra_origin)
     if end == size:
@@ -200,7 +202,7 @@ def _satterthwaite(
     return plain._replace(
         centre=np.r_[plain.centre[:size], found.position, plain.centre[end:]],
         root=block_diagonal([found.root, found.shape.root, plain.root[end:, end:]]),
-        coefficients=Coefficients(plain.centre[:size], found.root, found.slopes),
+        coefficients=plain.coefficients._replace(root=found.root, slopes=found.slopes),
         errors=np.eye(end - size, len(plain.centre) - size),
         effects=[each._replace(size=each.df) for each in plain.effects],
         method="t, with Satterthwaite's degrees of freedom on REML's covariance",
@@ -213,7 +215,7 @@ def variance_quantiles(
 ) -> np.ndarray:
     """Return quantiles of the confidence distribution of a variance, given its root's error.
 
-    The estimate plus a constant, which is the noise in one group's own estimate, is taken to be a
+    The estimate plus a constant, which is the noise in one group's estimate, is taken to be a
     mean square: a chi-square variable over `size`. That is exact if the groups are balanced and the
     noise is known (Williams, 1962). The error of the estimate gives that mean square's scale.
     """
@@ -224,7 +226,7 @@ def variance_quantiles(
     return np.maximum(sd**2 + mean_square * (size / chdtri(df, chances) - 1), 0)
 
 
-def draws(rng: np.random.Generator, model: MixedModel, sampling: Sampling) -> Positions:
+def draws(rng: np.random.Generator, model: MixedModel, sampling: SamplingDistribution) -> Positions:
     """Draw the variance part, and then Gaussian coefficients with the covariance that it implies.
 
     So variances have the limits of `variance_quantiles`, and coefficients those of Student's t.
@@ -246,18 +248,19 @@ def draws(rng: np.random.Generator, model: MixedModel, sampling: Sampling) -> Po
         row *= _inflation(df, axes @ _unit(change @ errors))
     found[:, :size] += (basis @ standard).T
 
-    diagonal = np.arange(len(effects))
-    owners = np.r_[diagonal, pairs(model.parameters.blocks)[0]]
+    rows, columns = entries(model.parameters.blocks)
     for j, stratum in enumerate(effects):
-        at = size + np.flatnonzero(owners == j)
+        at = size + np.flatnonzero(rows == j)
         slope = _unit(centre[at]) @ root[at, size:]
         sd, error = float(np.linalg.norm(centre[at])), float(np.linalg.norm(slope))
-        variances = variance_quantiles(sd, error, *stratum[:2], ndtr(axes @ _unit(slope)))
+        variances = variance_quantiles(
+            sd, error, stratum.df, stratum.size, ndtr(axes @ _unit(slope))
+        )
         lengths = np.maximum(np.linalg.norm(found[:, at], axis=1), 1e-300)
         found[:, at] *= (np.sqrt(variances) / lengths)[:, None]
     # A column of L can change sign freely, and effects that are linear in it need one sign.
-    for j in diagonal:
-        at = size + np.flatnonzero(np.r_[diagonal, pairs(model.parameters.blocks)[1]] == j)
+    for j in range(len(effects)):
+        at = size + np.flatnonzero(columns == j)
         found[:, at] *= np.where(found[:, [size + j]] * centre[size + j] < 0, -1, 1)
     if has_one_sigma(model):
         df = 1 / max(2 * float(root[-1] @ root[-1]), 1e-9)
@@ -266,7 +269,7 @@ def draws(rng: np.random.Generator, model: MixedModel, sampling: Sampling) -> Po
 
 
 def has_one_sigma(model: MixedModel) -> bool:
-    return model.family.is_gaussian and model.parts[0].is_one_number
+    return model.family.is_gaussian and model.extras[0].is_one_number
 
 
 def _inflation(df: float, scores: np.ndarray) -> np.ndarray:

@@ -14,7 +14,9 @@ lazy from scipy.optimize import root_scalar
 
 from platewise.integrate.grouped.marginal import Vector
 from platewise.mixed.build import crossproducts
-from platewise.mixed.build.model import MixedModel, Rows
+from platewise.mixed.build.likelihood import ModelRows
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.formula.groupings import is_constant_within
 
 # A column is as good as constant in the groups if its variation within them is worth less than
 # this many rows a group.
@@ -23,7 +25,7 @@ _ROWS_WITHIN = 0.25
 _MAX_ODDS = 1e10
 
 
-class Mixed(NamedTuple):
+class PartlyBetween(NamedTuple):
     """Orthonormal combinations of the columns that vary within groups, the least so first.
 
     Attributes:
@@ -50,20 +52,20 @@ class Stratum(NamedTuple):
     df: float
     size: float
     directions: Float[np.ndarray, "columns directions"]
-    mixed: Mixed | None = None
+    mixed: PartlyBetween | None = None
     group_sizes: Float[np.ndarray, " groups"] | None = None
 
 
 def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
     """Return a stratum for each effect, given each factor's number of groups."""
-    flat = [(j, name) for j, own in enumerate(model.names.effects.values()) for name in own]
+    flat = [(j, name) for j, names in enumerate(model.names.effects.values()) for name in names]
     if not flat:
         return []
 
-    def sums(rows: Rows) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def sums(rows: ModelRows) -> tuple[list[np.ndarray], list[np.ndarray]]:
         scale = np.sqrt(_row_sizes(model, rows))[:, None]
-        x = scale * rows.columns["fixed"]
-        z = scale * crossproducts.effect_columns(rows) @ _to_unit_columns(model)
+        x = scale * rows.x
+        z = scale * rows.z @ _to_unit_columns(model)
         between, per_size, sizes = [], [], []
         for (j, _), column in zip(flat, z.T, strict=True):
             squares = np.bincount(rows.groups[j], column**2)
@@ -84,8 +86,10 @@ def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
         directions = basis @ vectors[:, (1 - shares) * rows < _ROWS_WITHIN * len(sizes[k])]
         outer = [found[i, name] for i in enclosing[j] if (i, name) in found]
         df = max(len(sizes[k]) - directions.shape[1] - sum(each.df for each in outer), 1)
-        own = directions.shape[1] - max((x.directions.shape[1] for x in outer), default=0)
-        found[j, name] = Stratum(float(df), float(df + own), directions, group_sizes=sizes[k])
+        used = directions.shape[1] - max((x.directions.shape[1] for x in outer), default=0)
+        found[j, name] = Stratum(
+            df=float(df), size=float(df + used), directions=directions, group_sizes=sizes[k]
+        )
     for k, (j, name) in enumerate(flat):
         # The intercept is partly a multiple of an uncentred slope's column, but costs it nothing.
         whole = np.hstack([each.directions for (i, _), each in found.items() if i == j])
@@ -94,20 +98,19 @@ def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
         shares, vectors = np.linalg.eigh(rest.T @ between[k] @ rest)
         directions = rest @ vectors[:, ::-1]
         divided = np.sum(per_size[k] @ directions * directions, axis=0)
-        mixed = Mixed(directions, np.clip(shares[::-1], 0, 1), divided)
+        mixed = PartlyBetween(directions, between=np.clip(shares[::-1], 0, 1), per_size=divided)
         found[j, name] = found[j, name]._replace(mixed=mixed)
     return [found[each] for each in flat]
 
 
-def _row_sizes(model: MixedModel, rows: Rows) -> Float[np.ndarray, " rows"]:
+def _row_sizes(model: MixedModel, rows: ModelRows) -> Float[np.ndarray, " rows"]:
     """Return what each row counts for, by its weight and its trials or exposure."""
-    observed, offset, family = rows.columns["observed"], rows.columns["offset"], model.family
-    sizes = np.ones(len(rows.columns["fixed"])) if observed.weight is None else observed.weight
-    if family.response_type.has_trials:
-        return sizes * observed.y[-1]
-    if family.response_type.is_count and family.link == "log" and offset is not None:
-        return sizes * np.exp(offset)
-    return sizes
+    response_type = model.family.response_type
+    if response_type.has_trials:
+        return rows.weights * rows.observed.y[-1]
+    if response_type.is_count and model.family.link == "log" and rows.offset is not None:
+        return rows.weights * np.exp(rows.offset)
+    return rows.weights
 
 
 def _to_unit_columns(model: MixedModel) -> Float[np.ndarray, "effects effects"]:
@@ -116,7 +119,7 @@ def _to_unit_columns(model: MixedModel) -> Float[np.ndarray, "effects effects"]:
     return triangle / np.linalg.norm(triangle, axis=0)
 
 
-def own_variances(model: MixedModel, vector: Vector) -> list[float]:
+def conditional_variances(model: MixedModel, vector: Vector) -> list[float]:
     """Return each effect's variance given the others of its group, for its unit column."""
     loadings = np.linalg.solve(_to_unit_columns(model), model.parameters.inner_loadings(vector))
     count = len(loadings)
@@ -138,7 +141,9 @@ def weighed(
         variance: The effect's.
     """
     count = stratum.directions.shape[1]
-    mixed = stratum.mixed or Mixed(stratum.directions[:, :0], np.empty(0), np.empty(0))
+    mixed = stratum.mixed or PartlyBetween(
+        stratum.directions[:, :0], between=np.empty(0), per_size=np.empty(0)
+    )
     axes, triangle = np.linalg.qr(
         np.linalg.solve(root, np.hstack([stratum.directions, mixed.directions]))
     )
@@ -173,18 +178,17 @@ def effective(stratum: Stratum, sd: float, error: float) -> Stratum:
 
 def without_reading(model: MixedModel, counts: list[int]) -> list[Stratum]:
     """Take every column to lie between groups, which changes nothing where they are very many."""
-    size, widths = len(model.parameters.origin), map(len, model.names.effects.values())
-    every = np.repeat(counts, list(widths)).tolist() if counts else []
-    return [Stratum(max(count - size, 1), count, np.eye(size)) for count in every]
+    size = len(model.parameters.origin)
+    every = [n for n, width in zip(counts, model.names.widths, strict=True) for _ in range(width)]
+    return [Stratum(df=max(n - size, 1), size=n, directions=np.eye(size)) for n in every]
 
 
 def _enclosing(model: MixedModel, counts: list[int]) -> list[list[int]]:
     """Return the factors that each is nested in."""
     if len(counts) < 2:
         return [[]]
-    groups, found = model.rows.first.groups, []
-    for inner, count in zip(groups, counts, strict=True):
-        member = crossproducts.members(inner)[inner]
-        fewer = (i for i in range(len(counts)) if counts[i] < count)
-        found.append([i for i in fewer if np.array_equal(groups[i][member], groups[i])])
-    return found
+    groups = model.rows.first.groups
+    return [
+        [i for i, n in enumerate(counts) if n < count and is_constant_within(inner, groups[i])]
+        for inner, count in zip(groups, counts, strict=True)
+    ]

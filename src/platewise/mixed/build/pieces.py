@@ -13,19 +13,19 @@ from platewise.mixed.families import Family, Response
 from platewise.mixed.formula import design, sizes, spellings, weights
 from platewise.mixed.formula.design import Matrices
 from platewise.mixed.formula.expressions import State
-from platewise.mixed.formula.groupings import Grouping, groups_in
+from platewise.mixed.formula.groupings import Grouping, groups_in, is_constant_within
 from platewise.mixed.formula.parser import NO_TERMS, Formula
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.mixed.signature import Signature
 from platewise.runtime import spill
 from platewise.runtime.cluster import Cluster
 
-# At their peak, a piece's steps hold about this many bytes for each number that it has.
+# A piece's steps hold at most about this many bytes for each number that it has.
 _BYTES_FOR_A_NUMBER = 96
 
 
-class Block(NamedTuple):
-    """One piece. For each factor, it numbers its groups from 0.
+class Piece(NamedTuple):
+    """Some whole groups' rows. For each factor, it numbers its groups from 0.
 
     Attributes:
         places: Each row's place among all the training rows.
@@ -38,23 +38,23 @@ class Block(NamedTuple):
 
 
 class Grouped(NamedTuple):
-    """The blocks, and their groups.
+    """The pieces, and their groups.
 
     Attributes:
-        groupings: Those of all blocks. Each block's groups follow the last one's.
-        firsts: For each of this process's blocks, the number there of its first group.
+        groupings: Those of all pieces. Each piece's groups follow the last one's.
+        firsts: For each of this process's pieces, the number there of its first group.
     """
 
-    blocks: Pieces[Block]
+    pieces: Pieces[Piece]
     groupings: list[Grouping]
     firsts: list[int]
 
     def signature(self, kept: np.ndarray) -> Signature:
-        def sums(block: Block, first: int) -> np.ndarray:
-            x, groups = block.design.mean.values, [first + each for each in block.groups]
-            return Signature.sums(block.response, x, kept, groups, block.places)
+        def sums(piece: Piece, first: int) -> np.ndarray:
+            x, groups = piece.design.mean.values, [first + each for each in piece.groups]
+            return Signature.sums(piece.response, x, kept, groups, piece.places)
 
-        return Signature.of(self.blocks.map(sums, self.firsts).total(np.asarray))
+        return Signature.of(self.pieces.map(sums, self.firsts).total(np.asarray))
 
 
 def count_for(formula: Formula, state: State, num_rows: int, memory: float | None) -> int:
@@ -67,7 +67,7 @@ def build(
     formula: Formula,
     family: Family,
     state: State,
-    training: design.Training,
+    training: design.TrainingRows,
     count: int,
     cluster: Cluster,
 ) -> Grouped:
@@ -75,44 +75,47 @@ def build(
     each_has = -(-count // cluster.processes)
     tables = partition.by_group(training.batches, formula.grouping_columns, each_has, cluster)
 
-    def block(table: Table) -> tuple[Block, list[Grouping]]:
+    def piece(table: Table) -> tuple[Piece, list[Grouping]]:
         found = [groups_in(columns, table) for columns in formula.groupings]
         outcome = family.read(formula, table, state[OF_RESPONSE])[0]
         numbers = table.source.number(table.rows)
         places = numbers - np.searchsorted(training.left_out, numbers)
         matrices, groups = design.matrices(formula, table, state), [group for _, group in found]
-        return Block(matrices, outcome, groups, places), [grouping for grouping, _ in found]
+        built = Piece(design=matrices, response=outcome, groups=groups, places=places)
+        return built, [grouping for grouping, _ in found]
 
-    both = tables.map(block).stored()
-    own, ends = zip(*both.map(lambda x: (x[1], _extremes(x[0].response))).each(), strict=True)
+    both = tables.map(piece).stored()
+    pieces = both.map(lambda each: each[0])
+    local, ends = zip(*both.map(lambda x: (x[1], _extremes(x[0].response))).each(), strict=True)
     _require_variation(formula.response.text, both.gathered(list(ends)))
     groupings = [
         Grouping.joined(
-            columns, both.gathered([(x[j].levels, x[j].numeric, x[j].codes) for x in own])
+            columns, both.gathered([(x[j].levels, x[j].numeric, x[j].codes) for x in local])
         )
         for j, columns in enumerate(formula.groupings)
     ]
-    verbatim = {name for term in formula.mean.group_terms for name in term.verbatim}
     for grouping in groupings:
-        for name, levels, numeric in zip(
-            grouping.columns, grouping.levels, grouping.numeric, strict=True
-        ):
-            if not (numeric or name in verbatim):
-                spellings.require_distinct(name, levels.tolist())
-        if len(grouping) < 2:
-            raise DataError(
-                f"The grouping factor {grouping.name!r} has only one level, so variation "
-                "between groups cannot be estimated."
-            )
+        _require_groups(formula, grouping)
     if formula.weights and "weight_type" not in formula.texts:
-        _require_plain_weights(formula.weights[0], family, both.map(lambda x: x[0].response))
+        _require_plain_weights(formula.weights[0], family, pieces)
     if not family.is_discrete and any(each.role == "dispersion" for each in family.extras):
-        _require_variation_within(formula, both.map(lambda each: each[0]), groupings)
-    counts = [len(each[0]) if each else 0 for each in own]
+        _require_variation_within(formula, pieces, groupings)
+    counts = [len(each[0]) if each else 0 for each in local]
     before = sum(cluster.gather(sum(counts))[: cluster.process_id])
-    return Grouped(
-        both.map(lambda each: each[0]), groupings, np.cumsum([before, *counts])[:-1].tolist()
-    )
+    firsts = np.cumsum([before, *counts])[:-1].tolist()
+    return Grouped(pieces=pieces, groupings=groupings, firsts=firsts)
+
+
+def _require_groups(formula: Formula, grouping: Grouping) -> None:
+    verbatim = {name for term in formula.mean.group_terms for name in term.verbatim}
+    for j, name in enumerate(grouping.columns):
+        if not (grouping.numeric[j] or name in verbatim):
+            spellings.require_distinct(name, grouping.levels[j].tolist())
+    if len(grouping) < 2:
+        raise DataError(
+            f"The grouping factor {grouping.name!r} has only one level, so variation "
+            "between groups cannot be estimated."
+        )
 
 
 def _extremes(response: Response) -> np.ndarray:
@@ -132,37 +135,33 @@ def _require_variation(text: str, extremes: list[np.ndarray]) -> None:
         raise DataError(f"{text} has no {lacking}, so there is nothing to fit.")
 
 
-def _require_plain_weights(column: str, family: Family, responses: Pieces[Response]) -> None:
+def _require_plain_weights(column: str, family: Family, pieces: Pieces[Piece]) -> None:
     """A binomial's weights are plainly trials only if some row has both outcomes."""
 
-    def sums(own: Response) -> np.ndarray:
-        if own.weights is not None:
-            return np.array([own.total(), len(own.values), 0])
-        mixed = (own.values > 0) & (own.values < own.trials)
-        return np.array([own.total(own.trials), len(own.values), mixed.sum()])
+    def sums(piece: Piece) -> np.ndarray:
+        values, trials, frequencies = response = piece.response
+        has_both = frequencies is None and (values > 0) & (values < trials)
+        count = response.total(trials if frequencies is None else None)
+        return np.array([count, len(values), np.sum(has_both)])
 
-    total, num_rows, shares = responses.total(sums)
+    total, num_rows, shares = pieces.total(sums)
     if not shares:
         weights.require_near_one(column, total / num_rows, may_be_precisions=family.rescales)
 
 
 def _require_variation_within(
-    formula: Formula, blocks: Pieces[Block], groupings: list[Grouping]
+    formula: Formula, pieces: Pieces[Piece], groupings: list[Grouping]
 ) -> None:
     """If intercepts fit repeated rows exactly, the likelihood has no bound as sigma falls."""
 
-    def sums(block: Block) -> np.ndarray:
-        varies = []
-        for group in block.groups:
-            member = np.zeros(group.max() + 1, int)
-            member[group] = np.arange(len(group))
-            columns = block.response.values, block.design.mean.offsets
-            varies.append(any((each != each[member[group]]).any() for each in columns))
-        return np.array([block.response.total(), *varies])
+    def sums(piece: Piece) -> np.ndarray:
+        columns = piece.response.values, piece.design.mean.offsets
+        varies = [not all(is_constant_within(g, x) for x in columns) for g in piece.groups]
+        return np.array([piece.response.total(), *varies])
 
     if not formula.sides.get("dispersion", NO_TERMS).fixed:
         return
-    (total, *varies), terms = blocks.total(sums), formula.mean.group_terms
+    (total, *varies), terms = pieces.total(sums), formula.mean.group_terms
     for grouping, does_vary in zip(groupings, varies, strict=True):
         has_intercept = any(x.grouping == grouping.columns and () in x.terms for x in terms)
         if has_intercept and not does_vary and total > len(grouping) * (1 + 1e-6):
