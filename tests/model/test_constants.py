@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("double_precision")
 def test_a_given_prior_has_its_links_jacobian(text, link, inverse, expected):
     none, empty = np.empty(0), np.empty((0, 0))
     parameters = Parameters(none, empty, np.zeros(1), np.eye(1), empty, 1.0, (), False)
-    term = priors.Term("p", "p", {0: 1}, link, distributions.read(text, "p", link))
+    term = priors.Term("p", {0: 1}, distributions.read(text, "p", link), link=link)
     found = priors.Prior.of([term], parameters).log_density(np.array([0.7]))
     slope = (expected.cdf(inverse(0.7001)) - expected.cdf(inverse(0.6999))) / 0.0002
     assert float(found) == pytest.approx(np.log(slope), abs=1e-6)
