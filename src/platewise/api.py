@@ -14,6 +14,7 @@ from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError, PlatewiseError
 from platewise.inference.budget import Budget
 from platewise.io import files
+from platewise.io.files import PathLike
 from platewise.io.tables.table_file import TableFile
 from platewise.runtime.settings import patient_collector, usual_arithmetic
 lazy from platewise.deep import fitting as training
@@ -28,7 +29,6 @@ lazy from platewise.interop.result import HierarchyFit
 lazy from platewise.io import batches
 lazy from platewise.io.archive import container
 lazy from platewise.io.archive.container import Contents
-lazy from platewise.io.files import PathLike
 lazy from platewise.io.resources import Resources
 lazy from platewise.mixed import fitting
 lazy from platewise.mixed import storage as mixed_storage
@@ -137,7 +137,11 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     Raises:
         PlatewiseError: If the model, the data or an option cannot be used.
     """
-    _require_types(locals())
+    _require_types(given := locals())
+    given |= {"reml": bool(reml) or None, "prior_only": bool(prior_only) or None}
+    texts = _chosen(given, "dispersion", "zero_inflation", "weights", "weight_type")
+    mixed = _chosen(given, "family", "link", "priors", "reml", "prior_only")
+    deep = _chosen(given, "covariates", "drop", "held_out", "regularisation", "start")
     if encoding is not None or sheet is not None:
         if not isinstance(data, str | os.PathLike) or isinstance(data, TableFile):
             raise ModelError("encoding and sheet are for data that are given as a plain path.")
@@ -145,15 +149,6 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     boundary = _Boundary()
     budget = Budget(epochs, minutes, boundary.admitted(learning_rate))
     options: dict[str, Any] = {"method": method, "batch_size": batch_size, "budget": budget}
-    deep: dict[str, Any] = {"covariates": covariates, "drop": drop, "held_out": held_out}
-    deep |= {"regularisation": regularisation, "start": start}
-    deep = {name: value for name, value in deep.items() if value is not None}
-    texts = {"dispersion": dispersion, "zero_inflation": zero_inflation, "weights": weights}
-    texts |= {"weight_type": weight_type}
-    texts = {name: value for name, value in texts.items() if value is not None}
-    mixed: dict[str, Any] = {"family": family, "link": link, "priors": priors}
-    mixed |= {"reml": bool(reml) or None, "prior_only": bool(prior_only) or None}
-    mixed = {name: value for name, value in mixed.items() if value is not None}
     if not isinstance(model, str) and (name := next(iter(mixed | texts), None)):
         raise ModelError(f"Only a formula takes {'a ' * (name in ('family', 'link'))}{name}.")
     if ml and isinstance(model, DeepLatent):
@@ -178,6 +173,10 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             return _fit_functions(model, data, options | {"ml": bool(ml)})
     result.input_files = inputs
     return result
+
+
+def _chosen(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if options[name] is not None}
 
 
 def _require_types(options: dict[str, Any]) -> None:
@@ -242,7 +241,7 @@ def _fit_formula(
     text: str,
     texts: dict[str, str],
     data: Any,
-    own: dict[str, Any],
+    mixed: dict[str, Any],
     resources: Resources,
     how: dict[str, Any],
 ) -> MixedFit:
@@ -250,7 +249,7 @@ def _fit_formula(
     with ThreadPoolExecutor(1) as thread:
         read = functools.partial(batches.read, data, " ".join([text, *texts.values()]))
         pending = thread.submit(read)
-        parsed, options = parser.parse(text, **texts), fitting.Options(**own)
+        parsed, options = parser.parse(text, **texts), fitting.Options(**mixed)
     table = pending.result()
     if not fitting.takes_pieces(parsed, options, how):
         resources.refuse()
@@ -259,10 +258,9 @@ def _fit_formula(
 
 
 def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> HierarchyFit:
-    if isinstance(model, hierarchy.Hierarchy):
+    if isinstance(model, Hierarchy):
         return hierarchy.fit(model, data, **how)
-
-    if not isinstance(model, numpyro_model.NumPyroModel):
+    if not isinstance(model, NumPyroModel):
         raise ModelError(
             "The model must be a formula, a Hierarchy, a DeepLatent or the result of "
             f"from_numpyro, not {type(model).__name__}."
@@ -305,7 +303,6 @@ def load(
             return MixedFit(mixed_storage.read(contents, family))
         if kind == "hierarchy":
             return hierarchy.load(contents, model)
-
         return numpyro_model.load(contents, model)
 
 
@@ -314,7 +311,6 @@ def saved_summary(path: PathLike) -> Summary | DeepSummary:
     with _opened(path) as contents:
         if contents.document["kind"] == "deep":
             return deep_storage.summary_of(contents.document)
-
         return saved.summary_of(contents.document)
 
 

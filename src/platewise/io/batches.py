@@ -27,14 +27,12 @@ def _each(dataset: Parquet, formula: str) -> Iterator[Table]:
     before = 0
     for rows in dataset.batches(formula, ROWS):
         source = sources.from_arrow(rows, formula, dataset)
-        yield Table(
-            source._replace(row_numbers=before + np.arange(len(rows))), np.arange(len(rows))
-        )
+        places = np.arange(len(rows))
+        yield Table(source._replace(row_numbers=before + places), places)
         before += len(rows)
 
 
 def sample_of(batches: Pieces[Table]) -> Table:
     """Return the first batch, as a table whose `over` visits them all."""
-    return (
-        batches.first if batches.is_resident else dataclasses.replace(batches.first, whole=batches)
-    )
+    first = batches.first
+    return first if batches.is_resident else dataclasses.replace(first, whole=batches)

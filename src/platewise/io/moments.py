@@ -20,7 +20,8 @@ class Moments(NamedTuple):
         centred = columns - columns[0]
         shift = np.ones(len(columns)) @ centred / len(columns)
         centred -= shift
-        return Moments(len(columns), columns[0] + shift, centred.T @ centred / len(columns))
+        covariance = centred.T @ centred / len(columns)
+        return Moments(num_rows=len(columns), mean=columns[0] + shift, covariance=covariance)
 
     @staticmethod
     @np.errstate(over="ignore", invalid="ignore")
@@ -30,7 +31,7 @@ class Moments(NamedTuple):
         shift = shares @ gaps
         between = (gaps - shift).T * shares @ (gaps - shift)
         within = np.tensordot(shares, covariances, 1)
-        return Moments(int(counts.sum()), means[0] + shift, within + between)
+        return Moments(int(counts.sum()), mean=means[0] + shift, covariance=within + between)
 
     @property
     def sd(self) -> np.ndarray:

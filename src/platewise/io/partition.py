@@ -53,7 +53,7 @@ def by_group(
             parts = (pa.ipc.open_stream(pa.py_buffer(fetch())).read_all() for fetch in fetches)
             yield from_arrow(list(parts), like, categorical)
 
-    return Pieces.of(next(each()), cluster) if count == 1 else Pieces(each, False, cluster)
+    return Pieces.of(next(each()), cluster) if count == 1 else Pieces(each, cluster=cluster)
 
 
 def to_arrow(table: Table, positions: np.ndarray, plain: Sequence[str] = ()) -> pa.Table:
@@ -70,8 +70,9 @@ def from_arrow(parts: list[pa.Table], like: Source, plain: Sequence[str] = ()) -
     joined = pa.concat_tables(parts)
     columns = {name: joined[name].combine_chunks() for name in joined.column_names}
     columns |= {name: columns[name].dictionary_encode() for name in plain}
-    own = {"row_numbers": columns.pop(_ROW_NUMBER).to_numpy(), "num_rows": len(joined)}
-    return Table(like._replace(columns=columns, **own), np.arange(len(joined)))
+    numbers = columns.pop(_ROW_NUMBER).to_numpy()
+    source = like._replace(columns=columns, row_numbers=numbers, num_rows=len(joined))
+    return Table(source, np.arange(len(joined)))
 
 
 def _hashes(table: Table, keys: Sequence[str]) -> np.ndarray:

@@ -31,7 +31,7 @@ class Pieces[Piece]:
 
     @staticmethod
     def of[Outcome](piece: Outcome, cluster: Cluster = ALONE) -> Pieces[Outcome]:
-        return Pieces(lambda: iter([piece]), True, cluster)
+        return Pieces(lambda: iter([piece]), is_resident=True, cluster=cluster)
 
     @property
     def is_whole(self) -> bool:
@@ -50,14 +50,16 @@ class Pieces[Piece]:
             while some := list(itertools.islice(arguments, AT_ONCE)):
                 yield from in_parallel(lambda each: function(*each), some)
 
-        return Pieces.of(next(each()), self.cluster) if self.is_resident else self._with(each)
+        if self.is_resident:
+            return Pieces.of(next(each()), self.cluster)
+        return Pieces(each, cluster=self.cluster)
 
     def over[Outcome](self, function: Callable[[Piece], Outcome]) -> list[Outcome]:
         """Apply a function to the pieces of all processes, and `Cluster.gather` the results."""
         return self.gathered(list(self.map(function).each()))
 
-    def gathered[Outcome](self, own: list[Outcome]) -> list[Outcome]:
-        return list(itertools.chain.from_iterable(self.cluster.gather(own)))
+    def gathered[Outcome](self, local: list[Outcome]) -> list[Outcome]:
+        return list(itertools.chain.from_iterable(self.cluster.gather(local)))
 
     def total(self, function: Callable[[Piece], Any]) -> Any:
         first, *others = self.over(function)
@@ -68,7 +70,4 @@ class Pieces[Piece]:
         if self.is_resident:
             return self
         fetches = list(self.map(Spill().keep).each())
-        return self._with(lambda: (fetch() for fetch in fetches))
-
-    def _with[Outcome](self, each: Callable[[], Iterator[Outcome]]) -> Pieces[Outcome]:
-        return Pieces(each, False, self.cluster)
+        return Pieces(lambda: (fetch() for fetch in fetches), cluster=self.cluster)

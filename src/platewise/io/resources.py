@@ -21,10 +21,8 @@ class Resources(NamedTuple):
         memory: float | None, cluster: Cluster, checkpoint: PathLike | None, *inputs: PathLike
     ) -> Resources:
         spill.budget(memory)
-        if checkpoint is None:
-            return Resources(memory, cluster)
-
-        return Resources(memory, cluster, Checkpoint.open(checkpoint, cluster, *inputs))
+        file = None if checkpoint is None else Checkpoint.open(checkpoint, cluster, *inputs)
+        return Resources(memory=memory, cluster=cluster, checkpoint=file)
 
     def refuse(self) -> None:
         """Refuse any that were asked for, for a fit that needs all its data in one process."""

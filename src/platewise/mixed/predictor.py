@@ -207,9 +207,9 @@ class Predictor:
         if groups not in (choices := ("known", "new", "zero")):
             raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
         labels = self.formula.grouping_columns * (groups == "known")
-        if absent := set(labels) - set(table.source.names):
+        if absent := min(set(labels) - set(table.source.names), default=None):
             raise DataError(
-                f"The data have no column {min(absent)!r}. {table.suggestion(min(absent))} "
+                f"The data have no column {absent!r}. {nearest(absent, table.source.names)} "
                 "To predict for unseen groups without it, set groups to 'new'."
             )
         table, _ = design.complete_rows(table, [*self.formula.predictors, *labels, *also])

@@ -35,7 +35,7 @@ def tree(
     `OBSERVED` group's variables have one draw.
     """
     coords, dims = coords or {}, dims or {}
-    every = [(group, *each) for group, own in groups.items() for each in own.items()]
+    every = [(group, *each) for group, x in groups.items() for each in x.items()]
     variables = dict.fromkeys(name for _, name, _ in every)
     for name in dims.keys() - variables.keys():
         raise ModelError(f"dims names {name!r}, which is no variable. {nearest(name, variables)}")
@@ -63,13 +63,13 @@ def tree(
         return _without_slash(name) + "_dim" * (name in variables or name in _SAMPLE_DIMS)
 
     def dataset(group: str) -> xarray.Dataset:
-        own, known = groups[group], {**labels, **coords}
-        draws = np.arange(len(next(iter(own.values())).draws))
-        used = {dim: known.get(dim, range(sizes[dim])) for x in own for dim in axes[group, x]}
+        members, known = groups[group], {**labels, **coords}
+        draws = np.arange(len(next(iter(members.values())).draws))
+        used = {dim: known.get(dim, range(sizes[dim])) for x in members for dim in axes[group, x]}
         found = xarray.Dataset(
             {
                 as_variable(name): ((*_SAMPLE_DIMS, *map(as_dim, axes[group, name])), x.draws[None])
-                for name, x in own.items()
+                for name, x in members.items()
             },
             {"chain": [0], "draw": draws} | {as_dim(dim): np.asarray(x) for dim, x in used.items()},
             {"inference_library": "platewise", "inference": summary.inference},

@@ -26,13 +26,12 @@ _TIERS = {
     "mcmc": "posterior: corrected by MCMC",
     "joint": "posterior: MCMC on the global and the local parameters",
 }
-_MEASURES = {
+MEASURES = {
     "log_likelihood": "Log-likelihood",
     "restricted_log_likelihood": "Restricted log-likelihood",
     "log_evidence": "Log evidence",
     "bound": "Bound",
 }
-_MODEL_KEYS = "formula", "family", "link", "dispersion", "zero_inflation", "weights", "weight_type"
 
 
 class Parameter(NamedTuple):
@@ -47,7 +46,8 @@ class Parameter(NamedTuple):
 @np.errstate(over="ignore", invalid="ignore")
 def describe(draws: np.ndarray) -> Parameter:
     """Summarise one parameter's draws, of which the most extreme may have overflowed."""
-    return Parameter(*map(float, (draws.mean(), draws.std(), *np.quantile(draws, INTERVAL))))
+    lower, upper = np.quantile(draws, INTERVAL).tolist()
+    return Parameter(estimate=float(draws.mean()), sd=float(draws.std()), lower=lower, upper=upper)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -85,6 +85,7 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints. A number that is not finite becomes None."""
+        plain = "monte_carlo_error", "inference", "diagnostics", "dropped", "notes", "priors"
         return json_ready(
             {
                 **self.model,
@@ -94,31 +95,10 @@ class Summary:
                 "problems": self.problems,
                 self.measure: self.value,
                 **({} if self.aic is None else {"aic": self.aic}),
-                **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+                **{name: getattr(self, name) for name in plain},
                 **({"intervals": self.intervals} if self.intervals else {}),
                 "parameters": self.parameters,
             }
-        )
-
-    @staticmethod
-    def from_dict(content: dict[str, Any]) -> Summary:
-        """Invert `to_dict`."""
-        [measure] = content.keys() & _MEASURES
-        plain = {name: content[name] for name in _PLAIN_FIELDS}
-        plain["monte_carlo_error"] = _number(plain["monte_carlo_error"])
-        return Summary(
-            model={key: content[key] for key in _MODEL_KEYS if key in content},
-            rows=content["rows"],
-            groups=content["groups"],
-            parameters={
-                name: Parameter(*(_number(values[field]) for field in Parameter._fields))
-                for name, values in content["parameters"].items()
-            },
-            measure=measure,
-            value=_number(content[measure]),
-            problems=[Problem(**problem) for problem in content["problems"]],
-            intervals=content.get("intervals", ""),
-            **plain,
         )
 
     def __repr__(self) -> str:
@@ -147,9 +127,8 @@ class Summary:
     def _opening(self) -> list[str]:
         counts = (f"{count:,} levels of {name}" for name, count in self.groups.items())
         lines = self.model | {"data": ", ".join([f"{self.rows:,} rows", *counts])}
-        lines["fit"] = (
-            "restricted " * self.measure.startswith("restricted") + _TIERS[self.inference]
-        )
+        restricted = "restricted " * self.measure.startswith("restricted")
+        lines["fit"] = restricted + _TIERS[self.inference]
         titles = [key.capitalize().replace("_", " ") + ":" for key in lines]
         width = max(8, *map(len, titles))
         values = map(one_line, lines.values())
@@ -167,14 +146,11 @@ class Summary:
         lines += [f"Note: {note}" for note in self.notes]
         error = f"Monte Carlo error {self.monte_carlo_error:.3f}"
         if not math.isnan(self.value):
-            lines += [f"{_MEASURES[self.measure]}: {self.value:.3f} ({error})"]
+            lines += [f"{MEASURES[self.measure]}: {self.value:.3f} ({error})"]
         lines += [] if self.aic is None else [f"AIC: {self.aic:.2f}"]
         lines += [f"Verdict: {self.verdict}"]
         lines += [f"  {problem.cause} {problem.next_step}" for problem in self.problems]
         return list(map(one_line, lines))
-
-
-_PLAIN_FIELDS = ("monte_carlo_error", "inference", "diagnostics", "dropped", "notes", "priors")
 
 
 def _formatted(values: Parameter) -> list[str]:
@@ -183,10 +159,6 @@ def _formatted(values: Parameter) -> list[str]:
         return [f"{value:.4g}" for value in values]
     decimals = max(2 - math.floor(math.log10(values.sd)), 0)
     return [f"{value:z.{decimals}f}" for value in values]
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else float(value)
 
 
 def json_ready(value: Any) -> Any:

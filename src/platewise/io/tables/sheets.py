@@ -9,7 +9,9 @@ import unicodedata
 from collections import Counter
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+lazy import pandas as pd
 
 from platewise.errors import DataError
 from platewise.io.tables import numerals, totals
@@ -46,8 +48,8 @@ class Source(NamedTuple):
     unordered: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
-    row_numbers: Any = None
-    index: Any = None
+    row_numbers: np.ndarray | None = None
+    index: pd.Index | None = None  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def number(self, rows: Any) -> Any:
         """Return the numbers, from 0, that some rows have in the whole table."""
@@ -105,7 +107,7 @@ def source(
     # Only the first column, a saved index, may have cells and no name.
     for j in (j for j, x in wanted.items() if j and not head.names[j] and x.null_count < len(x)):
         raise DataError(f"Column {j + 1} of the data has no name.")
-    return Source(head.names, named, num_rows, frozenset(named))
+    return Source(names=head.names, columns=named, num_rows=num_rows, written=frozenset(named))
 
 
 def _typed(cell: str) -> str:

@@ -69,7 +69,7 @@ class Table:
 
     def release(self) -> None:
         """Give the cells' memory back, whoever still holds the table."""
-        for cache in (self.source.columns, *self._caches):
+        for cache in (self.source.columns, self._cells, self._parsed):
             cache.clear()
         pa.default_memory_pool().release_unused()
 
@@ -101,22 +101,14 @@ class Table:
         self._column(name)
         columns = self.source.columns | {name: pa.array(whole)}
         source = self.source._replace(columns=columns, assigned=self.source.assigned | {name})
-        cells, parsed = (
-            {key: x for key, x in each.items() if key != name} for each in self._caches
-        )
-        return Table(source, self.rows, self.advice, cells, parsed)
-
-    @property
-    def _caches(self) -> tuple[dict, dict]:
-        return self._cells, self._parsed
+        cells, parsed = dict(self._cells), dict(self._parsed)
+        cells.pop(name)
+        parsed.pop(name, None)
+        return dataclasses.replace(self, source=source, _cells=cells, _parsed=parsed, whole=None)
 
     def place(self, position: int | np.integer) -> str:
         """Name a row as the user would count it, from 1 and without the header."""
         return f"row {self.source.number(self.rows[position]) + 1}"
-
-    def suggestion(self, name: str) -> str:
-        """Suggest the column that an absent name was meant to be."""
-        return nearest(name, self.source.names)
 
     def missing(self, name: str) -> np.ndarray:
         numbers = self._plain_numbers(name)
@@ -210,7 +202,8 @@ class Table:
         floating = pa.types.is_floating(values.type)
         levels = list(map(str, values.to_numpy() if floating else values.to_pylist()))
         typed = floating or pa.types.is_integer(values.type)
-        return Labels(rank[codes], levels, typed or name in self.source.stored_as_numbers)
+        numeric = typed or name in self.source.stored_as_numbers
+        return Labels(codes=rank[codes], levels=levels, numeric=numeric)
 
     def _taken(self, name: str) -> pa.Array:
         column = self._column(name)
@@ -223,7 +216,7 @@ class Table:
         """Return a column, with its text trimmed and its blank cells missing."""
         if name not in self._cells:
             if name not in self.source.columns:
-                hint = self.suggestion(name)
+                hint = nearest(name, self.source.names)
                 raise DataError(f"The formula uses {name!r}, which is not in the data. {hint}")
             if self.source.names.count(name) > 1:
                 raise DataError(f"The data have more than one column called {name!r}.")
