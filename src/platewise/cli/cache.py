@@ -34,8 +34,8 @@ def enable() -> None:
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
-def mended(warning: str) -> bool:
-    """Tell whether this is JAX's complaint about the private cache, and if so mend that.
+def handles(warning: str) -> bool:
+    """Tell whether this is JAX's complaint about the private cache, and if so repair that.
 
     A signal or a full disk can leave half an entry, which JAX would never replace, so the cache
     is emptied. Waiting too long for another process's lock harms no entry, so that is let pass.

@@ -152,7 +152,7 @@ def _complain(kind: str, message: object) -> None:
 
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    if not cache.mended(str(message)):
+    if not cache.handles(str(message)):
         _complain("Warning", message)
 
 

@@ -158,7 +158,9 @@ def test_leaving_out_matches_the_evidence_of_fits_without_those_rows():
 
 
 def test_compare_ranks_posteriors_and_needs_their_own_rows(late, flights, tmp_path):
-    pw.fit("late ~ origin + (1 | date)", flights, family="bernoulli").save(tmp_path / "fit.pw")
+    # Noise in place of the hour gives the model of `late`, so that nothing more is compiled.
+    flights = flights.assign(noise=np.random.default_rng(0).normal(size=len(flights)))
+    pw.fit(FORMULA.replace("hour", "noise"), flights, family="bernoulli").save(tmp_path / "fit.pw")
     fits = {"without": pw.load(tmp_path / "fit.pw"), "with": late}
     table = pw.compare(fits, flights)
     assert list(table.index) == ["with", "without"]
@@ -204,7 +206,7 @@ def test_a_plot_shows_names_as_they_are(kind, sleepstudy, tmp_path):
 
 
 def test_a_slope_that_is_infinite_is_refused(sleepstudy):
-    fit = pw.fit("Reaction ~ sqrt(Days)", sleepstudy, ml=True)
+    fit = pw.fit("Reaction ~ sqrt(Days)", sleepstudy, prior_only=True)
     with pytest.raises(pw.DataError, match="infinite"):
         fit.marginal_effects()
 

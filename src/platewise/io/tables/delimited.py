@@ -98,8 +98,9 @@ def _read(text: str, name: str, formula: str | None) -> Source:
     try:
         columns, num_rows = _columns(text, separator, head)
     except duckdb.InvalidInputException:
-        rows = _rows(io.StringIO(text), separator)[head.start :]
-        totals.refuse_ragged_note(list(filter(None, rows)), width)
+        # A note is the likeliest cause of a ragged row near the end.
+        rows = list(filter(None, _rows(io.StringIO(text), separator)[head.start :]))
+        totals.refuse_suspect_row([], len(rows), width, [], rows)
         raise
     if '"' in text and text.count("\n", 0, -1) >= head.start + num_rows:
         _refuse_lone_quotes(text, separator, width, name)

@@ -101,7 +101,7 @@ def source(
     head: Header, columns: list[pa.Array], num_rows: int, opening: list[Row], closing: list[Row]
 ) -> Source:
     """Name the wanted columns, whose first and last rows are also given with all their cells."""
-    totals.refuse_suspect_row(columns, num_rows, opening, closing)
+    totals.refuse_suspect_row(columns, num_rows, len(head.names), opening, closing)
     wanted = dict(zip(head.wanted, columns, strict=True))
     named = {head.names[j]: x for j, x in wanted.items() if head.names[j]}
     # Only the first column, a saved index, may have cells and no name.

@@ -25,7 +25,7 @@ _SHEET_ROWS = 2**20
 
 
 def refuse_suspect_row(
-    columns: list[pa.Array], num_rows: int, opening: list[Row], closing: list[Row]
+    columns: list[pa.Array], num_rows: int, width: int, opening: list[Row], closing: list[Row]
 ) -> None:
     """Check the first row and the last few. `opening` and `closing` have all their cells."""
     closing = closing[max(len(closing) - num_rows, 0) :]
@@ -38,28 +38,23 @@ def refuse_suspect_row(
         is_one_off = sum(label in each for each in (closing if index else opening)) == 1 and all(
             numerals.pc.equal(column, label).true_count < 2 for column in columns
         )
-        is_note = len(row) > 1 == sum(map(bool, row)) and row[0] and _NOTE.match(label)
+        is_named = _is_note(row, label, width) or _SUMMARY.fullmatch(label)
         cells = [(x[index], x[:index] if index else x[1:]) for x in numbers]
         is_sum = any(itertools.starmap(_adds_up, cells))
         is_mean = sum(itertools.starmap(_is_mean, cells)) >= max(sum(x != 0 for x, _ in cells), 2)
-        if is_sum or is_mean or (is_one_off and (is_note or _SUMMARY.fullmatch(label))):
-            raise _suspect(index, row)
+        if is_sum or is_mean or (is_one_off and is_named):
+            raise DataError(
+                f"Row {index + 1} ({excerpt(', '.join(filter(None, row)))}) looks like a total, an "
+                "average or a note. Remove it or, if it is data, move it to the table's middle."
+            )
 
 
-def refuse_ragged_note(rows: list[Row], width: int) -> None:
-    """Refuse the first row of another width, if it is near the end and reads like a note."""
-    for index, row in itertools.islice((x for x in enumerate(rows) if len(x[1]) != width), 1):
-        is_last = sum(map(any, rows[index:])) <= _LAST_ROWS
-        is_alone = len(row) == 1 and numerals.is_word(row[0])
-        if is_last and (is_alone or _NOTE.match(row[0]) or _SUMMARY.fullmatch(row[0])):
-            raise _suspect(index, row)
-
-
-def _suspect(index: int, row: Row) -> DataError:
-    return DataError(
-        f"Row {index + 1} ({excerpt(', '.join(filter(None, row)))}) looks like a total, an "
-        "average or a note. Remove it or, if it is data, move it to the table's middle."
-    )
+def _is_note(row: Row, label: str, width: int) -> bool:
+    """A note starts its row, and stands alone there or gives the row another width."""
+    if not label or label != row[0] or len(row) == 1 == width:
+        return False
+    is_apart = not any(row[1:]) or len(row) < width or any(row[width:])
+    return len(row) == 1 or (is_apart and _NOTE.match(label) is not None)
 
 
 def _numbers(text: pa.Array) -> np.ndarray:

@@ -60,20 +60,22 @@ def read(content: bytes, file: TableFile, formula: str | None, *, merges: bool) 
     )
 
 
-def _chosen(found: list[Any], file: TableFile, formula: str | None) -> calamine.CalamineSheet:
+def _chosen(
+    found: list[calamine.CalamineSheet], file: TableFile, formula: str | None
+) -> calamine.CalamineSheet:
     openings = {x.name: _rows(x.to_python(nrows=MARGIN, preserve_errors=True)) for x in found}
     scores = {x: sheets.relevance(y, formula) for x, y in openings.items() if any(map(any, y))}
     if not scores:
         raise DataError(f"{str(file)!r} is empty.")
-    # A sheet of rows to predict lacks the response, so a rival need not have every name. A sheet
-    # of notes may hold a number or two.
+    # A sheet of rows to predict lacks the response, so a candidate need not have every name.
+    # A sheet of notes may hold a number or two.
     least = min(max(scores.values()) / 2, 4)
-    if len(rivals := [name for name, score in scores.items() if score >= least]) > 1:
+    if len(likely := [name for name, score in scores.items() if score >= least]) > 1:
         raise DataError(
-            f"In {str(file)!r}, the table could be any of the sheets {listed(rivals)}. Name one "
+            f"In {str(file)!r}, the table could be any of the sheets {listed(likely)}. Name one "
             "as the `sheet`."
         )
-    return next(sheet for sheet in found if sheet.name in rivals)
+    return next(sheet for sheet in found if sheet.name in likely)
 
 
 def _cells(sheet: calamine.CalamineSheet, *, merges: bool) -> list[list[Any]]:

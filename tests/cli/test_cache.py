@@ -18,5 +18,5 @@ def test_waiting_too_long_for_the_lock_leaves_the_cache_whole(tmp_path, monkeypa
     monkeypatch.setattr(compilation_cache, "_get_cache", lambda _: store)
     with filelock.FileLock(store.lock_path), pytest.warns(UserWarning, match="lock") as caught:
         jax.jit(lambda x: x + 1).lower(1.0).compile()
-    assert all(cache.mended(str(each.message)) for each in caught)
+    assert all(cache.handles(str(each.message)) for each in caught)
     assert store.get("program") == b"whole"
