@@ -15,14 +15,30 @@ from platewise.io.files import PathLike
 from platewise.report.summary import Summary
 from platewise.runtime.settings import usual_arithmetic
 
-Rebuild = Callable[[container.Contents], "Savable"]
+Rebuild = Callable[[container.Contents], "Fit[Any]"]
 """Makes a fit of a file's contents. It holds what a file does not, such as the user's code."""
 
 
-class Savable:
-    """A fit that can be written to a file. `input_files` are those that it was fitted to."""
+class Fit[Described = Summary]:
+    """The base of every front end's result. `input_files` are those that it was fitted to."""
 
+    _summary: Any
     input_files: tuple[Path, ...] = ()
+
+    def summary(self) -> Described:
+        """Return what the fit found, and the verdict."""
+        return self._summary
+
+    @property
+    def verdict(self) -> Verdict:
+        """`ok`, `caution` or `unreliable`. The summary gives the cause and a next step."""
+        return self._summary.verdict
+
+    def __repr__(self) -> str:
+        return repr(self._summary)
+
+    def _repr_html_(self) -> str | None:
+        return self._summary._repr_html_() if isinstance(self._summary, Summary) else None
 
     def save(self, path: PathLike) -> None:
         """Write the fit to one file, whole or not at all. It holds no training rows."""
@@ -54,26 +70,8 @@ class Savable:
 
 
 @usual_arithmetic()
-def _unpickled(rebuild: bytes, saved: bytes) -> Savable:
+def _unpickled(rebuild: bytes, saved: bytes) -> Fit[Any]:
     return pickle.loads(rebuild)(container.from_bytes(saved))
 
 
-class Fit(Savable):
-    """The base of every front end's result. It is not made directly."""
-
-    _summary: Summary
-
-    def summary(self) -> Summary:
-        """Return the estimates, their uncertainty and the verdict."""
-        return self._summary
-
-    @property
-    def verdict(self) -> Verdict:
-        """`ok`, `caution` or `unreliable`. The summary gives the cause and a next step."""
-        return self._summary.verdict
-
-    def __repr__(self) -> str:
-        return repr(self._summary)
-
-    def _repr_html_(self) -> str:
-        return self._summary._repr_html_()
+Savable = Fit
