@@ -19,10 +19,9 @@ from platewise.deep.scaling import Data
 from platewise.deep.storage import TrainedModel
 from platewise.deep.summary import DeepSummary
 from platewise.errors import DataError, require_choice, require_whole_number
-from platewise.inference.verdict import Verdict
 from platewise.io.archive.container import Contents, Destination
 from platewise.montecarlo.ais import NUM_KEPT
-from platewise.report.fit import Rebuild, Savable
+from platewise.report.fit import Fit, Rebuild
 from platewise.report.progress import ProgressOption
 from platewise.runtime.settings import with_usual_arithmetic
 lazy from platewise.deep.postfit import plots
@@ -32,7 +31,7 @@ _PLOTS = "spectrum", "training", "sample", "embed", "reconstruct", "impute"
 
 
 @with_usual_arithmetic
-class DeepFit(Savable):
+class DeepFit(Fit[DeepSummary]):
     """What `platewise.fit` returns for a `DeepLatent`.
 
     A method's `x` is any data that `fit` takes, seen before or not. Its `covariates` are needed if
@@ -42,26 +41,14 @@ class DeepFit(Savable):
     """
 
     def __init__(self, fitted: TrainedModel) -> None:
-        self.fitted = fitted
+        self.fitted, self._summary = fitted, fitted.summary
         theta = jax.device_put(fitted.decoder.theta)
         self._decoder = dataclasses.replace(fitted.decoder, theta=theta)
-
-    def summary(self) -> DeepSummary:
-        """Return how training went, and the verdict."""
-        return self.fitted.summary
-
-    @property
-    def verdict(self) -> Verdict:
-        """`ok`, `caution` or `unreliable`. The summary gives the cause and a next step."""
-        return self.fitted.summary.verdict
 
     @property
     def columns(self) -> list[str] | None:
         """The names of the modelled columns, in the order of every result, or None for arrays."""
         return copy.copy(self.fitted.scaling.form.names)
-
-    def __repr__(self) -> str:
-        return repr(self.fitted.summary)
 
     def spectrum(self) -> Spectrum:
         """Return how much the decoder uses each latent direction."""

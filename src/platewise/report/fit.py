@@ -72,6 +72,3 @@ class Fit[Described = Summary]:
 @usual_arithmetic()
 def _unpickled(rebuild: bytes, saved: bytes) -> Fit[Any]:
     return pickle.loads(rebuild)(container.from_bytes(saved))
-
-
-Savable = Fit
