@@ -8,24 +8,27 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from platewise.errors import DataError, ModelError
 from platewise.inference import driver
-from platewise.interop import plain
-from platewise.interop.readers import named_leaves
+from platewise.interop import pytree_json
+from platewise.interop.front_end import FrontEnd, named_leaves
 from platewise.interop.result import HierarchyFit
-from platewise.interop.storage import Loaded, Saved
+from platewise.interop.storage import Live, Saved
 from platewise.io.archive import container, probes
 from platewise.io.archive.container import Arrays, Contents
-from platewise.io.archive.probes import Probe
 from platewise.io.archive.schema import conformed
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities, Hierarchy, densities
 from platewise.model.space import Space
 from platewise.runtime.pytrees import PyTree
 
-_DOCUMENT = {"layout": dict[str, tuple[int, ...]], "structure": list[Any] | None}
+Layout = dict[str, tuple[int, ...]]
+"""The shape of one entry of each array of the data."""
+
+_DOCUMENT = {"layout": Layout, "structure": list[Any] | None}
 
 
 def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
@@ -40,9 +43,9 @@ def fit(model: Hierarchy, data: Groups, **options: Any) -> HierarchyFit:
         ) from error
     result = driver.run(model, data, **options)
     assert result.model is not None
-    reader = _Leaves(result.model, _layout(data), _MadeUp.of(data, result.model))
-    counts = len(data.group), {"group": len(data.sizes)}
-    return HierarchyFit.of(result, reader, *counts, functools.partial(load, model=model))
+    live = Live(result, _Leaves.of(result.model, data))
+    front_end = _front_end(model, result.model, _layout(data), unchecked={})
+    return HierarchyFit.of(live, front_end, len(data.group), {"group": len(data.sizes)})
 
 
 @jax.enable_x64()
@@ -51,72 +54,54 @@ def load(contents: Contents, model: Any) -> HierarchyFit:
     if not isinstance(model, Hierarchy):
         raise ModelError("A file holds no code, so pass the Hierarchy that was fitted as model=.")
     saved, document = Saved.read(contents), conformed(contents.document, _DOCUMENT)
-    own, probe = densities(model, ml=saved.ml), Probe.read("model", contents.arrays)
-    trees = {}
-    for level, density in (("theta", own.global_density), ("z", own.local_density)):
-        names, leaves = zip(*saved.leaves[level], strict=True)
-        start = model.global_start if level == "theta" else model.local_start
-        start = jax.tree.map(np.asarray, start)
-        shapes = [leaf.shape[1 + (level == "z") :] for leaf in leaves]
-        wanted = list(zip(names, shapes, strict=True))
-        if (found := [(name, x.shape) for name, x in named_leaves(start, level)]) != wanted:
-            raise ModelError(
-                f"The model's {level} is {dict(found)}, but the fit's is {dict(wanted)}."
-            )
-        trees[level] = jax.tree.unflatten(density.space.packing.structure, leaves)
-
-    def check(tree: PyTree) -> None:
-        probe.check(_code(own, jax.tree.structure(tree)), "The model")
-
+    density = densities(model, ml=saved.ml)._replace(local_start=saved.local_start)
+    theta = _like(model.global_start, saved.theta, "theta", leading=1)
+    saved = dataclasses.replace(saved, z=_like(model.local_start, saved.z, "z", leading=2))
+    unchecked = contents.arrays
+    # Rows of the user's own classes cannot be made up until there are some to copy.
     if (structure := document["structure"]) is not None:
-        check(plain.rebuilt(structure, container.in_order("data", probe.inputs)))
-
-    def for_new(data: Any) -> tuple[_Leaves, Groups, Densities]:
-        _require_layout(data, document["layout"])
-        # Rows of the user's own classes cannot be made up until there are some to copy.
-        if structure is None:
-            check((data.rows, data.covariates))
-        return _Leaves(own, document["layout"], _MadeUp.of(data, own)), data, own
-
-    groups = Loaded(saved, trees["z"], for_new)
-    return HierarchyFit(saved.summary, trees["theta"], groups, functools.partial(load, model=model))
+        code = _code(density, functools.partial(pytree_json.decode, structure))
+        probes.check("model", code, contents.arrays, "The model")
+        unchecked = {}
+    front_end = _front_end(model, density, document["layout"], unchecked)
+    return HierarchyFit(saved.summary, theta, saved, front_end)
 
 
-@dataclasses.dataclass(frozen=True)
-class _MadeUp:
-    """Rows and covariates for the probes, and the size of the longest group if that matters."""
-
-    data: PyTree
-    longest: int | None
-
-    @staticmethod
-    def of(data: Groups, model: Densities) -> _MadeUp:
-        leaves, structure = jax.tree.flatten((data.rows, data.covariates))
-        made = (probes.stand_ins(leaf, seed) for seed, leaf in enumerate(leaves))
-        longest = int(data.sizes.max()) if model.local_density.whole_groups else None
-        return _MadeUp(jax.tree.unflatten(structure, made), longest)
-
-    def inputs(self) -> Arrays:
-        inputs = container.numbered("data", jax.tree.leaves(self.data))
-        if self.longest is not None:
-            point, place = np.ogrid[: probes.COUNT, : self.longest]
-            last = (self.longest - 1 - point) % self.longest
-            members = (point + np.minimum(place, last)) % probes.COUNT
-            inputs |= {"members": members.astype(np.uint8), "mask": place <= last}
-        return inputs
+def _like(start: PyTree, draws: Arrays, level: str, *, leading: int) -> PyTree:
+    """Put draws, which have some `leading` axes, in a pytree like the model's start."""
+    start = jax.tree.map(np.asarray, start)
+    found = {name: leaf.shape for name, leaf in named_leaves(start, level)}
+    wanted = {name: leaf.shape[leading:] for name, leaf in draws.items()}
+    if list(found.items()) != list(wanted.items()):
+        raise ModelError(f"The model's {level} is {found}, but the fit's is {wanted}.")
+    return jax.tree.unflatten(jax.tree.structure(start), draws.values())
 
 
-def _code(model: Densities, structure: Any) -> probes.Code:
-    """Return the three log densities, and theta and z on their supports."""
+def _front_end(model: Hierarchy, density: Densities, layout: Layout, unchecked: Arrays) -> FrontEnd:
+    """`unchecked` has a file's probes, if they had to wait for data."""
+
+    def prepare(data: Any) -> tuple[_Leaves, Densities, Groups]:
+        _require_layout(data, layout)
+        reader = _Leaves.of(density, data)
+        probes.check("model", reader.code(), unchecked, "The model")
+        return reader, density, data
+
+    return FrontEnd(prepare=prepare, load=functools.partial(load, model=model))
+
+
+def _code(model: Densities, unflatten: Callable[[list], PyTree]) -> probes.Code:
+    """Return the three log densities, and theta and z on their supports.
+
+    `unflatten` makes the rows and the covariates of their arrays.
+    """
     local = model.local_density
 
     def code(inputs: Arrays) -> Any:
         def of_point(point: dict[str, Any]) -> dict[str, Any]:
-            row, covariates = jax.tree.unflatten(structure, container.in_order("data", point))
+            row, covariates = unflatten(container.in_order("data", point))
             if "mask" in point:
-                rows = jax.tree.unflatten(structure, container.in_order("data", inputs))[0]
-                members = jax.tree.map(lambda x: jax.numpy.asarray(x)[point["members"]], rows)
-                row = members, point["mask"]
+                rows, _ = unflatten(container.in_order("data", inputs))
+                row = jax.tree.map(lambda x: jnp.asarray(x)[point["members"]], rows), point["mask"]
             theta, log_prior = model.global_density(point["theta"])
             z = local.space.packing.unravel(point["z"])
             return {
@@ -134,16 +119,28 @@ def _code(model: Densities, structure: Any) -> probes.Code:
 
 def _flat(space: Space, point: Any) -> Any:
     leaves = jax.tree.leaves(space.constrain(space.packing.unravel(point))[0])
-    return jax.numpy.concatenate([leaf.ravel() for leaf in leaves])
+    return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Leaves:
-    """Reads the engine's draws as the pytrees of a `Hierarchy`."""
+    """Reads the engine's draws as the pytrees of a `Hierarchy`.
+
+    Attributes:
+        synthetic: Made-up rows and covariates, for the probes.
+        longest: The size of the longest group.
+    """
 
     model: Densities
-    layout: dict[str, tuple[int, ...]]
-    made_up: _MadeUp
+    layout: Layout
+    synthetic: PyTree
+    longest: int
+
+    @staticmethod
+    def of(model: Densities, data: Groups) -> _Leaves:
+        leaves, structure = jax.tree.flatten((data.rows, data.covariates))
+        made = structure.unflatten(probes.synthetic_rows(x, seed) for seed, x in enumerate(leaves))
+        return _Leaves(model=model, layout=_layout(data), synthetic=made, longest=data.sizes.max())
 
     def global_values(self, theta: np.ndarray) -> PyTree:
         return jax.tree.map(np.array, _constrain(self.model.global_density.space, theta))
@@ -156,23 +153,28 @@ class _Leaves:
     def log_likelihoods(self, theta: np.ndarray, z: Callable[[], np.ndarray]) -> Arrays:
         return {}
 
-    def for_new(self, data: Any) -> tuple[_Leaves, Groups]:
-        _require_layout(data, self.layout)
-        return self, data
-
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
         return {0: "group"} if local else {}
 
+    def code(self) -> probes.Code:
+        return _code(self.model, jax.tree.structure(self.synthetic).unflatten)
+
     def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
         document = {"kind": "hierarchy", "layout": self.layout, "structure": None}
-        with contextlib.suppress(plain.NotPlainError):
-            document["structure"] = plain.described(self.made_up.data, [])
-        inputs = self.made_up.inputs() | {"theta": theta, "z": z.astype(np.float64)}
-        probe = Probe.of(_code(self.model, jax.tree.structure(self.made_up.data)), inputs)
-        return document, probe.arrays("model")
+        with contextlib.suppress(pytree_json.EncodingError):
+            document["structure"] = pytree_json.encode(self.synthetic, [])
+        inputs = container.numbered("data", jax.tree.leaves(self.synthetic))
+        inputs |= {"theta": theta, "z": z.astype(np.float64)}
+        if self.model.local_density.whole_groups:
+            # Each point has a group of another size, padded with copies of its last row.
+            point, place = np.ogrid[: probes.COUNT, : self.longest]
+            last = (self.longest - 1 - point) % self.longest
+            members = (point + np.minimum(place, last)) % probes.COUNT
+            inputs |= {"members": members.astype(np.uint8), "mask": place <= last}
+        return document, probes.record("model", self.code(), inputs)
 
 
-def _require_layout(data: Any, layout: dict[str, tuple[int, ...]]) -> None:
+def _require_layout(data: Any, layout: Layout) -> None:
     _require_groups(data)
     found = _layout(data)
     for name in layout | found:
@@ -194,7 +196,7 @@ def _require_groups(data: Any) -> None:
         )
 
 
-def _layout(data: Groups) -> dict[str, tuple[int, ...]]:
+def _layout(data: Groups) -> Layout:
     return {
         name + jax.tree_util.keystr(path): leaf.shape[1:]
         for name, tree in (("rows", data.rows), ("covariates", data.covariates))

@@ -1,10 +1,7 @@
 """A fitted `Hierarchy` or NumPyro model."""
 
-import contextlib
-import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +10,12 @@ lazy import xarray
 lazy from scipy.special import ndtri, stdtr
 
 from platewise.errors import require_whole_number
-from platewise.inference import driver, new_groups
+from platewise.inference import new_groups
 from platewise.inference.verdict import Problem
-from platewise.interop import readers, storage
-from platewise.interop.readers import Reader, named_leaves
-from platewise.interop.storage import Loaded, Saved
+from platewise.interop import storage
+from platewise.interop.front_end import FrontEnd, first, named_leaves, numpy_promotion
+from platewise.interop.storage import Live, Saved
 from platewise.io.archive import container
-from platewise.io.archive.container import Contents
 from platewise.report import arviz
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.summary import Summary, describe
@@ -27,53 +23,21 @@ from platewise.runtime.pytrees import PyTree
 from platewise.runtime.settings import with_usual_arithmetic
 
 
-@dataclasses.dataclass(frozen=True)
-class _Live:
-    """Where a fit that still has its rows gets its draws of z. `Loaded` is its counterpart."""
-
-    result: driver.Result
-    reader: Reader
-
-    @property
-    def num_own_draws(self) -> int:
-        return len(self.result.draws)
-
-    def local_draws(self, num_draws: int, data: Any, seed: int) -> PyTree:
-        result, reader = self.result, self.reader
-        if data is None:
-            z = result.local_draws(seed, num_draws)
-        else:
-            assert result.model is not None
-            (reader, new), count = reader.for_new(data), storage.num_particles(result)
-            z = new_groups.draw(result.model, result.draws, count, seed, num_draws, new)
-        return reader.local_values(result.draws[:num_draws], z)
-
-    def log_likelihoods(self, num_draws: int, seed: int) -> dict[str, np.ndarray]:
-        z = functools.partial(self.result.local_draws, seed, num_draws)
-        return self.reader.log_likelihoods(self.result.draws[:num_draws], z)
-
-    def dims(self, name: str, *, local: bool) -> dict[int, str]:
-        return self.reader.dims(name, local=local)
-
-    def contents(self, summary: Summary, draws: PyTree) -> Contents:
-        return storage.contents_of(summary, draws, self.result, self.reader)
-
-
 @with_usual_arithmetic
 class HierarchyFit(Fit):
     """What `platewise.fit` returns for a `Hierarchy` or a NumPyro model."""
 
     def __init__(
-        self, summary: Summary, draws: PyTree, groups: _Live | Loaded, load: Rebuild
+        self, summary: Summary, draws: PyTree, source: Live | Saved, front_end: FrontEnd
     ) -> None:
-        self._summary, self._draws, self._groups, self._load = summary, draws, groups, load
+        self._summary, self._draws = summary, draws
+        self._source, self._front_end = source, front_end
 
     @staticmethod
-    def of(
-        result: driver.Result, reader: Reader, num_rows: int, groups: dict[str, int], load: Rebuild
-    ) -> HierarchyFit:
+    def of(live: Live, front_end: FrontEnd, num_rows: int, groups: dict[str, int]) -> HierarchyFit:
+        result = live.result
         with jax.enable_x64():
-            values = reader.global_values(np.vstack([result.centre, result.draws]))
+            values = live.reader.global_values(np.vstack([result.centre, result.draws]))
         parameters = {}
         for name, column in _columns(values).items():
             parameters[name] = describe(column[1:])
@@ -86,7 +50,7 @@ class HierarchyFit(Fit):
             model={}, rows=num_rows, groups=groups, parameters=parameters, **result.outcome()
         )
         draws = jax.tree.map(lambda leaf: leaf[1:].copy(), values)
-        return HierarchyFit(summary, draws, _Live(result, reader), load)
+        return HierarchyFit(summary, draws, live, front_end)
 
     def draws(self) -> PyTree:
         """Return equally weighted draws of theta, on a new first axis of each leaf.
@@ -111,10 +75,14 @@ class HierarchyFit(Fit):
                 rows and the fitted theta, which they do not update.
             seed: Seeds the draws. A loaded fit's own groups keep those that were saved.
         """
-        count = self._count(num_draws, data)
+        count, source = self._count(num_draws, data), self._source
         require_whole_number("seed", seed, least=0)
-        with _as_fitted():
-            return self._groups.local_draws(count, data, seed)
+        with jax.enable_x64(), numpy_promotion():
+            if data is None:
+                return source.local_draws(count, seed)
+            reader, model, groups = self._front_end.prepare(data)
+            z = new_groups.draw(model, source.positions, source.particles, seed, count, groups)
+            return reader.local_values(source.positions[:count], z)
 
     def to_arviz(
         self,
@@ -136,34 +104,34 @@ class HierarchyFit(Fit):
         """
         count = self._count(num_draws, None)
         z = dict(named_leaves(self.local_draws(count, seed=seed), "z"))
-        theta = dict(named_leaves(readers.first(self._draws, count), "theta"))
+        theta = dict(named_leaves(first(self._draws, count), "theta"))
         variables = {
-            name: arviz.Variable(draws, self._groups.dims(name, local=False))
+            name: arviz.Variable(draws, self._source.dims(name, local=False))
             for name, draws in theta.items()
         }
         for name, draws in z.items():
             unique = f"z.{name}" if name in theta else name
-            variables[unique] = arviz.Variable(draws, self._groups.dims(name, local=True))
+            variables[unique] = arviz.Variable(draws, self._source.dims(name, local=True))
         groups = {"posterior": variables}
-        with _as_fitted():
-            if terms := self._groups.log_likelihoods(count, seed):
+        with jax.enable_x64(), numpy_promotion():
+            if terms := self._source.log_likelihoods(count, seed):
                 groups["log_likelihood"] = {key: arviz.Variable(x, {}) for key, x in terms.items()}
         return arviz.tree(self._summary, groups, {}, coords, dims)
 
     def _count(self, num_draws: int | None, data: Any) -> int:
         most = len(jax.tree.leaves(self._draws)[0])
         if num_draws is None:
-            return min(storage.USUAL_DRAWS, self._groups.num_own_draws if data is None else most)
+            return min(storage.USUAL_DRAWS, self._source.num_local_draws if data is None else most)
         require_whole_number("num_draws", num_draws, least=1, most=most)
         return num_draws
 
     def _write(self, path: container.Destination) -> None:
-        with _as_fitted():
-            document, arrays, _ = self._groups.contents(self._summary, self._draws)
+        with jax.enable_x64(), numpy_promotion():
+            document, arrays, _ = self._source.to_file(self._summary, self._draws)
         container.write(path, document, arrays, Saved.read)
 
     def _rebuild(self) -> Rebuild:
-        return self._load
+        return self._front_end.load
 
 
 def few_groups(num_groups: int, num_parameters: int) -> list[Problem]:
@@ -179,12 +147,6 @@ def few_groups(num_groups: int, num_parameters: int) -> list[Problem]:
         f"intervals may cover only {coverage:.0%} of the time."
     )
     return [Problem("caution", cause, "Fit the posterior, without ml.")] * (not coverage >= 0.9)
-
-
-@contextlib.contextmanager
-def _as_fitted() -> Iterator[None]:
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def _columns(draws: PyTree) -> dict[str, np.ndarray]:

@@ -157,7 +157,7 @@ def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
 
 def test_a_made_up_covariance_is_one_and_hides_the_real_one():
     covariance = np.array([[2.0, 0.9], [0.9, 1.0]])
-    np.testing.assert_array_equal(probes.stand_in(covariance, 0), 1.5 * np.eye(2))
+    np.testing.assert_array_equal(probes.synthetic_array(covariance, 0), 1.5 * np.eye(2))
 
 
 def test_arviz_gets_the_log_likelihood_of_each_observation_at_its_own_draws(schools):

@@ -99,12 +99,12 @@ def test_an_old_file_gains_the_check_when_it_is_saved_again(tmp_path):
 def test_made_up_rows_keep_to_their_support_and_copy_none():
     rng = np.random.default_rng(0)
     shares, rare = rng.dirichlet([0.2] * 3, 50), np.arange(50) == 0
-    made = probes.stand_ins(shares, 0)
+    made = probes.synthetic_rows(shares, 0)
     assert made[0].sum() == pytest.approx(1)
     assert made.min() > 0
     assert not np.isin(made, shares).any()
-    assert probes.stand_ins(rare, 0)[:2].tolist() == [False, True]
-    assert np.isfinite(probes.stand_ins(np.where(rare, np.nan, shares[:, 0]), 0)).all()
+    assert probes.synthetic_rows(rare, 0)[:2].tolist() == [False, True]
+    assert np.isfinite(probes.synthetic_rows(np.where(rare, np.nan, shares[:, 0]), 0)).all()
 
 
 def test_code_that_cannot_be_probed_is_saved_with_a_warning(tmp_path):

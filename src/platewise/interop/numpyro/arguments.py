@@ -38,7 +38,7 @@ class Cut(NamedTuple):
     plates: dict[str, str]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
     """The leaves of a model's keyword arguments, by name. Floating-point arrays are float64.
 
@@ -46,7 +46,7 @@ class Arguments:
     """
 
     leaves: dict[str, Any]
-    structure: Any
+    structure: jax.tree_util.PyTreeDef  # type: ignore[valid-type]
     index: str | None
     rows: tuple[str, ...]
     given: tuple[str, ...]
@@ -69,7 +69,8 @@ class Arguments:
         per_row = [name for name in names if name.split(".")[0] in rows and name != index]
         if index is not None:
             _check_rows(leaves, index, per_row)
-        return Arguments(leaves, structure, index, tuple(per_row), tuple(given))
+        rows, names = tuple(per_row), tuple(given)
+        return Arguments(leaves=leaves, structure=structure, index=index, rows=rows, given=names)
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
@@ -142,15 +143,16 @@ class Arguments:
         def kinds(size: int) -> list[str]:
             return [kind for kind in reversed(sizes) if sizes[kind] == size]
 
-        choices: dict[tuple[int, str], list[Any]] = {(2, plate): ["group"]}
+        choices: dict[tuple[str, str], list[Any]] = {("plates", plate): ["group"]}
         for name, array in self.arrays.items():
             axes = [Axis("group", at) for at, n in enumerate(array.shape) if n == sizes["group"]]
-            choices[0, name] = [Axis("row", 0)] if name in self.rows else [*axes, None]
+            choices["arrays", name] = [Axis("row", 0)] if name in self.rows else [*axes, None]
         for name, leaf in self.leaves.items():
             if type(leaf) is int:
-                choices[1, name] = [None, *kinds(leaf)]
+                choices["counts", name] = [None, *kinds(leaf)]
         for name, size in others.items():
-            choices[2, name] = [*kinds(size), None] if "row" in sizes else [None, *kinds(size)]
+            found = kinds(size)
+            choices["plates", name] = [*found, None] if "row" in sizes else [None, *found]
         likeliest = {key: options[0] for key, options in choices.items()}
         doubtful = [key for key, options in choices.items() if len(options) > 1]
         trials = (
@@ -160,10 +162,10 @@ class Arguments:
             for picks in itertools.product(*(choices[key][1:] for key in keys))
         )
         for trial in itertools.islice(trials, _MAX_CUTS):
-            cut = Cut({}, {}, {})
+            cut = Cut(arrays={}, counts={}, plates={})
             for (field, name), choice in trial.items():
                 if choice is not None:
-                    cut[field][name] = choice
+                    getattr(cut, field)[name] = choice
             yield cut
 
 

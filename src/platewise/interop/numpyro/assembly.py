@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from platewise.interop.numpyro.graph import Graph, Values
+from platewise.interop.numpyro.graph import Graph, Values, type_of
 from platewise.interop.numpyro.pieces import Pieces, one_row
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
@@ -63,14 +63,18 @@ class Assembly(NamedTuple):
         if "row" in whole.sizes:
             observed = [key for key in local if levels[key[1]] == "row"]
         else:
-            observed = [key for key in local if whole.sites[key[1]].role == "observed"]
+            observed = [key for key in local if key[1] in whole.observed]
         return Assembly(
-            _Total(pieces.graph.only(key for key in graph.outputs if key not in local)),
-            _Derive(derive),
-            _Total(rest.only(key for key in local if key not in observed)),
-            _Total(rest.only(observed)),
-            dtype,
+            global_prior=_Total(pieces.graph.only(x for x in graph.outputs if x not in local)),
+            derive=_Derive(derive),
+            local_prior=_Total(rest.only(key for key in local if key not in observed)),
+            likelihood=_Total(rest.only(observed)),
+            dtype=dtype,
         )
+
+    def has_same_groups(self, other: Assembly) -> bool:
+        """Tell whether a group has the same density in both, given theta."""
+        return other._replace(global_prior=self.global_prior) == self
 
     def hierarchy(self, pieces: Pieces, start: Values) -> Hierarchy:
         """Return the model. `start` has the whole model's unconstrained values."""
@@ -111,4 +115,4 @@ class Assembly(NamedTuple):
 
 
 def _typed(graph: Graph, values: Values) -> Values:
-    return {key: jnp.asarray(values[key], x.aval.dtype) for key, x in graph.inputs.items()}
+    return {key: jnp.asarray(values[key], type_of(x).dtype) for key, x in graph.inputs.items()}

@@ -8,10 +8,11 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core
 
 from platewise.model import interpreter
@@ -25,13 +26,6 @@ Values = dict[Name, Any]
 _REARRANGEMENTS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 # Every lane holds its own copy of a hoisted value, and of the gradient with respect to it.
 _MAX_HOISTED = 400
-
-
-@functools.cache
-def quickly_compiled(function: Callable[..., Values]) -> Callable[..., Values]:
-    """Jit a function that runs too little to repay optimising. Its first argument is static."""
-    options = {"xla_backend_optimization_level": 0}
-    return jax.jit(function, static_argnums=0, compiler_options=options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -71,6 +65,10 @@ class Graph:
     def kinds_behind(self, name: Name) -> set[str]:
         """Return the kinds of input that an output is computed from."""
         return {kind for kind, _ in self.only([name]).inputs}
+
+    def uses(self, dtype: type) -> bool:
+        atoms = (x for each in self.equations for x in (*each.invars, *each.outvars))
+        return any(type_of(atom).dtype == dtype for atom in atoms)
 
     def lifted(self) -> tuple[Graph, Values]:
         """Turn constant arrays into inputs, so that they are not baked into a program."""
@@ -119,6 +117,10 @@ class Graph:
         return Graph(inputs=inputs, outputs=outputs, constants=constants, equations=kept[::-1])
 
 
+def type_of(atom: core.Var | core.Literal) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
 def _variables(atoms: Iterable[core.Var | core.Literal]) -> set[core.Var]:
     return {atom for atom in atoms if isinstance(atom, core.Var)}
 
@@ -128,7 +130,7 @@ def _numbered(kind: str, variables: Iterable[core.Var]) -> dict[Name, core.Var]:
 
 
 def _can_be_hoisted(variable: core.Var) -> bool:
-    aval: Any = variable.aval
+    aval = type_of(variable)
     return np.issubdtype(aval.dtype, np.floating) and 0 < aval.size <= _MAX_HOISTED
 
 
@@ -141,7 +143,7 @@ def _canonical(part: Any, numbers: dict[core.Var, int]) -> Any:
         case core.Var():
             return numbers.setdefault(part, len(numbers)), part.aval.str_short()
         case core.Literal():
-            return _canonical(np.asarray(part.val, part.aval.dtype), numbers)
+            return _canonical(np.asarray(part.val, type_of(part).dtype), numbers)
         case core.JaxprEqn():
             return _canonical([part.primitive, part.invars, part.outvars, part.params], numbers)
         case core.Jaxpr():

@@ -11,6 +11,7 @@ import numpy as np
 
 from platewise.errors import DataError, ModelError
 from platewise.inference import driver
+from platewise.interop.front_end import FrontEnd, numpy_promotion
 from platewise.interop.numpyro.arguments import Arguments, row_names
 from platewise.interop.numpyro.assembly import Assembly
 from platewise.interop.numpyro.graph import Values
@@ -20,7 +21,7 @@ from platewise.interop.numpyro.pieces import Pieces
 from platewise.interop.numpyro.verify import Verifier
 from platewise.interop.numpyro.whole import Whole
 from platewise.interop.result import HierarchyFit
-from platewise.interop.storage import Loaded, Saved
+from platewise.interop.storage import Live, Saved
 from platewise.io.archive.container import Arrays, Contents
 from platewise.io.archive.schema import conformed
 from platewise.model.groups import Groups
@@ -61,13 +62,13 @@ def from_numpyro(
         raise ModelError(f"The model must be a NumPyro function, not {type(model).__name__}.")
     if not isinstance(plate, str):
         raise ModelError(f"plate must be the name of a plate, not {plate!r}.")
-    return NumPyroModel(model, plate, index, row_names(index, rows))
+    return NumPyroModel(function=model, plate=plate, index=index, rows=row_names(index, rows))
 
 
 def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) -> HierarchyFit:
     """Split the model, check the split, and run the engine."""
-    # The derivative rules of a model's own functions are traced only inside the engine.
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    # The derivative rules of the user's functions are traced only inside the engine.
+    with jax.enable_x64(), numpy_promotion():
         arguments = Arguments.of(model.function, data, model.index, model.rows)
         whole = Whole.of(model.function, arguments, model.plate)
         if whole.sizes["group"] < 2:
@@ -80,7 +81,7 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
             assembly = Assembly.of(pieces, dtype)
             hierarchy, groups = assembly.hierarchy(pieces, start), assembly.groups(pieces)
             result = driver.run(hierarchy, groups, ml=ml, seed=seed, **options)
-            return result, _Sites(model, pieces, assembly, hierarchy)
+            return result, _Sites(pieces, assembly, hierarchy, model.rows)
 
         single = _suits_single_precision(pieces)
         result, sites = run(np.float32 if single else np.float64)
@@ -89,47 +90,73 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         # The random points may be far from where the posterior turned out to be.
         draw = sites.latents(result.draws[:1], result.local_draws(seed, 1))
         verifier.at({key: value[0] for key, value in draw.items()})
+
+    def check(_: Pieces, new: Assembly) -> None:
+        if not new.has_same_groups(sites.assembly):
+            raise DataError(
+                "With the new data the model gives a group another density than in the fit. "
+                "The arguments that all groups share must keep their values."
+            )
+
+    assert result.model is not None
+    front_end = _front_end(model, sites.outline(), result.model.local_start, check, ml=ml)
     num_rows = whole.sizes.get("row", whole.sizes["group"])
     groups = {model.plate: whole.sizes["group"]}
-    return HierarchyFit.of(result, sites, num_rows, groups, functools.partial(load, model=model))
+    return HierarchyFit.of(Live(result, sites), front_end, num_rows, groups)
 
 
 def load(contents: Contents, model: Any) -> HierarchyFit:
     """Rebuild a saved fit around the model, once that is known to be the same."""
-    saved, arrays = Saved.read(contents), contents.arrays
+    saved = Saved.read(contents)
     outline: Outline = conformed(contents.document, {"outline": Outline})["outline"]
     if not (
         isinstance(model, NumPyroModel)
-        and (model.plate, model.index, set(model.rows)) == (*outline[:2], set(outline.rows))
+        and (model.plate, model.index) == (outline.plate, outline.index)
+        and set(model.rows) == set(outline.rows)
     ):
         table = f", index={outline.index!r}, rows={list(outline.rows)}" * bool(outline.index)
         raise ModelError(
             "A file holds no code, so pass the model that was fitted, as "
             f"model=from_numpyro(function, {outline.plate!r}{table})."
         )
-    outline.check_model(model.function, contents.document["arguments"], arrays)
+    outline.check_model(model.function, contents)
 
-    def for_new(data: Any) -> tuple[_Sites, Groups, Densities]:
+    def check(pieces: Pieces, _: Assembly) -> None:
+        outline.check_groups(pieces.whole, contents.arrays)
+
+    front_end = _front_end(model, outline, saved.local_start, check, ml=saved.ml)
+    return HierarchyFit(saved.summary, saved.theta, saved, front_end)
+
+
+def _front_end(
+    model: NumPyroModel,
+    outline: Outline,
+    local_start: np.ndarray,
+    check: Callable[[Pieces, Assembly], None],
+    *,
+    ml: bool,
+) -> FrontEnd:
+    """`check` refuses new data under which a group has another density than in the fit."""
+
+    def prepare(data: Any) -> tuple[_Sites, Densities, Groups]:
         pieces = outline.pieces(model.function, data)
-        outline.check_groups(pieces.whole, arrays)
         assembly = Assembly.of(pieces, np.dtype(outline.precision).type)
+        check(pieces, assembly)
         hierarchy = assembly.hierarchy(pieces, Verifier(pieces).at_random_points())
-        sites = _Sites(model, pieces, assembly, hierarchy)
-        return sites, assembly.groups(pieces), densities(hierarchy, ml=saved.ml)
+        density = densities(hierarchy, ml=ml)._replace(local_start=local_start)
+        return _Sites(pieces, assembly, hierarchy, model.rows), density, assembly.groups(pieces)
 
-    theta, z = (dict(saved.leaves[level]) for level in ("theta", "z"))
-    groups = Loaded(saved, z, for_new)
-    return HierarchyFit(saved.summary, theta, groups, functools.partial(load, model=model))
+    return FrontEnd(prepare=prepare, load=functools.partial(load, model=model))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sites:
     """Reads the engine's draws as the values of a model's sites."""
 
-    model: NumPyroModel
     pieces: Pieces
     assembly: Assembly
     hierarchy: Hierarchy
+    rows: tuple[str, ...]
 
     def global_values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
         return self.pieces.whole.values(self._names(local=False), self.latents(theta))
@@ -152,16 +179,6 @@ class _Sites:
                 draws[key] = np.moveaxis(value, -2, self.pieces.position(key[1]))
         return {key: np.moveaxis(x, -1, 0).astype(np.float64) for key, x in draws.items()}
 
-    def for_new(self, data: Any) -> tuple[_Sites, Groups]:
-        pieces = self._outline().pieces(self.model.function, data)
-        Verifier(pieces).at_random_points()
-        if Assembly.of(pieces, self.assembly.dtype)[1:] != self.assembly[1:]:
-            raise DataError(
-                "With the new data the model gives a group another density than in the fit. "
-                "The arguments that all groups share must keep their values."
-            )
-        return dataclasses.replace(self, pieces=pieces), self.assembly.groups(pieces)
-
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
         whole = self.pieces.whole
         site = whole.sites[name]
@@ -172,16 +189,14 @@ class _Sites:
         return plates if agree else groups
 
     def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
-        outline = self._outline()
-        arguments, arrays = outline.probed(self.pieces.whole, self.latents(theta, z[:, :, None]))
-        return {"kind": "numpyro", "outline": outline._asdict(), "arguments": arguments}, arrays
+        return self.outline().record(self.pieces.whole, self.latents(theta, z[:, :, None]))
 
-    def _outline(self) -> Outline:
-        return Outline.of(self.pieces, self.model.rows, self.assembly.dtype)
+    def outline(self) -> Outline:
+        return Outline.of(self.pieces, self.rows, self.assembly.dtype)
 
     def _names(self, *, local: bool) -> list[str]:
         whole, names = self.pieces.whole, []
-        for name in (name for name, site in whole.sites.items() if site.role != "observed"):
+        for name in (name for name, role in whole.roles.items() if role != "observed"):
             kinds = {axis.kind for axis in self.pieces.axes["value", name]}
             is_local = "group" in kinds or "z" in whole.graph.kinds_behind(("value", name))
             if "row" not in kinds and is_local == local:
@@ -209,8 +224,8 @@ def _split(whole: Whole) -> tuple[Pieces, Verifier, Values]:
 
 
 def _require_only_priors(pieces: Pieces) -> None:
-    for name, level in pieces.levels.items():
-        if level == "theta" and pieces.whole.sites[name].role == "observed":
+    for name in sorted(pieces.whole.observed):
+        if pieces.levels[name] == "theta":
             raise ModelError(
                 f"The site {name!r} is observed but belongs to no group, so ml=True would drop "
                 "it with the priors. Fit the posterior, or remove the site."
@@ -218,8 +233,7 @@ def _require_only_priors(pieces: Pieces) -> None:
 
 
 def _observed_in_groups(pieces: Pieces) -> list[str]:
-    observed = (name for name, site in pieces.whole.sites.items() if site.role == "observed")
-    return [name for name in observed if pieces.levels[name] != "theta"]
+    return [name for name in pieces.whole.observed if pieces.levels[name] != "theta"]
 
 
 def _num_terms(whole: Whole, sites: list[str]) -> int:

@@ -1,5 +1,6 @@
 """What a fit remembers of a NumPyro model, by which it knows the model and its data again."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -8,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from platewise.errors import DataError, listed
-from platewise.interop import plain
+from platewise.interop import pytree_json
 from platewise.interop.numpyro.arguments import Arguments, Cut
 from platewise.interop.numpyro.graph import Values
 from platewise.interop.numpyro.pieces import Pieces
-from platewise.interop.numpyro.sites import Run
+from platewise.interop.numpyro.sites import SiteRecorder
 from platewise.interop.numpyro.whole import Whole
 from platewise.io.archive import container, probes
-from platewise.io.archive.container import Arrays
-from platewise.io.archive.probes import Probe
+from platewise.io.archive.container import Arrays, Contents
 
 # Arguments beyond these are likelier to be data than settings.
 _MAX_MADE_UP, _MAX_CHARACTERS = 2**20, 10_000
@@ -49,24 +49,23 @@ class Outline(NamedTuple):
     def of(pieces: Pieces, rows: tuple[str, ...], dtype: type) -> Outline:
         whole, arrays = pieces.whole, pieces.whole.arguments.arrays
         return Outline(
-            whole.plate,
-            whole.arguments.index,
-            rows,
-            pieces.cut,
-            {name: site.role for name, site in whole.sites.items()},
-            {name: x.shape for (kind, name), x in whole.latents.items() if kind == "theta"},
-            {name: arrays[name].shape for name in pieces.cut.arrays},
-            {name: array.dtype.name for name, array in arrays.items()},
-            [name for name, level in pieces.levels.items() if level != "theta"],
-            "float32" if dtype == np.float32 else "float64",
+            plate=whole.plate,
+            index=whole.arguments.index,
+            rows=rows,
+            cut=pieces.cut,
+            roles=whole.roles,
+            theta={name: x.shape for (kind, name), x in whole.latents.items() if kind == "theta"},
+            shapes={name: arrays[name].shape for name in pieces.cut.arrays},
+            dtypes={name: array.dtype.name for name, array in arrays.items()},
+            local=[name for name, level in pieces.levels.items() if level != "theta"],
+            precision="float32" if dtype == np.float32 else "float64",
         )
 
     def pieces(self, function: Callable[..., Any], data: Any) -> Pieces:
         """Split the model on new data, which must have the structure of the old."""
         arguments = Arguments.of(function, data, self.index, self.rows).like(self.dtypes)
         whole = Whole.of(function, arguments, self.plate)
-        roles = {name: site.role for name, site in whole.sites.items()}
-        if changed := sorted({name for name, _ in roles.items() ^ self.roles.items()}):
+        if changed := sorted({name for name, _ in whole.roles.items() ^ self.roles.items()}):
             raise DataError(f"With the new data, the site {listed(changed)} is not as in the fit.")
         for name, shape in self.theta.items():
             if getattr(whole.latents.get(("theta", name)), "shape", None) != shape:
@@ -80,7 +79,7 @@ class Outline(NamedTuple):
                 raise DataError(f"In the new data {name!r} has shape {found}, not {tuple(shape)}.")
         return Pieces.of(whole, self.cut)
 
-    def probed(self, whole: Whole, latents: Values) -> tuple[list[Any] | None, Arrays]:
+    def record(self, whole: Whole, latents: Values) -> tuple[dict[str, Any], Arrays]:
         """Run the model on one made-up group, whose latents are given for each of some points.
 
         The arguments that all groups share may be observations too, so no file holds them. One
@@ -89,26 +88,26 @@ class Outline(NamedTuple):
         inputs = {f"latent.{name}": values for (_, name), values in latents.items()}
         for seed, ((_, name), rows) in enumerate(whole.arguments.split(self.cut).items()):
             at = 1 + self.cut.arrays[name].position
-            inputs[f"data.{name}"] = np.expand_dims(probes.stand_ins(rows, seed), at)
-        arrays = Probe.of(self._code(whole.function, whole.arguments, self.local), inputs)
-        arrays, leaves = arrays.arrays("groups"), []
-        try:
-            made_up = plain.described(self._made_up(whole.arguments), leaves)
-        except plain.NotPlainError:
-            return None, arrays
-        arrays |= container.numbered("argument", leaves)
-        probe = Probe.of(self._on_made_up(whole.function, made_up, arrays), inputs, is_spare=True)
-        return made_up, arrays | probe.arrays("model")
+            inputs[f"data.{name}"] = np.expand_dims(probes.synthetic_rows(rows, seed), at)
+        code = self._code(whole.function, whole.arguments, self.local)
+        arrays, leaves = probes.record("groups", code, inputs), []
+        document = {"kind": "numpyro", "outline": self._asdict(), "arguments": None}
+        with contextlib.suppress(pytree_json.EncodingError):
+            document["arguments"] = pytree_json.encode(self._made_up(whole.arguments), leaves)
+            arrays |= container.numbered("argument", leaves)
+            code = self._code_on_made_up(whole.function, Contents(document, arrays))
+            arrays |= probes.record("model", code, inputs, warn=False)
+        return document, arrays
 
-    def check_model(self, function: Callable[..., Any], made_up: Any, arrays: Arrays) -> None:
-        """Refuse a function whose sites are not what `probed` found."""
-        Probe.read("model", arrays).check(self._on_made_up(function, made_up, arrays), "The model")
+    def check_model(self, function: Callable[..., Any], saved: Contents) -> None:
+        """Refuse a function whose sites are not what `record` found."""
+        probes.check("model", self._code_on_made_up(function, saved), saved.arrays, "The model")
 
     def check_groups(self, whole: Whole, arrays: Arrays) -> None:
         """Refuse new data under which a group has another density than in the fit."""
         what = "With these values of the arguments that all groups share, the model"
         code = self._code(whole.function, whole.arguments, self.local)
-        Probe.read("groups", arrays).check(code, what)
+        probes.check("groups", code, arrays, what)
 
     def _made_up(self, arguments: Arguments) -> dict[str, Any]:
         """Return the arguments that were given, for one group and one row, with made-up arrays."""
@@ -117,18 +116,18 @@ class Outline(NamedTuple):
         for seed, (name, array) in enumerate(arguments.arrays.items()):
             if name not in leaves:
                 if array.size > _MAX_MADE_UP:
-                    raise plain.NotPlainError(name)
-                leaves[name] = probes.stand_in(array, seed)
+                    raise pytree_json.EncodingError(name)
+                leaves[name] = probes.synthetic_array(array, seed)
         if sum(len(str(x)) for x in arguments.leaves.values() if np.isscalar(x)) > _MAX_CHARACTERS:
-            raise plain.NotPlainError("constants")
+            raise pytree_json.EncodingError("constants")
         keywords = jax.tree.unflatten(arguments.structure, (arguments.leaves | leaves).values())
         return {name: keywords[name] for name in arguments.given}
 
-    def _on_made_up(
-        self, function: Callable[..., Any], made_up: Any, arrays: Arrays
-    ) -> probes.Code:
+    def _code_on_made_up(self, function: Callable[..., Any], saved: Contents) -> probes.Code:
+        encoded, arrays = saved.document["arguments"], saved.arrays
+
         def code(inputs: Arrays) -> Any:
-            data = plain.rebuilt(made_up, container.in_order("argument", arrays))
+            data = pytree_json.decode(encoded, container.in_order("argument", arrays))
             return self._code(function, Arguments.of(function, data, self.index, self.rows))(inputs)
 
         return code
@@ -141,7 +140,7 @@ class Outline(NamedTuple):
 
         def of_point(point: dict[str, Any]) -> dict[str, Any]:
             data = {name: point[f"data.{name}"] for name in self.cut.arrays}
-            run = Run(
+            run = SiteRecorder(
                 lambda name, shape, _: point.get(f"latent.{name}", jnp.zeros(shape)).reshape(shape),
                 dict.fromkeys(self.cut.plates, 1),
                 is_probe=True,

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from platewise.errors import ModelError, listed
 from platewise.interop.numpyro.arguments import Axis, Cut
 from platewise.interop.numpyro.graph import Graph, Name, Values
-from platewise.interop.numpyro.sites import Run
+from platewise.interop.numpyro.sites import SiteRecorder
 from platewise.interop.numpyro.whole import Whole
 from platewise.model import rewrites
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Pieces:
     """A model that has been split.
 
@@ -45,7 +45,7 @@ class Pieces:
             levels[name] = (
                 "row" if "row" in kinds else "group" if kinds & {"group", "z"} else "theta"
             )
-        return Pieces(whole, cut, graph, levels, axes)
+        return Pieces(whole=whole, cut=cut, graph=graph, levels=levels, axes=axes)
 
     def position(self, site: str) -> int:
         """Return the axis of a local site that runs over the groups."""
@@ -80,7 +80,7 @@ def _run(whole: Whole, cut: Cut, sizes: dict[str, int], values: Values) -> Value
     latents = {name: x for (kind, name), x in values.items() if kind in ("theta", "z")}
     data = {name: x for (kind, name), x in values.items() if kind in ("group", "row")}
     keywords = whole.arguments.keywords(data | whole.arguments.shrunk(cut, sizes)[1])
-    run = Run(
+    run = SiteRecorder(
         lambda name, shape, _: latents[name] if name in latents else jnp.zeros(shape),
         {name: sizes[kind] for name, kind in cut.plates.items()},
     )

@@ -6,7 +6,7 @@ import functools
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
 from platewise.errors import ModelError, PlatewiseError
+from platewise.interop.front_end import numpy_promotion
 from platewise.interop.numpyro.graph import Values
 from platewise.interop.numpyro.likelihoods import log_probability
 
@@ -34,12 +35,9 @@ Choose = Callable[[str, tuple[int, ...], Array], Array]
 
 
 class Site(NamedTuple):
-    """A site's `role` is `latent`, `observed` or `deterministic`.
+    """`plates` has the axis of the value that each enclosing plate runs over, if that is known."""
 
-    `plates` has the axis of its value that each enclosing plate runs over, if that is known.
-    """
-
-    role: str
+    role: Literal["latent", "observed", "deterministic"]
     plates: dict[str, int | None]
     distribution: type | None = None
 
@@ -64,24 +62,19 @@ class _WholePlates(Messenger):
 
 @contextlib.contextmanager
 def _running(plates: _WholePlates) -> Iterator[None]:
-    with (
-        numpyro.validation_enabled(False),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        plates,
-    ):
+    with numpyro.validation_enabled(False), numpy_promotion(), plates:
         yield
 
 
 def nuts_log_density(
     model: Callable[..., Any], keywords: dict[str, Any], free: dict[str, Array]
 ) -> Array:
-    """Return the density that NumPyro's NUTS samples, by NumPyro's own code and not by a `Run`."""
+    """Return the density that NumPyro's NUTS samples, by NumPyro's code alone."""
     with _running(_WholePlates({})):
         return -jnp.asarray(potential_energy(model, (), keywords, free))
 
 
-class Run(Messenger):
+class SiteRecorder(Messenger):
     """The outermost handler of one run's sites.
 
     Attributes:
@@ -103,7 +96,7 @@ class Run(Messenger):
 
     def through(
         self, model: Callable[..., Any], keywords: dict[str, Any], expected: Iterable[str] = ()
-    ) -> Run:
+    ) -> SiteRecorder:
         """Run the model. Its own errors become a `ModelError` that says where they arose.
 
         `expected` has the sites of an earlier run, in order, to name the one not reached.
@@ -134,7 +127,7 @@ class Run(Messenger):
             raise ModelError(f"The model has two sites called {name!r}.")
         frames = {self._plate(frame.name): frame for frame in msg["cond_indep_stack"]}
         if msg["type"] == "deterministic":
-            self.sites[name] = Site("deterministic", _axes(frames, jnp.shape(value)))
+            self.sites[name] = Site(role="deterministic", plates=_axes(frames, jnp.shape(value)))
             self.values["value", name] = jnp.asarray(value)
             return
         fn, value = msg["fn"], jnp.asarray(value)
@@ -156,7 +149,8 @@ class Run(Messenger):
             self.values["bounds", name] = sum(map(jnp.sum, jax.tree.leaves(fn.support)), 0.0)
         self.values["term", name] = term
         axes = _axes(frames, value.shape[: value.ndim - fn.event_dim])
-        self.sites[name] = Site("latent" if is_latent else "observed", axes, type(_innermost(fn)))
+        role = "latent" if is_latent else "observed"
+        self.sites[name] = Site(role=role, plates=axes, distribution=type(_innermost(fn)))
 
     def _latent(self, name: str, fn: Any, sample_shape: tuple[int, ...]) -> Array:
         if name.endswith("_unobserved") and name[:-10] + "observed" in self.sites:

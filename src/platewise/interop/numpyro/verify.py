@@ -10,9 +10,10 @@ from jax import lax
 from jaxtyping import Array
 
 from platewise.errors import DataError, ModelError, listed
-from platewise.interop.numpyro.graph import Graph, Values, quickly_compiled
+from platewise.interop.numpyro.graph import Graph, Values
 from platewise.interop.numpyro.pieces import Pieces
 from platewise.interop.numpyro.whole import NUTS, SHIFTED
+from platewise.runtime import compilation
 
 # How far each trial point lies from the priors' locations. The first becomes the fit's start,
 # and is not at zero because a density may have a kink or a stationary point there.
@@ -20,7 +21,7 @@ _SPREADS = (0.01, 0.3, 1.0)
 _STRAYS = ("check", "strays")
 
 
-class _Plan(NamedTuple):
+class _Comparison(NamedTuple):
     """The static part of a comparison. `terms` has each site's level and its axis, if any."""
 
     whole: Graph
@@ -42,11 +43,9 @@ class Verifier:
             if name in pieces.levels
         )
         positions = tuple((name, pieces.position(name)) for k, name in whole.latents if k == "z")
-        self._plan = _Plan(graph, pieces.graph, terms, positions)
+        self._plan = _Comparison(whole=graph, pieces=pieces.graph, terms=terms, positions=positions)
         self._data = constants, whole.arguments.split(pieces.cut), whole.arguments.group
-        atoms = (x for each in whole.graph.equations for x in (*each.invars, *each.outvars))
-        in_single = any(x.aval.dtype == np.float32 for x in atoms)
-        self._tolerance = 1e-5 if in_single else 1e-9
+        self._tolerance = 1e-5 if whole.graph.uses(np.float32) else 1e-9
         self._first: tuple[float, float] | None = None
 
     def at_random_points(self) -> Values:
@@ -80,9 +79,8 @@ class Verifier:
 
     def _evaluate(self, point: Values, *, shifted: bool) -> Values:
         point = {key: np.asarray(value, np.float64) for key, value in point.items()}
-        found = quickly_compiled(_compare)(
-            self._plan, point | {SHIFTED: np.bool_(shifted)}, *self._data
-        )
+        program = compilation.jit(_compare, optimise=False, static_argnums=0)
+        found = program(self._plan, point | {SHIFTED: np.bool_(shifted)}, *self._data)
         return {key: np.asarray(value) for key, value in found.items()}
 
     def _check_observations(self, found: Values) -> None:
@@ -190,7 +188,7 @@ def _strict_gather(strays: list[Array], table: Array, indices: Array, **options:
 
 
 def _compare(
-    plan: _Plan, point: Values, constants: Values, data: Values, group: Array | None
+    plan: _Comparison, point: Values, constants: Values, data: Values, group: Array | None
 ) -> Values:
     """Add to the whole model's values each site's terms as its pieces give them, as `split`."""
     strays = [jnp.zeros((), bool)]

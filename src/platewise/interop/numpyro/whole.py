@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError, nearest
 from platewise.interop.numpyro.arguments import Arguments
-from platewise.interop.numpyro.graph import Graph, Values, quickly_compiled
-from platewise.interop.numpyro.sites import Run, Site, nuts_log_density
+from platewise.interop.numpyro.graph import Graph, Values, type_of
+from platewise.interop.numpyro.sites import Site, SiteRecorder, nuts_log_density
+from platewise.runtime import compilation
 
 SHIFTED = ("option", "shifted")
 """An input of the whole model: whether each free value is added to its prior's location."""
@@ -20,13 +21,13 @@ NUTS = ("check", "nuts")
 """An output of the whole model: its log density as NumPyro computes it."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Whole:
     """A traced model.
 
     Attributes:
         latents: The types of its inputs: `theta` outside the plate, and `z` inside.
-        graph: From those and `SHIFTED` to the `values` of a `Run`, and `NUTS`.
+        graph: From those and `SHIFTED` to the `values` of a `SiteRecorder`, and `NUTS`.
         sizes: The number of each `group` and, for a flat table, of each `row`.
     """
 
@@ -43,7 +44,7 @@ class Whole:
     def of(function: Callable[..., Any], arguments: Arguments, plate: str) -> Whole:
         """Trace the model, and refuse what no split could mend."""
         keywords = arguments.keywords({})
-        run = Run(lambda _, shape, __: jnp.zeros(shape), {})
+        run = SiteRecorder(lambda _, shape, __: jnp.zeros(shape), {})
         types = jax.eval_shape(lambda: run.through(function, keywords).values)
         if plate not in run.plates:
             hint = nearest(plate, run.plates) if run.plates else "Put the groups' latents in one."
@@ -64,18 +65,34 @@ class Whole:
                 free = inputs["z" if ("z", name) in inputs else "theta", name]
                 return free + jnp.where(inputs[SHIFTED], location, 0)
 
-            values = Run(choose, {}).through(function, keywords).values
+            values = SiteRecorder(choose, {}).through(function, keywords).values
             free = {name: values["free", name] for _, name in latents}
             return values | {NUTS: nuts_log_density(function, keywords, free)}
 
         sizes = arguments.sizes(run.plates[plate])
-        graph = Graph.of(traced, latents | {SHIFTED: np.True_}, {})
-        whole = Whole(function, arguments, plate, run.plates, run.sites, latents, graph, sizes)
+        whole = Whole(
+            function=function,
+            arguments=arguments,
+            plate=plate,
+            plates=run.plates,
+            sites=run.sites,
+            latents=latents,
+            graph=Graph.of(traced, latents | {SHIFTED: np.True_}, {}),
+            sizes=sizes,
+        )
         whole._check_dependence()
         return whole
 
+    @property
+    def roles(self) -> dict[str, str]:
+        return {name: site.role for name, site in self.sites.items()}
+
+    @property
+    def observed(self) -> list[str]:
+        return [name for name, site in self.sites.items() if site.role == "observed"]
+
     def shape(self, kind: str, site: str) -> tuple[int, ...]:
-        return self.graph.outputs[kind, site].aval.shape
+        return type_of(self.graph.outputs[kind, site]).shape
 
     def plates_without_latents(self) -> dict[str, int]:
         used = {name for _, site in self.latents for name in self.sites[site].plates}
@@ -84,7 +101,8 @@ class Whole:
     def values(self, names: list[str], draws: Values, kind: str = "value") -> dict[str, np.ndarray]:
         """Return some sites' values or terms, for draws of the latents on a first axis."""
         graph, constants = self.graph.only((kind, name) for name in names).lifted()
-        found = quickly_compiled(_over_draws)(graph, draws, constants)
+        program = compilation.jit(_over_draws, optimise=False, static_argnums=0)
+        found = program(graph, draws, constants)
         return {name: np.array(found[kind, name]) for name in names}
 
     def _check_dependence(self) -> None:

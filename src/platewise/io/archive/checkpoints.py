@@ -55,7 +55,7 @@ class Checkpoint:
     def open(path: PathLike, cluster: Cluster, *inputs: PathLike) -> Checkpoint:
         """Refuse a path that cannot be written, or that holds anything but a checkpoint."""
         found = cluster.agreed(_read(path, inputs) if cluster.leads else None)
-        return Checkpoint(files.real(path), cluster, found and Contents(*found))
+        return Checkpoint(path=files.real(path), cluster=cluster, found=found and Contents(*found))
 
     def claim(self, fingerprint: str) -> Contents | None:
         """Return what the file held, if it is of this run."""
@@ -79,8 +79,8 @@ class Checkpoint:
         started, (document, arrays) = time.monotonic(), contents()
         try:
             if self.cluster.leads:
-                own = {"kind": "checkpoint", "fingerprint": self.fingerprint}
-                container.write(self.path, own | document, arrays)
+                header = {"kind": "checkpoint", "fingerprint": self.fingerprint}
+                container.write(self.path, header | document, arrays)
         except FileError as error:
             if not self._has_warned:
                 warnings.warn(f"{error} Training goes on without it.", RuntimeWarning, stacklevel=2)

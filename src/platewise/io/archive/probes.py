@@ -1,18 +1,19 @@
 """What a user's code gave at a few inputs, by which a file knows that code again.
 
 A hash of the source would change with a comment and miss a changed constant elsewhere, and one of
-the traced program would change with JAX. Outputs do neither.
+the traced program would change with JAX. Outputs do neither. Each kind of fit gives `record` and
+`check` the same function of the stored inputs.
 """
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 lazy import jax
 
 from platewise.errors import ModelError, listed
-from platewise.io.archive.container import Arrays, Contents
+from platewise.io.archive.container import Arrays
 
 COUNT = 16
 # A hundred times what single precision loses in a deep network.
@@ -20,8 +21,8 @@ TOLERANCE = 1e-4
 
 _FLOOR = 1e-3
 # Near overflow, whether a value is finite depends on the hardware.
-_LARGEST = 1e30
-_EXAMINED = 10_000
+_MAX_COMPARED = 1e30
+_MAX_ROWS_EXAMINED = 10_000
 
 Code = Callable[[Arrays], Any]
 """Takes arrays by name, and returns arrays by name."""
@@ -57,57 +58,6 @@ def check(name: str, code: Code, arrays: Arrays, what: str, tolerance: float = T
         raise ModelError(f"{refusal}: it gives other values of {listed(changed)}.")
 
 
-class Probe(NamedTuple):
-    """Named inputs, and the named outputs of some code. With no outputs it checks nothing."""
-
-    inputs: Arrays
-    outputs: Arrays
-
-    @staticmethod
-    def of(code: Code, inputs: Arrays, *, is_spare: bool = False) -> Probe:
-        """Run the code. That it cannot take made-up inputs is no reason to lose a fit."""
-        try:
-            return Probe(inputs, _run(code, inputs))
-        except Exception as error:
-            if not is_spare:
-                message = (
-                    f"Your code cannot be checked on loading: at made-up inputs, {_fails(error)}"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return Probe(inputs, {})
-
-    @staticmethod
-    def read(name: str, arrays: Mapping[str, np.ndarray]) -> Probe:
-        """Invert `arrays`."""
-        prefixes = (f"probe.{name}.{side}." for side in Probe._fields)
-        return Probe(*(_under(prefix, arrays) for prefix in prefixes))
-
-    def arrays(self, name: str) -> Arrays:
-        sides = self._asdict().items()
-        return {f"probe.{name}.{side}.{key}": x for side, own in sides for key, x in own.items()}
-
-    def check(self, code: Code, what: str, tolerance: float = TOLERANCE) -> None:
-        """Refuse code whose outputs differ by more than a share of their usual size."""
-        if not self.outputs:
-            return
-        refusal = f"{what} is not the one that was fitted"
-        try:
-            found = _run(code, self.inputs)
-        except Exception as error:
-            raise ModelError(f"{refusal}: {_fails(error)}") from error
-        if changed := found.keys() ^ self.outputs.keys():
-            raise ModelError(f"{refusal}: only one of them has {listed(sorted(changed))}.")
-        if changed := [x for x in found if not _agree(self.outputs[x], found[x], tolerance)]:
-            raise ModelError(f"{refusal}: it gives other values of {listed(changed)}.")
-
-
-def unchecked(contents: Contents) -> Contents:
-    """Leave out the probes' outputs, so that a reader does not run the user's code."""
-    arrays = contents.arrays.items()
-    kept = {key: x for key, x in arrays if key.split(".")[:3:2] != ["probe", "outputs"]}
-    return contents._replace(arrays=kept)
-
-
 def at_each(function: Callable[[dict[str, Any]], Any], *, double: bool = True) -> Code:
     """Make code of a JAX function of one point, whose inputs are stacked on their first axis."""
     # It runs too little to repay optimising.
@@ -122,13 +72,13 @@ def at_each(function: Callable[[dict[str, Any]], Any], *, double: bool = True) -
 
 
 @np.errstate(all="ignore")
-def stand_ins(rows: np.ndarray, seed: int, count: int = COUNT) -> np.ndarray:
+def synthetic_rows(rows: np.ndarray, seed: int, count: int = COUNT) -> np.ndarray:
     """Make up rows from only the mean, the sd and the range of each column.
 
     The first two are the mean, which lies in any convex support, rounded down and then up if the
     rows are whole numbers. The rest are scattered about it.
     """
-    values = np.ma.masked_invalid(rows[:: 1 + len(rows) // _EXAMINED].astype(float))
+    values = np.ma.masked_invalid(rows[:: 1 + len(rows) // _MAX_ROWS_EXAMINED].astype(float))
     statistics = values.mean(0), values.std(0), values.min(0), values.max(0)
     mean, sd, low, high = (np.ma.filled(each, 0)[None] for each in map(np.ma.array, statistics))
     noise = np.random.default_rng(seed).standard_normal((count, *rows.shape[1:]))
@@ -141,13 +91,13 @@ def stand_ins(rows: np.ndarray, seed: int, count: int = COUNT) -> np.ndarray:
     return made if rows.dtype.kind == "f" else made.astype(rows.dtype)
 
 
-def stand_in(array: np.ndarray, seed: int) -> np.ndarray:
+def synthetic_array(array: np.ndarray, seed: int) -> np.ndarray:
     """Make up a whole array. One that could be a covariance, or its factor, still could be."""
     if not array.size:
         return array
     if array.shape == (len(array),) * 2 and array.dtype.kind == "f" and (np.diag(array) > 0).all():
         return np.eye(len(array), dtype=array.dtype) * np.diag(array).mean()
-    return stand_ins(array, seed, len(array))
+    return synthetic_rows(array, seed, len(array))
 
 
 def _fails(error: Exception) -> str:
@@ -169,7 +119,7 @@ def _run(code: Code, inputs: Arrays) -> Arrays:
 def _agree(old: np.ndarray, new: np.ndarray, tolerance: float) -> bool:
     if old.shape != new.shape:
         return False
-    usable = np.abs(old) < _LARGEST
+    usable = np.abs(old) < _MAX_COMPARED
     sizes = np.abs(old[usable])
     usual = max(np.median(sizes), _FLOOR) if sizes.size else 0
     return bool(np.all(np.abs(new - old)[usable] <= tolerance * (sizes + usual)))

@@ -1,18 +1,21 @@
-"""What turns the engine's flat, unconstrained draws into a model's own terms."""
+"""What a `Hierarchy` and a NumPyro model each give to the fit that they share."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from platewise.io.archive.container import Arrays
 from platewise.model.groups import Groups
+from platewise.model.hierarchy import Densities
+from platewise.report.fit import Rebuild
 from platewise.runtime.pytrees import PyTree
 
 
 class Reader(Protocol):
-    """Each of the two front ends has one."""
+    """Turns the engine's flat, unconstrained draws into the model's variables."""
 
     def global_values(self, theta: np.ndarray) -> PyTree:
         """Read theta, given as (draw, coordinate)."""
@@ -26,10 +29,6 @@ class Reader(Protocol):
         """Return each observation's, by site, if there are sites and they are not too large."""
         ...
 
-    def for_new(self, data: Any) -> tuple[Reader, Groups]:
-        """Check the data of new groups. Return their reader, and the data for the engine."""
-        ...
-
     def dims(self, name: str, *, local: bool) -> dict[int, str]:
         """Name those axes of one draw of a variable that have a meaning."""
         ...
@@ -37,6 +36,25 @@ class Reader(Protocol):
     def record(self, theta: np.ndarray, z: np.ndarray) -> tuple[dict[str, Any], Arrays]:
         """Return its part of a file, with probes at these points, given as (point, coordinate)."""
         ...
+
+
+class FrontEnd(NamedTuple):
+    """What a fit, whether fresh or loaded, does with the user's code.
+
+    Attributes:
+        prepare: Checks the data of new groups. It returns their reader, model and data.
+        load: Reads a file of the fit, as a pickle does.
+    """
+
+    prepare: Callable[[Any], tuple[Reader, Densities, Groups]]
+    load: Rebuild
+
+
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Let a model broadcast and mix dtypes as NumPy would, however strict JAX has been made."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def named_leaves(draws: PyTree, root: str) -> list[tuple[str, np.ndarray]]:
