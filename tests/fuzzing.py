@@ -120,8 +120,8 @@ def build(texts):
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
     found = pieces.build(parsed, family, state, training, 1, ALONE)
     (matrices, outcome, *_), names = found.pieces.first, [each.name for each in found.groupings]
-    assert len(matrices.mean.columns.names) == sizes.count_columns(parsed.mean.fixed, state)
-    assert np.isfinite(matrices.mean.columns.values).all()
+    assert len(matrices.mean.names) == sizes.count_columns(parsed.mean.fixed, state)
+    assert np.isfinite(matrices.mean.values).all()
     return matrices, outcome, family, names
 
 

@@ -17,7 +17,7 @@ from platewise.io.pieces import Pieces
 from platewise.mixed import families
 from platewise.mixed.build import assembly
 from platewise.mixed.build.pieces import Piece
-from platewise.mixed.formula.design import Matrices, Matrix, Regression
+from platewise.mixed.formula.design import Matrices, Matrix
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     rng = np.random.default_rng(size)
     x, y = np.column_stack([np.ones(50), rng.normal(3, 2, (50, 3))]), rng.normal(9, 4, 50)
     fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
-    design = Matrices(Regression(fixed, None), [[group]], {})
+    design = Matrices(fixed, [[group]], {})
     piece = Piece(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
     mixed = assembly.build(Pieces.of(piece), families.named("gaussian"), ["g"], {})
     vector = rng.normal(size=len(mixed.starts[0])) / 2

@@ -37,7 +37,7 @@ def build(text, data=TABLE):
 def test_columns_and_names_are_those_of_formulaic(terms):
     expected, found = (
         formulaic.model_matrix(terms, TABLE),
-        build(f"y ~ {terms} + (1 | g)").mean.columns,
+        build(f"y ~ {terms} + (1 | g)").mean,
     )
     assert found.names == list(expected.columns)
     np.testing.assert_allclose(found.values, expected.to_numpy(float), atol=1e-10)
@@ -54,11 +54,11 @@ def test_columns_and_names_are_those_of_formulaic(terms):
     ],
 )
 def test_a_boolean_is_coded_like_a_factor(terms, names):
-    assert build(f"y ~ {terms} + (1 | g)", TABLE.assign(m=TABLE.x > 0)).mean.columns.names == names
+    assert build(f"y ~ {terms} + (1 | g)", TABLE.assign(m=TABLE.x > 0)).mean.names == names
 
 
 def test_a_caret_is_a_power_with_the_precedence_of_one():
-    values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").mean.columns.values[:, 0]
+    values = build("y ~ 0 + I((x + n)^2 + 1) + (1 | g)").mean.values[:, 0]
     np.testing.assert_allclose(values, (TABLE.x + TABLE.n) ** 2 + 1)
 
 
@@ -75,7 +75,7 @@ def test_double_bars_separate_the_levels_of_a_factor_too():
 @pytest.mark.parametrize("level", ["__other__", "{x}", "[red]"])
 def test_any_text_can_be_a_level(level):
     table = TABLE.assign(f=TABLE.f.replace({"a": "!", "b": "#", "c": level}))
-    fixed = build("y ~ f + (1 | g)", table).mean.columns
+    fixed = build("y ~ f + (1 | g)", table).mean
     assert fixed.names == ["Intercept", "f[T.#]", f"f[T.{level}]"]
     np.testing.assert_array_equal(fixed.values[:, 2], TABLE.f == "c")
 
@@ -170,18 +170,16 @@ def test_a_formula_never_runs_code(place, code, tmp_path, monkeypatch):
 
 def test_a_b_spline_is_formulaics():
     expected = formulaic.model_matrix("bs(x, df=6, degree=2)", TABLE)
-    np.testing.assert_allclose(
-        build("y ~ bs(x, df=6, degree=2)").mean.columns.values, expected, atol=1e-12
-    )
+    np.testing.assert_allclose(build("y ~ bs(x, df=6, degree=2)").mean.values, expected, atol=1e-12)
 
 
 def test_a_natural_spline_spans_the_interpolants_of_its_knots_and_is_straight_beyond():
     parsed, state = parser.parse("y ~ ns(x, 4)"), {}
-    x = design.matrices(parsed, parsed.read(TABLE), state).mean.columns.values
+    x = design.matrices(parsed, parsed.read(TABLE), state).mean.values
     knots = np.quantile(TABLE.x, np.linspace(0, 1, 5))
     curve = CubicSpline(knots, [0, 3, -1, 2, 5], bc_type="natural")
     grid = np.linspace(knots[0] - 3, knots[-1] + 3, 50)
-    new = design.matrices(parsed, parsed.read({"x": grid}), state).mean.columns.values
+    new = design.matrices(parsed, parsed.read({"x": grid}), state).mean.values
     inside = np.clip(grid, knots[0], knots[-1])
     expected = curve(inside) + (grid - inside) * curve(inside, 1)
     np.testing.assert_allclose(new @ np.linalg.lstsq(x, curve(TABLE.x))[0], expected, atol=1e-9)

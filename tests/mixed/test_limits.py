@@ -36,7 +36,7 @@ def test_formulas_up_to_the_limits_are_read():
     assert count(f"({' + '.join(names[:8])}) ** 1000000000") == 2**8
     assert count("(" * limits.MAX_BRACKETS + "x" + ")" * limits.MAX_BRACKETS) == 2
     total = f"y ~ 0 + scale({' + '.join('n' * limits.MAX_OPERATIONS)})"
-    n, [found] = fuzzing.TABLE["n"], fuzzing.build({"formula": total})[0].mean.columns.values.T
+    n, [found] = fuzzing.TABLE["n"], fuzzing.build({"formula": total})[0].mean.values.T
     np.testing.assert_allclose(found, (n - n.mean()) / n.std(ddof=1))
 
 
@@ -83,7 +83,7 @@ def test_odd_text_and_extreme_values_are_refused_with_the_cause(text, message):
 def test_a_quoted_name_is_its_column_whatever_it_looks_like():
     text, table = "y ~ `1` + exp(`x`) + I(`é b` * `é b`)", fuzzing.TABLE
     before = np.random.get_state()[1:3]  # noqa: NPY002
-    names, values = fuzzing.build({"formula": text})[0].mean.columns
+    names, values = fuzzing.build({"formula": text})[0].mean[:2]
     assert names == ["Intercept", "1", "exp(`x`)", "I(`é b` * `é b`)"]
     expected = np.ones(48), table["1"], np.exp(table["x"]), table["é b"] ** 2
     np.testing.assert_allclose(values.T, expected)

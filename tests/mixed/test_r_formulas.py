@@ -71,7 +71,7 @@ def learned(text, data=TABLE, **options):
     parsed = parser.parse(text, **options).for_columns(list(data))
     table = design.training_rows(parsed, Pieces.of(parsed.read(data))).batches.first
     state = design.learn_state(parsed, table)
-    return parsed, json.loads(json.dumps(state)), design.matrices(parsed, table, state).mean.columns
+    return parsed, json.loads(json.dumps(state)), design.matrices(parsed, table, state).mean
 
 
 def applied(text, state, data):

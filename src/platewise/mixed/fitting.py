@@ -21,7 +21,6 @@ from platewise.mixed import checkpoint, families, notes, recovery
 from platewise.mixed.build import assembly, identification, pieces, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import spans
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
 from platewise.mixed.fitted import Fitted
@@ -128,7 +127,7 @@ def _prepare(
     training: design.TrainingRows,
     resources: Resources,
 ) -> _Prepared:
-    """Every process learns the same from the whole table, and then keeps its own groups."""
+    """Every process learns the same from the whole table, and then keeps some of the groups."""
     table, num_rows = sample_of(training.batches), training.num_rows
     remarks = family.read(formula, table, of_response := {})[1]
     if family.response_type.is_ordered:
@@ -285,7 +284,9 @@ def _predictor(prepared: _Prepared, vectors: np.ndarray, num_draws: int) -> Pred
 
     mixed = prepared.model
     coefficients, loadings, linked = mixed.parameters.natural(vectors)
-    extras = zip(mixed.extras, spans(len(extra.names) for extra in mixed.extras), strict=True)
+    extras = zip(
+        mixed.extras, design.spans(len(extra.names) for extra in mixed.extras), strict=True
+    )
     linears = [linear(extra.basis, linked[:, span]) for extra, span in extras]
     return Predictor(
         formula=prepared.formula,

@@ -22,9 +22,8 @@ def omissions(
     notes = []
     if num_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
-        causes = [f"missing values: {counts}"] * bool(gaps) + ["a weight of 0"] * len(
-            formula.weights
-        )
+        causes = [f"missing values: {counts}"] * bool(gaps)
+        causes += ["a weight of 0" for _ in formula.weights]
         notes.append(f"Dropped {num_rows:,} of the rows for {', or '.join(causes)}.")
     if columns:
         names = listed(columns, most=50)

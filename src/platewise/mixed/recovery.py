@@ -11,8 +11,9 @@ from platewise.inference.result import Result
 from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import Parameters, spans
+from platewise.mixed.build.parameters import Parameters
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded, LazyEffects
+from platewise.mixed.formula.design import spans
 from platewise.montecarlo.streams import stream
 from platewise.runtime.cluster import ALONE, Cluster
 lazy from platewise.integrate.ep import effects as crossed_effects

@@ -1,7 +1,6 @@
 """From the pieces of the training rows to a `MixedModel`: its parameters, priors and starts."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping
 
@@ -103,11 +102,8 @@ def _parameters(
 def _names(
     standard: Standard, factors: list[str], parameters: Parameters, extras: list[ExtraPredictor]
 ) -> Names:
-    bases = iter(standard.effects)
-    effects = {
-        factor: [name for basis in itertools.islice(bases, count) for name in basis.names]
-        for factor, count in zip(factors, standard.num_blocks, strict=True)
-    }
+    columns = ([name for block in each for name in block.names] for each in standard.factors)
+    effects = dict(zip(factors, columns, strict=True))
     flat = [(name, factor) for factor, each in effects.items() for name in each]
     correlated = zip(*pairs(parameters.blocks), strict=True)
     every = [
@@ -136,7 +132,7 @@ def _stretch(standard: Standard) -> float:
 
     Within a block the orthonormal design removes a column's shift. Between blocks it remains.
     """
-    if max(standard.num_blocks, default=0) < 2:
+    if all(len(blocks) == 1 for blocks in standard.factors):
         return 1.0
     return float(np.max(np.abs(standard.effect_means) / standard.effect_scales, initial=1))
 

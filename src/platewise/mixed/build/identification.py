@@ -1,6 +1,6 @@
 """Find the variances and correlations that a design cannot identify, whatever the response.
 
-The rows' covariance is linear in the entries of the effects' covariance and in the rows' own
+The rows' covariance is linear in the entries of the effects' covariance and in the rows' residual
 variance: V = sum of v_t B_t. The fixed effects hide all of V but P V P, where P projects their
 columns out. So the v are identified if the matrices P B_t P are linearly independent, which their
 Gram matrix tells. It needs only sums over the rows that share two factors' levels.
@@ -19,7 +19,8 @@ from platewise.io.pieces import Pieces
 from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import entries, spans
+from platewise.mixed.build.parameters import entries
+from platewise.mixed.formula.design import spans
 from platewise.mixed.formula.groupings import Levels, cells, members
 from platewise.runtime.settings import one_blas_thread
 

@@ -89,7 +89,7 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
                 extras.append(jnp.sum(side[0] * slopes) + side[1])
             at += 1 if side is None else len(side[0])
         value = of_eta(row.y, eta, *extras)
-        return value if row.weight is None else row.weight * value
+        return value if row.weight is None else value * row.weight
 
     return log_likelihood
 

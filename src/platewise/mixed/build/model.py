@@ -14,9 +14,10 @@ from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
-from platewise.mixed.build.parameters import Parameters, pairs, spans
+from platewise.mixed.build.parameters import Parameters, pairs
 from platewise.mixed.families import Family
 from platewise.mixed.families.links import LINKS
+from platewise.mixed.formula.design import spans
 from platewise.model.crossed import Crossed, Factor, Globals
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import GlobalDensity, Hierarchy

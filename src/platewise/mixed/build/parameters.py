@@ -11,7 +11,6 @@ priors are simple.
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from platewise.mixed.formula.design import spans
 from platewise.model.crossed import Theta
 
 Vector = Any
@@ -47,11 +47,6 @@ def entries(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Do the same for every free entry of L, in the vector's order: the diagonal comes first."""
     diagonal, (rows, columns) = np.arange(sum(blocks)), pairs(blocks)
     return np.r_[diagonal, rows], np.r_[diagonal, columns]
-
-
-def spans(sizes: Iterable[int]) -> list[slice]:
-    """Return the places of parts of these sizes that lie end to end."""
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def joined(vectors: Iterable[np.ndarray]) -> np.ndarray:

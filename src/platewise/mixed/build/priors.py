@@ -18,9 +18,10 @@ from platewise.errors import ModelError, nearest
 from platewise.mixed.build import distributions
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.distributions import Distribution, HalfStudent, Lkj, Normal, Truncated
-from platewise.mixed.build.parameters import Parameters, log_cosh, pairs, spans
+from platewise.mixed.build.parameters import Parameters, log_cosh, pairs
 from platewise.mixed.build.standard import Standard
 from platewise.mixed.families.links import LINKS
+from platewise.mixed.formula.design import spans
 from platewise.runtime.pytrees import PyTree
 
 WIDTH = 2.5

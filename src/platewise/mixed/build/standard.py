@@ -1,8 +1,10 @@
 """The pieces in orthonormal coordinates, and the averages over all rows that a model needs."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from platewise.errors import DataError, listed
@@ -14,6 +16,8 @@ from platewise.mixed.build.parameters import joined
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.formula.design import Matrix
 
+_each = functools.partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Matrix))
+
 
 class Standard(NamedTuple):
     """The pieces, with the columns of each matrix replaced by those of its basis.
@@ -21,8 +25,7 @@ class Standard(NamedTuple):
     Attributes:
         plain: The pieces as they were, which are quicker to read.
         fixed: The basis of eta's columns.
-        effects: Those of the blocks of correlated group effects, for all factors.
-        num_blocks: How many of those each factor has.
+        factors: For each factor, those of its blocks of correlated effects.
         sides: Those of the extras that have a formula, by role.
     """
 
@@ -30,34 +33,36 @@ class Standard(NamedTuple):
     plain: Pieces[Piece]
     num_rows: int
     fixed: Basis
-    effects: list[Basis]
-    num_blocks: list[int]
+    factors: list[list[Basis]]
     sides: dict[str, Basis]
 
     @staticmethod
     def of(plain: Pieces[Piece]) -> Standard:
         design = plain.first.design
-        found = plain.over(lambda piece: [Moments.of(x.values) for x in piece.design.every])
-        moments = [Moments.joined(each) for each in zip(*found, strict=True)]
-        bases = [basis.of(x.names, each) for x, each in zip(design.every, moments, strict=True)]
-        end = len(bases) - len(design.sides)
-        for matrix, each in zip(design.every[1:end], bases[1:end], strict=True):
-            _require_variation(matrix.names, each)
+        found = plain.over(lambda piece: _each(lambda x: Moments.of(x.values), piece.design))
+        bases = _each(
+            lambda x, *moments: basis.of(x.names, Moments.joined(moments)), design, *found
+        )
+        _each(_require_variation, design.blocks, bases.blocks)
 
         def orthonormal(piece: Piece) -> Piece:
-            pairs = zip(piece.design.every, bases, strict=True)
-            every = [Matrix(x.names, each.orthonormal(x.values)) for x, each in pairs]
-            return piece._replace(design=piece.design.with_every(every))
+            design = _each(
+                lambda x, b: x._replace(values=b.orthonormal(x.values)), piece.design, bases
+            )
+            return piece._replace(design=design)
 
         return Standard(
             pieces=plain.map(orthonormal),
             plain=plain,
-            num_rows=moments[0].num_rows,
-            fixed=bases[0],
-            effects=bases[1:end],
-            num_blocks=list(map(len, design.blocks)),
-            sides=dict(zip(design.sides, bases[end:], strict=True)),
+            num_rows=sum(each.mean.num_rows for each in found),
+            fixed=bases.mean,
+            factors=bases.blocks,
+            sides=bases.sides,
         )
+
+    @property
+    def effects(self) -> list[Basis]:
+        return [block for factor in self.factors for block in factor]
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -78,10 +83,10 @@ class Standard(NamedTuple):
         return self.pieces.total(total) / self.num_rows
 
 
-def _require_variation(names: list[str], block: Basis) -> None:
-    varies = np.zeros(len(names), bool)
+def _require_variation(matrix: Matrix, block: Basis) -> None:
+    varies = np.zeros(len(matrix.names), bool)
     varies[block.kept] = (block.sd > 0) | (block.mean == 1)
-    if constant := [names[j] for j in np.flatnonzero(~varies)]:
+    if constant := [matrix.names[j] for j in np.flatnonzero(~varies)]:
         raise DataError(
             f"The group effect {listed(constant)} is constant, or a combination of the others in "
             "its term. Remove it."

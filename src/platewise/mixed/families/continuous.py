@@ -15,7 +15,7 @@ from platewise.mixed.families.responses import Response
 lazy from platewise.montecarlo.special import log1p, log_gamma
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_PRECISION_PRIOR = "LogNormal(2, 2.5)"
+_precision = functools.partial(Extra, prior="LogNormal(2, 2.5)", role="dispersion")
 
 
 def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Any:
@@ -32,10 +32,6 @@ def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Any:
 def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Any:
     shape, excess = jnp.exp(log_shape), log_y - eta
     return shape * (excess - jnp.expm1(excess)) + (shape * (log_shape - 1) - log_gamma(shape))
-
-
-def _gamma_variance(_: float, log_shape: Any) -> Any:
-    return polygamma(1, np.exp(log_shape))
 
 
 def _of_logs(response: Response, constant: float = 0.0) -> tuple[Any, Any]:
@@ -93,11 +89,9 @@ GAMMA = Family(
     link="log",
     log_likelihood=_gamma,
     draw=lambda rng, eta, log_shape: rng.gamma(np.exp(log_shape), np.exp(eta - log_shape)),
-    extras=(
-        Extra("shape", "log", _PRECISION_PRIOR, lambda y: -np.log(np.log(y).var()), "dispersion"),
-    ),
+    extras=(_precision("shape", start=lambda y: -np.log(np.log(y).var())),),
     log_concave=True,
-    residual_variance=_gamma_variance,
+    residual_variance=lambda _, log_shape: polygamma(1, np.exp(log_shape)),
     columns=_of_logs,
     is_exponential=True,
 )
@@ -127,6 +121,12 @@ def beta(link: str) -> Family:
     def start(y: np.ndarray) -> float:
         return math.log(y.mean() * (1 - y.mean()) / y.var())
 
-    phi = Extra("phi", "log", _PRECISION_PRIOR, start, "dispersion")
-    parts: dict[str, Any] = {"draw": draw, "extras": (phi,), "columns": columns}
-    return Family(name="beta", support="unit", link=link, log_likelihood=log_likelihood, **parts)
+    return Family(
+        name="beta",
+        support="unit",
+        link=link,
+        log_likelihood=log_likelihood,
+        draw=draw,
+        extras=(_precision("phi", start=start),),
+        columns=columns,
+    )

@@ -77,7 +77,7 @@ NEGATIVE_BINOMIAL = dataclasses.replace(
     POISSON,
     name="negative_binomial",
     log_likelihood=_negative_binomial,
-    extras=(Extra("shape", "log", "LogNormal(1, 2)", lambda _: 1.0, "dispersion"),),
+    extras=(Extra("shape", prior="LogNormal(1, 2)", start=lambda _: 1.0, role="dispersion"),),
     residual_variance=lambda mean, log_shape: np.log1p(1 / mean + np.exp(-log_shape)),
 )
 
@@ -101,7 +101,7 @@ def zero_inflated(base: Family) -> Family:
     def mean(eta: Any, *extras: Any) -> Any:
         return np.exp(eta) * _LOGIT.inverse(-extras[-1])
 
-    zi = Extra("zi", "logit", "Beta(1, 1)", lambda _: -1.5, "zero_inflation")
+    zi = Extra("zi", link="logit", prior="Beta(1, 1)", start=lambda _: -1.5, role="zero_inflation")
     family = _with_zeros(base, "zero_inflated", zi, log_likelihood=log_likelihood, draw=draw)
     return dataclasses.replace(family, mean=mean, log_concave=False)
 
@@ -110,10 +110,10 @@ def hurdle(base: Family) -> Family:
     """With the chance `hu` a row is zero, and otherwise it is a count that is not."""
 
     def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Any:
-        *own, odds = extras
+        *shape, odds = extras
         eta = jnp.where(y[0] == 0, 0, eta)
-        any_at_all = log_complement(base.log_likelihood((0.0, 0.0), eta, *own))
-        counted = base.log_likelihood(y, eta, *own) - any_at_all
+        any_at_all = log_complement(base.log_likelihood((0.0, 0.0), eta, *shape))
+        counted = base.log_likelihood(y, eta, *shape) - any_at_all
         return jnp.where(y[0] == 0, odds, counted) + _LOGIT.log_above(odds)
 
     def draw(rng: np.random.Generator, eta: Any, *extras: Any) -> Any:
@@ -127,7 +127,7 @@ def hurdle(base: Family) -> Family:
     def start(y: np.ndarray) -> float:
         return _LOGIT.forward((np.sum(y == 0) + 0.5) / (len(y) + 1))
 
-    hu = Extra("hu", "logit", "Beta(1, 1)", start, "zero_inflation")
+    hu = Extra("hu", link="logit", prior="Beta(1, 1)", start=start, role="zero_inflation")
     family = _with_zeros(base, "hurdle", hu, log_likelihood=log_likelihood, draw=draw, mean=mean)
     return dataclasses.replace(family, log_concave=not base.extras, is_exponential=False)
 

@@ -4,7 +4,6 @@ Here and in the families, JAX is imported only when a likelihood is traced, so t
 predicts without it.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,8 +28,8 @@ class Link(NamedTuple):
 
     forward: Function
     inverse: Function
-    log_below: Any = None
-    log_above: Any = None
+    log_below: Function = NotImplemented
+    log_above: Function = NotImplemented
     variance: float = math.nan
 
 
@@ -49,49 +48,34 @@ def log_tail(link: str, eta: Any, is_above: Any) -> Any:
     return jnp.where(is_above, chosen.log_above(jnp.where(is_above, eta, 0)), chosen.log_below(eta))
 
 
-def _log_logistic(eta: Any) -> Any:
-    return -softplus(-eta)
-
-
-def _log_normal_below(eta: Any) -> Any:
-    return log_normal_below(eta)
-
-
-def _log_extreme_above(eta: Any) -> Any:
-    return -jnp.exp(eta)
-
-
 def _log_extreme_below(eta: Any) -> Any:
     return log_complement(-jnp.exp(jnp.clip(eta, -30, 30))) + jnp.minimum(eta + 30, 0)
 
 
-def _special(name: str, x: Any) -> Any:
-    return getattr(special, name)(x)
-
-
+# A lambda puts off a lazy import until it is called.
 LINKS = {
     "identity": Link(np.asarray, np.asarray),
     "log": Link(np.log, np.exp),
     "logit": Link(
-        lambda p: np.log(p) - np.log1p(-p),
-        lambda eta: 1 / (1 + np.exp(-eta)),
-        _log_logistic,
-        lambda eta: _log_logistic(-eta),
-        math.pi**2 / 3,
+        forward=lambda p: np.log(p) - np.log1p(-p),
+        inverse=lambda eta: 1 / (1 + np.exp(-eta)),
+        log_below=lambda eta: -softplus(-eta),
+        log_above=lambda eta: -softplus(eta),
+        variance=math.pi**2 / 3,
     ),
     "probit": Link(
-        functools.partial(_special, "ndtri"),
-        functools.partial(_special, "ndtr"),
-        _log_normal_below,
-        lambda eta: _log_normal_below(-eta),
-        1.0,
+        forward=lambda p: special.ndtri(p),
+        inverse=lambda eta: special.ndtr(eta),
+        log_below=lambda eta: log_normal_below(eta),
+        log_above=lambda eta: log_normal_below(-eta),
+        variance=1.0,
     ),
     "cloglog": Link(
-        lambda p: np.log(-np.log1p(-p)),
-        lambda eta: -np.expm1(-np.exp(eta)),
-        _log_extreme_below,
-        _log_extreme_above,
-        math.pi**2 / 6,
+        forward=lambda p: np.log(-np.log1p(-p)),
+        inverse=lambda eta: -np.expm1(-np.exp(eta)),
+        log_below=_log_extreme_below,
+        log_above=lambda eta: -jnp.exp(eta),
+        variance=math.pi**2 / 6,
     ),
 }
 OF_PROBABILITY = "logit", "probit", "cloglog"

@@ -154,25 +154,19 @@ class ResponseType(abc.ABC):
         return []
 
 
-class Real(ResponseType):
-    is_discrete, is_measurement = False, True
+@dataclasses.dataclass(frozen=True)
+class Continuous(ResponseType):
+    """Numbers strictly between two limits."""
 
-    def values(self, reader: ResponseReader) -> np.ndarray:
-        return reader.measurements()
-
-
-class Interval(ResponseType):
-    """Numbers strictly between 0 and `upper`."""
-
+    description: str
+    lower: float = -math.inf
+    upper: float = math.inf
+    is_measurement: bool = True
     is_discrete = False
-
-    def __init__(self, upper: float, description: str) -> None:
-        self.upper, self.description = upper, description
-        self.is_measurement = upper == math.inf
 
     def values(self, reader: ResponseReader) -> np.ndarray:
         values = reader.measurements()
-        reader.require(self.description, values, (values <= 0) | (values >= self.upper))
+        reader.require(self.description, values, (values <= self.lower) | (values >= self.upper))
         return values
 
 
@@ -282,9 +276,9 @@ def _require_order(response: Expression, table: Table, levels: list[str]) -> Non
 
 
 BY_SUPPORT: dict[str, ResponseType] = {
-    "real": Real(),
-    "positive": Interval(math.inf, "above 0"),
-    "unit": Interval(1, "strictly between 0 and 1"),
+    "real": Continuous("a number"),
+    "positive": Continuous("above 0", lower=0),
+    "unit": Continuous("strictly between 0 and 1", lower=0, upper=1, is_measurement=False),
     "binary": Binary(),
     "trials": Trials(),
     "count": Count(),

@@ -4,14 +4,11 @@ A new fit refuses them. Reading does not, since a saved fit keeps the meaning th
 """
 
 import ast
-import itertools
 from collections.abc import Iterator
-
-import numpy as np
 
 from platewise.errors import DataError, FormulaError, excerpt
 from platewise.io.tables.table import Table
-from platewise.mixed.formula import expansion, variables
+from platewise.mixed.formula import evaluation, expansion, variables
 from platewise.mixed.formula.expansion import Terms
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.parser import Formula
@@ -78,11 +75,11 @@ def require_margins(formula: Formula, state: State) -> None:
                 earlier = [holders.get(other, set()) for other in product - {name}]
                 if (j, name) == first or (earlier and not set.intersection(*earlier)):
                     full.append(name)
-            spanned.update(_margins(product, full))
+            spanned.update(variables.margins(terms[j], full))
             for name in product:
                 holders.setdefault(name, set()).add(j)
         for term, product in zip(terms, products, strict=True):
-            for margin in _margins(product, sorted(product & factors)):
+            for margin in variables.margins(term, product & factors):
                 if margin and margin not in spanned:
                     lower = ":".join(each.text for each in term if each.text in margin)
                     raise FormulaError(
@@ -97,19 +94,13 @@ def _first_factor(terms: Terms, factors: set[str]) -> tuple[int, str] | None:
     return next((each for each in found if each[1] in factors), None)
 
 
-def _margins(product: frozenset[str], factors: list[str]) -> Iterator[frozenset[str]]:
-    for size in range(len(factors) + 1):
-        yield from (product.difference(each) for each in itertools.combinations(factors, size))
-
-
 def require_whole_branches(formula: Formula, table: Table, gaps: dict[str, int]) -> None:
     """Refuse to drop a row for a gap in a branch of `ifelse`, which that row may not take."""
     every = [formula.response, *formula.variables, *formula.offsets]
     needed = {name for each in every for name in each.columns_outside("ifelse")} if gaps else set()
     needed = gaps.keys() & {*needed, *formula.grouping_columns, *formula.weights}
     for name in sorted(gaps.keys() - needed):
-        dropped = np.logical_or.reduce([np.zeros(len(table), bool), *map(table.missing, needed)])
-        if (lost := table.missing(name) & ~dropped).any():
+        if (lost := table.missing(name) & evaluation.is_complete(table, needed)).any():
             raise DataError(
                 f"Column {name!r}, a branch of ifelse(), is missing in "
                 f"{table.place(lost.argmax())}. Fill its gaps, or compute ifelse() as a column."

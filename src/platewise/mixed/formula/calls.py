@@ -39,7 +39,8 @@ VERBATIM = ("C", "factor", "as.factor")
 """These take labels exactly as they are written, however alike they look."""
 FACTORS = (*VERBATIM, "relevel")
 BASES = ("poly", "bs", "ns")
-ALL = (*ELEMENTWISE, *SUMMARIES, *STANDARDISING, "ave", *FACTORS, *BASES, "cbind")
+MATRICES = (*BASES, "cbind")
+ALL = (*ELEMENTWISE, *SUMMARIES, *STANDARDISING, "ave", *FACTORS, *MATRICES)
 
 _OPERANDS = {"cbind": ["successes", "failures"], "ifelse": ["test", "yes", "no"]}
 _VARIADIC = ("pmax", "pmin", "ave")

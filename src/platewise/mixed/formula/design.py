@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, namedtuple
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -26,30 +26,27 @@ _KINDS = "~kinds"
 
 
 class Matrix(NamedTuple):
-    """Columns with their names."""
-
-    names: list[str]
-    values: np.ndarray
-
-
-class Regression(NamedTuple):
-    """The fixed columns of a linear predictor, and the sum of its offsets or None.
+    """Columns with their names, and for a linear predictor the sum of its offsets, if any.
 
     Attributes:
         is_implied: Whether it has no formula, and is there only to carry precision weights.
     """
 
-    columns: Matrix
-    offset: np.ndarray | None
+    names: list[str]
+    values: np.ndarray
+    offset: np.ndarray | None = None
     is_implied: bool = False
 
     @property
-    def values(self) -> np.ndarray:
-        return self.columns.values
+    def columns(self) -> Any:
+        return namedtuple("Columns", "names values")(self.names, self.values)
 
     @property
     def offsets(self) -> np.ndarray:
         return np.broadcast_to(0.0 if self.offset is None else self.offset, len(self.values))
+
+
+Regression = Matrix
 
 
 class Matrices(NamedTuple):
@@ -62,22 +59,9 @@ class Matrices(NamedTuple):
         sides: Those of the extras that have a formula, by role.
     """
 
-    mean: Regression
+    mean: Matrix
     blocks: list[list[Matrix]]
-    sides: dict[str, Regression]
-
-    @property
-    def every(self) -> list[Matrix]:
-        """The columns of eta, of each block, and of each side."""
-        sides = (side.columns for side in self.sides.values())
-        return [self.mean.columns, *itertools.chain(*self.blocks), *sides]
-
-    def with_every(self, every: list[Matrix]) -> Matrices:
-        new = iter(every)
-        mean = self.mean._replace(columns=next(new))
-        blocks = [[next(new) for _ in factor] for factor in self.blocks]
-        sides = {role: side._replace(columns=next(new)) for role, side in self.sides.items()}
-        return Matrices(mean, blocks, sides)
+    sides: dict[str, Matrix]
 
 
 class TrainingRows(NamedTuple):
@@ -100,11 +84,8 @@ class TrainingRows(NamedTuple):
 
 def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, int]]:
     """Keep the rows that have every column, and count the gaps in each."""
-    missing = {name: table.missing(name) for name in columns}
-    keep = ~np.logical_or.reduce([np.zeros(len(table), bool), *missing.values()])
-    return table.where(keep), {
-        name: int(gaps.sum()) for name, gaps in missing.items() if gaps.any()
-    }
+    gaps = {name: count for name in columns if (count := int(table.missing(name).sum()))}
+    return table.where(evaluation.is_complete(table, gaps)), gaps
 
 
 def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
@@ -191,27 +172,32 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
     values = {each.text: _values(each, table, state) for each in formula.variables}
     blocks: dict[tuple[str, ...], list[Matrix]] = {each: [] for each in formula.groupings}
     for term in formula.mean.group_terms:
-        names, columns = _encode(term.terms, values, table)
-        single = [Matrix([name], columns[:, [j]]) for j, name in enumerate(names)]
-        blocks[term.grouping] += [Matrix(names, columns)] if term.correlated else single
+        whole = _encode(term.terms, values, table)
+        single = [Matrix([name], whole.values[:, [j]]) for j, name in enumerate(whole.names)]
+        blocks[term.grouping] += [whole] if term.correlated else single
         if twice := repeated(name for block in blocks[term.grouping] for name in block.names):
             raise FormulaError(
                 f"The group effect {listed(twice)} appears twice. Write (0 + x | g) for a slope "
                 "without an intercept."
             )
 
-    def regression(side: Side) -> Regression:
+    def regression(side: Side) -> Matrix:
         offset = None
         for each in side.offsets:
             offset = evaluation.numbers(each, table, state) + (0 if offset is None else offset)
-        return Regression(_encode(side.fixed, values, table), offset)
+        return _encode(side.fixed, values, table)._replace(offset=offset)
 
     sides = {role: regression(side) for role, side in formula.sides.items()}
     for name in formula.precisions:
-        own, offset = sides["dispersion"], weights.log_sigma_offset(name, table)
+        offset = sides["dispersion"].offsets + weights.log_sigma_offset(name, table)
         is_implied = formula.sides["dispersion"] == NO_TERMS
-        sides["dispersion"] = Regression(own.columns, own.offsets + offset, is_implied)
-    return Matrices(regression(formula.mean), list(blocks.values()), sides)
+        sides["dispersion"] = sides["dispersion"]._replace(offset=offset, is_implied=is_implied)
+    return Matrices(mean=regression(formula.mean), blocks=list(blocks.values()), sides=sides)
+
+
+def spans(sizes: Iterable[int]) -> list[slice]:
+    """Return the places of parts of these sizes that lie end to end."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def repeated(names: Iterable[str]) -> list[str]:

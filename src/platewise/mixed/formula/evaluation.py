@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,10 @@ def numbers(expression: Expression, table: Table, state: State) -> np.ndarray:
 def labels(expression: Expression, table: Table, state: State) -> Labels:
     """Evaluate to a label for each row. The levels are sorted, unless a column declares them."""
     return _Interpreter(expression, table, state).label(expression.node)
+
+
+def is_complete(table: Table, columns: Iterable[str]) -> np.ndarray:
+    return ~functools.reduce(np.logical_or, map(table.missing, columns), np.zeros(len(table), bool))
 
 
 def require_moderate(names: list[str], columns: np.ndarray, table: Table) -> None:
@@ -129,12 +134,12 @@ class _Interpreter:
 
     def _group_means(self, node: ast.Call) -> np.ndarray:
         """A group that the fit saw keeps its mean. A new one has the mean of its rows here."""
-        own, names = self.whole.part(node), tuple(map(ast.unparse, node.args[1:])) or ("",)
+        call, names = self.whole.part(node), tuple(map(ast.unparse, node.args[1:])) or ("",)
         values, found = self._with_groups(node)
-        if own.text not in self.state:
+        if call.text not in self.state:
 
             def sums(batch: Table) -> pd.DataFrame:
-                every = dataclasses.replace(self, table=_every_row(batch, own))
+                every = dataclasses.replace(self, table=_every_row(batch, call))
                 values, found = every._with_groups(node)
                 grouping, group = groupings.groups_of(names, found)
                 totals = {"sum": np.bincount(group, values), "count": np.bincount(group)}
@@ -146,14 +151,15 @@ class _Interpreter:
                 if isinstance(each, ast.Name):
                     spellings.require_distinct(each.id, list(dict.fromkeys(column)))
             means, numeric = (totals["sum"] / totals["count"]).tolist(), [x.numeric for x in found]
-            self.state[own.text] = {"groups": ids, "numeric": numeric, "means": means}
-        learned = self.state[own.text]
+            self.state[call.text] = {"groups": ids, "numeric": numeric, "means": means}
+        learned = self.state[call.text]
         codes, levels = zip(*(pd.factorize(np.array(x, object)) for x in learned["groups"]))  # noqa: B905
-        known = Grouping(names, [*map(compact, levels)], learned["numeric"], np.column_stack(codes))
+        levels, codes = list(map(compact, levels)), np.column_stack(codes)
+        known = Grouping(names, levels=levels, numeric=learned["numeric"], codes=codes)
         place, group = known.match(found), groupings.groups_of(names, found)[1]
         if place.min() < 0 and self.table.source.row_numbers is not None:
             raise DataError(
-                f"{own.text} needs all the rows of the new group in "
+                f"{call.text} needs all the rows of the new group in "
                 f"{self.table.place(place.argmin())}, but this table is read in batches. Give it "
                 "as a data frame."
             )
@@ -214,5 +220,4 @@ def _or_nan(result: Any, operands: list[Any]) -> np.ndarray:
 def _every_row(table: Table, expression: Expression) -> Table:
     """Return all rows that have an expression's columns. R too takes means before it drops any."""
     every = dataclasses.replace(table, rows=np.arange(table.source.num_rows), whole=None)
-    gaps = [np.zeros(len(every), bool), *map(every.missing, expression.columns)]
-    return every.where(~np.logical_or.reduce(gaps))
+    return every.where(is_complete(every, expression.columns))

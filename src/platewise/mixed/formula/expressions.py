@@ -48,8 +48,8 @@ class Expression:
         return self.part(self.node.args[index])
 
     def part(self, node: ast.expr) -> Expression:
-        own = dict.fromkeys(name for name in _names(node) if name in self.columns)
-        return Expression(ast.unparse(node), node, tuple(own))
+        used = dict.fromkeys(name for name in _names(node) if name in self.columns)
+        return Expression(ast.unparse(node), node, tuple(used))
 
     def option(self, name: str) -> ast.expr | None:
         """Return an option of the outermost call."""
@@ -71,16 +71,14 @@ class Expression:
         return self if isinstance(self.node, ast.Name) else Expression(self.text, self.node, others)
 
 
-def _names(root: ast.AST, cut_short: str | None = None) -> Iterator[str]:
-    waiting = [root]
-    while waiting:
-        match node := waiting.pop():
-            case ast.Name(name):
-                yield name
-            case ast.Call():
-                waiting += calls.operands(node)[: 1 if calls.name_of(node) == cut_short else None]
-            case _:
-                waiting += ast.iter_child_nodes(node)
+def _names(node: ast.AST, cut_short: str | None = None) -> Iterator[str]:
+    children = ast.iter_child_nodes(node)
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif isinstance(node, ast.Call):
+        children = calls.operands(node)[: 1 if calls.name_of(node) == cut_short else None]
+    for child in children:
+        yield from _names(child, cut_short)
 
 
 def _is_step(node: ast.expr) -> bool:
@@ -98,12 +96,9 @@ def parse(text: str) -> Expression:
     """Parse an expression, refusing everything outside the documented list."""
     node, aliases = syntax.tree(text)
     checker = _Checker(text.strip(), aliases)
-    if calls.name_of(node) in (*calls.BASES, "cbind"):
-        assert isinstance(node, ast.Call)
-        node = checker.call(node)
-    else:
-        node = checker.labels(node)
-    return Expression(text.strip(), node, tuple(checker.columns))
+    is_matrix = calls.name_of(node) in calls.MATRICES
+    node = checker.call(node) if isinstance(node, ast.Call) and is_matrix else checker.labels(node)
+    return Expression(text.strip(), node, tuple(dict.fromkeys(_names(node))))
 
 
 def has_labels(node: ast.expr) -> bool:
@@ -128,7 +123,6 @@ def is_logical(node: ast.expr) -> bool:
 class _Checker:
     text: str
     aliases: dict[str, str]
-    columns: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def labels(self, node: ast.expr) -> ast.expr:
         """Check an expression that stands where labels may, as well as numbers."""
@@ -143,9 +137,7 @@ class _Checker:
             case "np.pi":
                 return ast.Constant(math.pi)
             case str(name):
-                name = self.aliases.get(name, name).strip("`")
-                self.columns[name] = None
-                return ast.Name(name)
+                return ast.Name(self.aliases.get(name, name).strip("`"))
         match node:
             case ast.Constant(value=int() | float()):
                 return node
@@ -163,7 +155,7 @@ class _Checker:
                 return ast.Compare(self.labels(right), [op], [label])
             case ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
                 return ast.Compare(self.numbers(left), [op], [self.numbers(right)])
-            case ast.Call() if has_labels(node) or calls.name_of(node) in (*calls.BASES, "cbind"):
+            case ast.Call() if has_labels(node) or calls.name_of(node) in calls.MATRICES:
                 raise FormulaError(f"{calls.name_of(node)}() cannot stand inside {self.text!r}.")
             case ast.Call():
                 return self.call(node)

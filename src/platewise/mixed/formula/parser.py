@@ -50,11 +50,12 @@ class Side:
         def of(terms: Terms) -> Terms:
             return tuple(tuple(map(change, term)) for term in terms)
 
+        offsets = tuple(map(change, self.offsets))
         groups = tuple(dataclasses.replace(x, terms=of(x.terms)) for x in self.group_terms)
-        return Side(of(self.fixed), tuple(map(change, self.offsets)), groups, self.text)
+        return Side(fixed=of(self.fixed), offsets=offsets, group_terms=groups, text=self.text)
 
 
-NO_TERMS = Side(((),), (), ())
+NO_TERMS = Side(fixed=((),), offsets=(), group_terms=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Formula:
     Attributes:
         texts: The `formula`, and any `dispersion`, `zero_inflation`, `weights` and
             `weight_type`, as given.
-        mean: The formula's own right side. The terms of one grouping factor are neighbours.
+        mean: The formula's right side. The terms of one grouping factor are neighbours.
         sides: Those of `dispersion` and `zero_inflation`, if they have more than an intercept.
             Precision weights always have a `dispersion`.
         has_constant_pi: Whether it uses `pi`, and that is not a column.
@@ -87,7 +88,8 @@ class Formula:
     def _with_constant_pi(self) -> Formula:
         change = Expression.with_constant_pi
         sides = {role: side.mapped(change) for role, side in self.sides.items()}
-        return Formula(self.texts, change(self.response), self.mean.mapped(change), sides, True)
+        response, mean = change(self.response), self.mean.mapped(change)
+        return Formula(self.texts, response=response, mean=mean, sides=sides, has_constant_pi=True)
 
     @property
     def weights(self) -> list[str]:
@@ -145,7 +147,7 @@ class Formula:
 
 def parse(formula: str, **options: str) -> Formula:
     """Parse and check a formula and its options, without evaluating any of them."""
-    for role, text in ({"formula": formula} | options).items():
+    for role, text in (texts := {"formula": formula} | options).items():
         if len(text) > limits.MAX_CHARACTERS:
             raise FormulaError(
                 f"The {role} has {len(text):,} characters, and the limit is "
@@ -170,7 +172,7 @@ def parse(formula: str, **options: str) -> Formula:
         weights.require_type(options["weight_type"], options.get("weights"))
         if options["weight_type"] == "precision":
             sides.setdefault("dispersion", NO_TERMS)
-    return Formula({"formula": formula} | options, response, _side(halves[1]), sides)
+    return Formula(texts, response=response, mean=_side(halves[1]), sides=sides)
 
 
 def _side(text: str) -> Side:
@@ -184,16 +186,8 @@ def _side(text: str) -> Side:
                         f"There are more than {limits.MAX_EFFECTS_IN_ALL} group terms, which is "
                         "the limit on their effects in all."
                     )
-        elif (opening := re.match(r"offset\s*(?=\()", piece)) and _is_enclosed(
-            inside := piece[opening.end() :]
-        ):
-            if sign == "-":
-                raise FormulaError(f"An offset cannot be subtracted. Write + offset(-{inside}).")
-            offsets.append(dataclasses.replace(expressions.parse(inside[1:-1]), text=piece))
-            if offsets[-1].call in (*calls.BASES, "cbind") or expressions.has_labels(
-                offsets[-1].node
-            ):
-                raise FormulaError(f"{piece!r} is not one number for each row.")
+        elif (call := re.match(r"offset\s*(?=\()", piece)) and _is_enclosed(piece[call.end() :]):
+            offsets.append(_offset(sign, piece, piece[call.end() :]))
         else:
             fixed.append(sign + piece)
     by_factor: dict[frozenset[str], list[GroupTerm]] = {}
@@ -202,7 +196,17 @@ def _side(text: str) -> Side:
         alike.append(dataclasses.replace(term, grouping=alike[0].grouping) if alike else term)
     in_order = tuple(term for alike in by_factor.values() for term in alike)
     written = " ".join(fixed) or "1"
-    return Side(_terms(written, limits.MAX_TERMS), tuple(offsets), in_order, written)
+    terms = _terms(written, limits.MAX_TERMS)
+    return Side(fixed=terms, offsets=tuple(offsets), group_terms=in_order, text=written)
+
+
+def _offset(sign: str, piece: str, inside: str) -> Expression:
+    if sign == "-":
+        raise FormulaError(f"An offset cannot be subtracted. Write + offset(-{inside}).")
+    offset = expressions.parse(inside[1:-1])
+    if offset.call in calls.MATRICES or expressions.has_labels(offset.node):
+        raise FormulaError(f"{piece!r} is not one number for each row.")
+    return dataclasses.replace(offset, text=piece)
 
 
 def _group_terms(sign: str, piece: str) -> Iterator[GroupTerm]:
@@ -222,12 +226,14 @@ def _group_terms(sign: str, piece: str) -> Iterator[GroupTerm]:
             f"The right of the bar in {piece!r} must name a column, as in (1 | g), (1 | a:b) or "
             "(1 | a/b)."
         )
-    if not sides[0].strip() or not (terms := _terms(sides[0], limits.MAX_EFFECTS_IN_ALL)):
+    if not (text := sides[0]).strip() or not (terms := _terms(text, limits.MAX_EFFECTS_IN_ALL)):
         raise FormulaError(f"{piece!r} has no effects. Write (1 | g) for an intercept.")
     verbatim = frozenset(columns[name] for name, x in found.items() if x and x["call"])
     for names in itertools.accumulate(nests):
         grouping = tuple(dict.fromkeys(map(columns.__getitem__, names)))
-        yield GroupTerm(terms, correlated, grouping, verbatim, sides[0])
+        yield GroupTerm(
+            terms, correlated=correlated, grouping=grouping, verbatim=verbatim, text=text
+        )
 
 
 def _terms(text: str, most: int) -> Terms:

@@ -62,20 +62,16 @@ def count_columns(terms: Terms, state: State) -> int:
     """
     spanned, total = set(), 0
     for term in terms:
-        if (own := _span(term, state)) > limits.MAX_COLUMNS:
-            return own
-        contrasts = {x.text: _width(x, state) - 1 for x in term if variables.is_coded(x, state)}
-        numeric = tuple(each for each in term if each.text not in contrasts)
-        names, width = frozenset(each.text for each in numeric), _span(numeric, state)
-        before = len(spanned)
-        for size in range(len(contrasts) + 1):
-            for subset in itertools.combinations(sorted(contrasts), size):
-                if (names, subset) not in spanned:
-                    spanned.add((names, subset))
-                    total += width * math.prod(contrasts[name] for name in subset)
+        if (span := _span(term, state)) > limits.MAX_COLUMNS:
+            return span
+        factors = [each.text for each in term if variables.is_coded(each, state)]
+        widths = {each.text: _width(each, state) - (each.text in factors) for each in term}
+        new = set(variables.margins(term, factors)) - spanned
+        total += sum(math.prod(map(widths.__getitem__, margin)) for margin in new)
+        spanned |= new
         if total > limits.MAX_COLUMNS:
             break
-        if len(spanned) - before > 2**limits.MAX_FACTORS_WITHOUT_MARGINS:
+        if len(new) > 2**limits.MAX_FACTORS_WITHOUT_MARGINS:
             raise FormulaError(
                 f"{_name(term)} crosses more than {limits.MAX_FACTORS_WITHOUT_MARGINS} factors "
                 "without their lower terms, which is the limit. Write * in place of :."

@@ -7,7 +7,6 @@ import ast
 import keyword
 import re
 import unicodedata
-from typing import NamedTuple
 
 from platewise.errors import FormulaError, excerpt
 from platewise.mixed.formula import limits
@@ -30,18 +29,8 @@ _WARNED_OF = re.compile(
 _ESCAPE = re.compile(r"""\\([\\'"abfnrtvxNuU\n]|(?![4-7][0-7]{2})[0-7])?""")
 
 
-class Tree(NamedTuple):
-    """A tree that is shallow enough to walk.
-
-    Attributes:
-        aliases: For each stand-in for a name, how to write that name.
-    """
-
-    root: ast.expr
-    aliases: dict[str, str]
-
-
-def tree(text: str) -> Tree:
+def tree(text: str) -> tuple[ast.expr, dict[str, str]]:
+    """Return a tree that is shallow enough to walk, and the name that each stand-in is for."""
     shown, aliases = excerpt(text.strip()), {}
     unreadable = FormulaError(
         f"Cannot read {shown}. Put a name with spaces or symbols in `back quotes`."
@@ -90,7 +79,7 @@ def tree(text: str) -> Tree:
         if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value > 1e308:
             raise FormulaError(f"A number in {shown} is too large.")
         _bind_as_in_r(node)
-    return Tree(root, written)
+    return root, written
 
 
 def _is_python_name(word: str) -> bool:

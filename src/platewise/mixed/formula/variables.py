@@ -1,6 +1,8 @@
 """The values of a term's variables: numbers, factors, polynomials and splines."""
 
 import ast
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,12 @@ from formulaic.transforms import contrasts
 
 from platewise.errors import DataError, FormulaError, listed, nearest
 from platewise.io import partition
-from platewise.io.moments import Moments
 from platewise.io.tables import labels
 from platewise.io.tables.table import Labels, Table
-from platewise.mixed.formula import calls, evaluation, expressions, spellings, splines
+from platewise.mixed.formula import bases, calls, evaluation, expressions, spellings
 from platewise.mixed.formula.expressions import Expression, State
 
 _MAX_DEGREE, _MAX_COLUMNS = 20, 100
-_THINNING = 64
 # This leads every level that formulaic sees, since it drops the columns of names like `__a`.
 _LEVEL_MARK = "\x01"
 
@@ -70,9 +70,8 @@ def _factor_options(expression: Expression) -> dict[str, Any]:
 
 
 def _whole(expression: Expression, name: str, allowed: range, default: int | None = None) -> int:
-    if isinstance(value := calls.constant(expression.option(name), default), int) and (
-        value in allowed
-    ):
+    value = calls.constant(expression.option(name), default)
+    if isinstance(value, int) and value in allowed:
         return value
     raise FormulaError(f"{expression.text} needs a {name} from {allowed[0]} to {allowed[-1]}.")
 
@@ -103,6 +102,13 @@ def is_boolean(expression: Expression, table: Table) -> bool:
 def is_coded(variable: Expression, state: State) -> bool:
     """Tell whether a variable was learned to be a factor or a boolean."""
     return not {"levels", "boolean"}.isdisjoint(state.get(variable.text, {}))
+
+
+def margins(term: tuple[Expression, ...], factors: Collection[str]) -> Iterator[frozenset[str]]:
+    """Yield the variables of a term without each subset of some of its factors."""
+    product = frozenset(each.text for each in term)
+    for size in range(len(factors) + 1):
+        yield from map(product.difference, itertools.combinations(sorted(factors), size))
 
 
 def learn_levels(expression: Expression, table: Table, state: State) -> list[str]:
@@ -175,10 +181,8 @@ def values(expression: Expression, table: Table, state: State) -> Any:
     """Evaluate a variable to something that formulaic can encode."""
     if "levels" in state.get(expression.text, {}):
         return _encodable(expression, codes(expression, table, state), state)
-    if expression.call == "poly":
-        return _polynomial(expression, table, state)
     if expression.call in calls.BASES:
-        return _spline(expression, table, state)
+        return dict(enumerate(bases.columns(expression, table, state, options(expression)).T, 1))
     numbers = evaluation.numbers(expression, table, state)
     if "boolean" not in state.get(expression.text, {}):
         return numbers
@@ -199,62 +203,3 @@ def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
         coding = contrasts.TreatmentContrasts(base=marked[index])
     series = pd.Series(pd.Categorical.from_codes(codes, marked))
     return contrasts.C(series, coding, levels=marked)
-
-
-def _spline(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
-    x = evaluation.numbers(expression.argument(0), table, state)
-    chosen = options(expression) | {"natural": expression.call == "ns"}
-    if expression.text not in state:
-        state[expression.text] = splines.learn(
-            _quantiles(expression, table, state), expression.text, **chosen
-        )
-    del chosen["df"]
-    return dict(enumerate(splines.basis(x, state[expression.text]["knots"], **chosen).T, 1))
-
-
-def _quantiles(expression: Expression, table: Table, state: State) -> np.ndarray:
-    """Return the argument's values or, for a table in batches, evenly spaced ones and the ends."""
-    if table.whole is None:
-        return evaluation.numbers(expression.argument(0), table, state)
-
-    def of(batch: Table) -> tuple[np.ndarray, np.ndarray]:
-        x = np.sort(evaluation.numbers(expression.argument(0), batch, state))
-        return x[_THINNING // 2 :: _THINNING].copy(), x[[0, -1]]
-
-    inner, ends = map(np.concatenate, zip(*table.over(of), strict=True))
-    return np.r_[ends.min(), inner, ends.max()]
-
-
-def _learn_polynomial(expression: Expression, table: Table, state: State) -> dict[str, Any]:
-    def x(batch: Table) -> np.ndarray:
-        return evaluation.numbers(expression.argument(0), batch, state)
-
-    def survey(batch: Table) -> tuple[Moments, np.ndarray]:
-        distinct = np.unique(values := x(batch))
-        return Moments.of(values[:, None]), np.r_[distinct[:size], distinct[-1]]
-
-    def triangle(batch: Table) -> Any:
-        return np.linalg.qr(np.vander((x(batch) - center) / scale, size, increasing=True), "r")
-
-    size = options(expression)["degree"] + 1
-    moments, some = zip(*table.over(survey), strict=True)
-    if len(distinct := np.unique(np.concatenate(some))) < size:
-        raise DataError(f"{expression.text} needs more than {size - 1} different values.")
-    center, scale = float(Moments.joined(moments).mean[0]), float(np.ptp(distinct) / 2)
-    r = np.linalg.qr(np.vstack(table.over(triangle)), "r")
-    weights = np.linalg.inv(r * np.sign(np.diag(r))[:, None])
-    return {"center": center, "scale": scale, "weights": weights.tolist()}
-
-
-def _polynomial(expression: Expression, table: Table, state: State) -> dict[int, np.ndarray]:
-    """Return polynomials that are orthonormal over the training rows, or else plain powers."""
-    x, chosen = evaluation.numbers(expression.argument(0), table, state), options(expression)
-    degree = chosen["degree"]
-    if chosen["raw"]:
-        return {power: x**power for power in range(1, degree + 1)}
-    if expression.text not in state:
-        state[expression.text] = _learn_polynomial(expression, table, state)
-    learned = state[expression.text]
-    powers = np.vander((x - learned["center"]) / learned["scale"], degree + 1, increasing=True)
-    basis = powers @ np.array(learned["weights"])
-    return {power: basis[:, power] for power in range(1, degree + 1)}

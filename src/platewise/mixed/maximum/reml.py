@@ -23,7 +23,8 @@ from platewise.integrate.grouped.marginal import CHEAP_ROWS, Particles, Position
 from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import entries, spans
+from platewise.mixed.build.parameters import entries
+from platewise.mixed.formula.design import spans
 from platewise.mixed.formula.groupings import cells, members
 from platewise.model.crossed import Factor
 

@@ -18,8 +18,9 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import block_diagonal, entries, spans
+from platewise.mixed.build.parameters import block_diagonal, entries
 from platewise.mixed.coefficients import Coefficients, t_quantile
+from platewise.mixed.formula.design import spans
 from platewise.mixed.maximum import strata
 from platewise.mixed.maximum.strata import Stratum
 from platewise.montecarlo import lattice
