@@ -14,7 +14,7 @@ from platewise.io.tables.table import Table
 from platewise.mixed.effects import Sampler
 from platewise.mixed.families import Family, Response, outcomes
 from platewise.mixed.formula import design, weights
-from platewise.mixed.formula.design import Matrix, Regression
+from platewise.mixed.formula.design import Matrix
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping
 from platewise.mixed.formula.parser import Formula
@@ -52,16 +52,16 @@ class Linear(NamedTuple):
     def of_one_number(draws: np.ndarray) -> Linear:
         return Linear(kept=np.ones(1, bool), aliases=np.empty((1, 0)), coefficients=draws)
 
-    def columns(self, regression: Regression, table: Table) -> np.ndarray:
+    def columns(self, matrix: Matrix, table: Table) -> np.ndarray:
         """Return the kept columns and the offset, refusing a row that needs any other."""
-        names, values = regression.columns
+        names, values = matrix.names, matrix.values
         if self.kept.all():
-            return np.column_stack([values, regression.offsets])
+            return np.column_stack([values, matrix.offsets])
         if len(wrong := np.argwhere(self._misfit(values) > self._allowance(values))):
             raise DataError(
                 f"Cannot predict {table.place(wrong[0, 0])}: {self._needs(names, wrong[0, 1])}"
             )
-        return np.column_stack([values[:, self.kept], regression.offsets])
+        return np.column_stack([values[:, self.kept], matrix.offsets])
 
     def require_estimable(self, first: Matrix, second: Matrix) -> None:
         """Refuse a difference of two designs that needs a column with no coefficient.
@@ -173,8 +173,7 @@ class Predictor:
     @functools.cached_property
     def spans(self) -> list[slice]:
         """Each factor's part of a row's effects."""
-        ends = np.cumsum([0, *map(len, self.effect_names)]).tolist()
-        return list(map(slice, ends, ends[1:], strict=False))
+        return design.spans(map(len, self.effect_names))
 
     @functools.cached_property
     def is_linear(self) -> bool:
@@ -225,7 +224,7 @@ class Predictor:
         blocks = (block.values for factor in matrices.blocks for block in factor)
         z = np.hstack([np.empty((len(table), 0)), *blocks]) * (groups != "zero")
         found = [x.find(table) if labels else np.full(len(table), -1) for x in self.groupings]
-        aliased = [x.columns if x and not linear.kept.all() else None for linear, x in pairs]
+        aliased = [x if x and not linear.kept.all() else None for linear, x in pairs]
         return Design(table=table, columns=columns, z=z, groups=found, aliased=aliased)
 
     def require_estimable(self, first: Design, second: Design) -> None:

@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import itertools
-from collections import Counter, namedtuple
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -38,15 +38,8 @@ class Matrix(NamedTuple):
     is_implied: bool = False
 
     @property
-    def columns(self) -> Any:
-        return namedtuple("Columns", "names values")(self.names, self.values)
-
-    @property
     def offsets(self) -> np.ndarray:
         return np.broadcast_to(0.0 if self.offset is None else self.offset, len(self.values))
-
-
-Regression = Matrix
 
 
 class Matrices(NamedTuple):

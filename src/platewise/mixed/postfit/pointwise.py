@@ -11,6 +11,7 @@ from platewise.integrate.ep import effects
 from platewise.mixed.build import likelihood
 from platewise.mixed.effects import Sampler
 from platewise.mixed.fitted import Fitted
+from platewise.mixed.formula.groupings import is_constant_within
 from platewise.mixed.predictor import Design, Predictor
 from platewise.model.crossed import Crossed, Factor, Theta
 from platewise.montecarlo.streams import stream
@@ -48,14 +49,8 @@ def independent_factor(predictor: Predictor, new: Design, name: str = "groups") 
     if name != "groups":
         return names.index(name)
     finest = new.groups[int(np.argmax(counts))]
-    around = [j for j, each in enumerate(new.groups) if _is_nested(finest, each)]
+    around = [j for j, each in enumerate(new.groups) if is_constant_within(finest, each)]
     return min(around, key=counts.__getitem__)
-
-
-def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
-    of_level = np.zeros(inner.max() + 1, outer.dtype)
-    of_level[inner] = outer
-    return bool((of_level[inner] == outer).all())
 
 
 @one_blas_thread()
@@ -64,7 +59,7 @@ def _of_groups(
 ) -> np.ndarray:
     """Return (group, draw), with its effects and those nested in it integrated out."""
     family, unit = predictor.family, new.groups[factor]
-    inside = [j for j, each in enumerate(new.groups) if _is_nested(each, unit)]
+    inside = [j for j, each in enumerate(new.groups) if is_constant_within(each, unit)]
     places = np.concatenate([np.r_[predictor.spans[j]] for j in inside])
     sides = [x if x is None else (x[:, :-1], x[:, -1]) for x in new.columns[1:]]
     observed, constants = likelihood.observe(family, predictor.response(new.table), sides)
