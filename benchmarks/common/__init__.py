@@ -1,0 +1,1 @@
+"""Problems and peers that several studies use."""

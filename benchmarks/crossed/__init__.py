@@ -1,0 +1,4 @@
+"""Two large crossed factors against lme4, glmmTMB, GPBoost and NUTS."""
+
+TAKES = "10 minutes"
+NEEDS = "R and the benchmarks group"

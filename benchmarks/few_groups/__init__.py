@@ -1,0 +1,4 @@
+"""Coverage of a maximum's intervals with five groups."""
+
+TAKES = "minutes"
+NEEDS = ""

@@ -1,0 +1,4 @@
+"""Whether published formulas fit, and reach lme4's maxima."""
+
+TAKES = "minutes"
+NEEDS = ""

@@ -1,0 +1,4 @@
+"""Default posteriors of six public tables against long NUTS."""
+
+TAKES = "minutes"
+NEEDS = ""

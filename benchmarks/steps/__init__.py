@@ -1,0 +1,4 @@
+"""The time of a minibatch step as the groups grow to a million."""
+
+TAKES = "minutes"
+NEEDS = ""
