@@ -22,8 +22,8 @@ def schools():
 @pytest.mark.parametrize(
     "name",
     [
-        # Each of these is a simpler form of another.
-        pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("intercepts", "non-centred")))
+        # That one shares its programs with `schools`.
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "eight schools, non-centred"))
         for name in CASES
         if name != "theophylline"
     ],
@@ -139,6 +139,7 @@ def test_a_coupling_that_shows_only_near_the_posterior_is_refused():
         pw.fit(pw.from_numpyro(model, "groups"), {"y": np.arange(48.0, 53)})
 
 
+@pytest.mark.slow
 def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
     table, run, dtypes = numpyro_models.simulate("bernoulli 1"), driver.run, []
     table = table[table["g"] < 2100]

@@ -171,11 +171,37 @@ def test_the_engine_gets_the_density_that_numpyro_computes(name, double_precisio
 
 def test_a_density_that_is_not_that_of_nuts_is_refused(monkeypatch):
     """With no Jacobian the pieces still add up to the whole, so only NumPyro's code can tell."""
-    factor, (model, _, data) = numpyro.factor, ACCEPTED["constrained latents, scaled and masked"]
+
+    def model(y):
+        scale = sample("scale", dist.HalfNormal())
+        with plate("groups", len(y)):
+            sample("y", dist.Normal(sample("z", dist.Normal(0, scale))), obs=y)
+
+    factor, data = numpyro.factor, {"y": FOUR}
     planted = types.SimpleNamespace(**vars(numpyro) | {"factor": lambda at, x: factor(at, 0 * x)})
     monkeypatch.setattr("platewise.interop.numpyro.sites.numpyro", planted)
     with pytest.raises(pw.ModelError, match="than NumPyro's NUTS would use"):
         pw.fit(pw.from_numpyro(model, "groups"), data)
+
+
+def test_many_binary_rows_reach_the_engine_in_single_precision():
+    def model(g, x, y):
+        slope = sample("slope", dist.Normal())
+        with plate("groups", 4):
+            z = sample("z", dist.Normal())
+        sample("y", dist.Bernoulli(logits=z[g] + slope * x), obs=y)
+
+    data = {name: np.resize(x, 20_000) for name, x in (TABLE | {"y": Y > 0}).items()}
+    with pytest.raises(Reached) as reached:
+        pw.fit(pw.from_numpyro(model, "groups", **FLAT), data)
+    hierarchy, groups = reached.value.args
+    with jax.enable_x64():
+        theta = jax.tree.map(np.float32, hierarchy.derive({("theta", "slope"): 0.5}))
+        row = jax.tree.map(lambda x: x[0], groups.rows)
+        found = hierarchy.row_likelihood(row, {("z", "z"): np.float32(-1)}, theta)
+    assert groups.dtype == found.dtype == np.float32
+    logit = (0.5 * X[0] - 1) * np.sign(Y[0])
+    assert found == pytest.approx(-np.logaddexp(0, -logit), rel=1e-5)
 
 
 def test_constants_that_numpyro_rounds_do_not_refuse_a_model():

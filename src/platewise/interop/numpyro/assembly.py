@@ -9,8 +9,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
+from platewise.interop.numpyro.factorisation import Factorisation, one_row
 from platewise.interop.numpyro.graph import Graph, Values, type_of
-from platewise.interop.numpyro.pieces import Pieces, one_row
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy
 
@@ -52,7 +52,7 @@ class Assembly(NamedTuple):
     dtype: type
 
     @staticmethod
-    def of(pieces: Pieces, dtype: type) -> Assembly:
+    def of(pieces: Factorisation, dtype: type) -> Assembly:
         """Sort the terms, and hoist the groups' work on theta alone into `derive`."""
         graph, whole, levels = pieces.graph, pieces.whole, pieces.levels
         if dtype == np.float32:
@@ -76,7 +76,7 @@ class Assembly(NamedTuple):
         """Tell whether a group has the same density in both, given theta."""
         return other._replace(global_prior=self.global_prior) == self
 
-    def hierarchy(self, pieces: Pieces, start: Values) -> Hierarchy:
+    def hierarchy(self, pieces: Factorisation, start: Values) -> Hierarchy:
         """Return the model. `start` has the whole model's unconstrained values."""
         return Hierarchy(
             global_start={key: value for key, value in start.items() if key[0] == "theta"},
@@ -91,7 +91,7 @@ class Assembly(NamedTuple):
             row_likelihood=Partial(self.likelihood),
         )
 
-    def groups(self, pieces: Pieces) -> Groups:
+    def groups(self, pieces: Factorisation) -> Groups:
         """Return the data. Without an index, each group is one row."""
         arguments, count = pieces.whole.arguments, pieces.whole.sizes["group"]
         data = {

@@ -14,10 +14,10 @@ from platewise.inference import driver
 from platewise.interop.front_end import FrontEnd, numpy_promotion
 from platewise.interop.numpyro.arguments import Arguments, row_names
 from platewise.interop.numpyro.assembly import Assembly
+from platewise.interop.numpyro.factorisation import Factorisation
 from platewise.interop.numpyro.graph import Values
 from platewise.interop.numpyro.likelihoods import SAFE_IN_SINGLE
 from platewise.interop.numpyro.outline import Outline
-from platewise.interop.numpyro.pieces import Pieces
 from platewise.interop.numpyro.verify import Verifier
 from platewise.interop.numpyro.whole import Whole
 from platewise.interop.result import HierarchyFit
@@ -91,7 +91,7 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         draw = sites.latents(result.draws[:1], result.local_draws(seed, 1))
         verifier.at({key: value[0] for key, value in draw.items()})
 
-    def check(_: Pieces, new: Assembly) -> None:
+    def check(_: Factorisation, new: Assembly) -> None:
         if not new.has_same_groups(sites.assembly):
             raise DataError(
                 "With the new data the model gives a group another density than in the fit. "
@@ -121,7 +121,7 @@ def load(contents: Contents, model: Any) -> HierarchyFit:
         )
     outline.check_model(model.function, contents)
 
-    def check(pieces: Pieces, _: Assembly) -> None:
+    def check(pieces: Factorisation, _: Assembly) -> None:
         outline.check_groups(pieces.whole, contents.arrays)
 
     front_end = _front_end(model, outline, saved.local_start, check, ml=saved.ml)
@@ -132,14 +132,14 @@ def _front_end(
     model: NumPyroModel,
     outline: Outline,
     local_start: np.ndarray,
-    check: Callable[[Pieces, Assembly], None],
+    check: Callable[[Factorisation, Assembly], None],
     *,
     ml: bool,
 ) -> FrontEnd:
     """`check` refuses new data under which a group has another density than in the fit."""
 
     def prepare(data: Any) -> tuple[_Sites, Densities, Groups]:
-        pieces = outline.pieces(model.function, data)
+        pieces = outline.factorise(model.function, data)
         assembly = Assembly.of(pieces, np.dtype(outline.precision).type)
         check(pieces, assembly)
         hierarchy = assembly.hierarchy(pieces, Verifier(pieces).at_random_points())
@@ -153,7 +153,7 @@ def _front_end(
 class _Sites:
     """Reads the engine's draws as the values of a model's sites."""
 
-    pieces: Pieces
+    pieces: Factorisation
     assembly: Assembly
     hierarchy: Hierarchy
     rows: tuple[str, ...]
@@ -204,12 +204,12 @@ class _Sites:
         return names
 
 
-def _split(whole: Whole) -> tuple[Pieces, Verifier, Values]:
+def _split(whole: Whole) -> tuple[Factorisation, Verifier, Values]:
     """Return the first split that reproduces the model, with its verifier and a start."""
     misshapen, mismatched = [], []
     for cut in whole.arguments.cuts(whole.sizes, whole.plate, whole.plates_without_latents()):
         try:
-            pieces = Pieces.of(whole, cut)
+            pieces = Factorisation.of(whole, cut)
         except ModelError as error:
             misshapen.append(error)
             continue
@@ -223,7 +223,7 @@ def _split(whole: Whole) -> tuple[Pieces, Verifier, Values]:
     raise (mismatched + misshapen)[0]
 
 
-def _require_only_priors(pieces: Pieces) -> None:
+def _require_only_priors(pieces: Factorisation) -> None:
     for name in sorted(pieces.whole.observed):
         if pieces.levels[name] == "theta":
             raise ModelError(
@@ -232,7 +232,7 @@ def _require_only_priors(pieces: Pieces) -> None:
             )
 
 
-def _observed_in_groups(pieces: Pieces) -> list[str]:
+def _observed_in_groups(pieces: Factorisation) -> list[str]:
     return [name for name in pieces.whole.observed if pieces.levels[name] != "theta"]
 
 
@@ -240,7 +240,7 @@ def _num_terms(whole: Whole, sites: list[str]) -> int:
     return sum(math.prod(whole.shape("term", name)) for name in sites)
 
 
-def _suits_single_precision(pieces: Pieces) -> bool:
+def _suits_single_precision(pieces: Factorisation) -> bool:
     """Tell whether the data are many small counts, whose terms lose little to rounding."""
     whole, local = pieces.whole, _observed_in_groups(pieces)
     if _num_terms(whole, local) < _MIN_ROWS_IN_SINGLE:

@@ -11,15 +11,15 @@ import numpy as np
 from platewise.errors import DataError, listed
 from platewise.interop import pytree_json
 from platewise.interop.numpyro.arguments import Arguments, Cut
+from platewise.interop.numpyro.factorisation import Factorisation
 from platewise.interop.numpyro.graph import Values
-from platewise.interop.numpyro.pieces import Pieces
 from platewise.interop.numpyro.sites import SiteRecorder
 from platewise.interop.numpyro.whole import Whole
 from platewise.io.archive import container, probes
 from platewise.io.archive.container import Arrays, Contents
 
 # Arguments beyond these are likelier to be data than settings.
-_MAX_MADE_UP, _MAX_CHARACTERS = 2**20, 10_000
+_MAX_SYNTHETIC, _MAX_CHARACTERS = 2**20, 10_000
 
 
 class Outline(NamedTuple):
@@ -46,7 +46,7 @@ class Outline(NamedTuple):
     precision: Literal["float32", "float64"]
 
     @staticmethod
-    def of(pieces: Pieces, rows: tuple[str, ...], dtype: type) -> Outline:
+    def of(pieces: Factorisation, rows: tuple[str, ...], dtype: type) -> Outline:
         whole, arrays = pieces.whole, pieces.whole.arguments.arrays
         return Outline(
             plate=whole.plate,
@@ -61,7 +61,7 @@ class Outline(NamedTuple):
             precision="float32" if dtype == np.float32 else "float64",
         )
 
-    def pieces(self, function: Callable[..., Any], data: Any) -> Pieces:
+    def factorise(self, function: Callable[..., Any], data: Any) -> Factorisation:
         """Split the model on new data, which must have the structure of the old."""
         arguments = Arguments.of(function, data, self.index, self.rows).like(self.dtypes)
         whole = Whole.of(function, arguments, self.plate)
@@ -77,7 +77,7 @@ class Outline(NamedTuple):
             shape[position] = whole.sizes[kind]
             if (found := np.shape(arguments.leaves.get(name, 0))) != tuple(shape):
                 raise DataError(f"In the new data {name!r} has shape {found}, not {tuple(shape)}.")
-        return Pieces.of(whole, self.cut)
+        return Factorisation.of(whole, self.cut)
 
     def record(self, whole: Whole, latents: Values) -> tuple[dict[str, Any], Arrays]:
         """Run the model on one made-up group, whose latents are given for each of some points.
@@ -93,15 +93,15 @@ class Outline(NamedTuple):
         arrays, leaves = probes.record("groups", code, inputs), []
         document = {"kind": "numpyro", "outline": self._asdict(), "arguments": None}
         with contextlib.suppress(pytree_json.EncodingError):
-            document["arguments"] = pytree_json.encode(self._made_up(whole.arguments), leaves)
+            document["arguments"] = pytree_json.encode(self._synthetic(whole.arguments), leaves)
             arrays |= container.numbered("argument", leaves)
-            code = self._code_on_made_up(whole.function, Contents(document, arrays))
+            code = self._code_on_synthetic(whole.function, Contents(document, arrays))
             arrays |= probes.record("model", code, inputs, warn=False)
         return document, arrays
 
     def check_model(self, function: Callable[..., Any], saved: Contents) -> None:
         """Refuse a function whose sites are not what `record` found."""
-        probes.check("model", self._code_on_made_up(function, saved), saved.arrays, "The model")
+        probes.check("model", self._code_on_synthetic(function, saved), saved.arrays, "The model")
 
     def check_groups(self, whole: Whole, arrays: Arrays) -> None:
         """Refuse new data under which a group has another density than in the fit."""
@@ -109,13 +109,13 @@ class Outline(NamedTuple):
         code = self._code(whole.function, whole.arguments, self.local)
         probes.check("groups", code, arrays, what)
 
-    def _made_up(self, arguments: Arguments) -> dict[str, Any]:
+    def _synthetic(self, arguments: Arguments) -> dict[str, Any]:
         """Return the arguments that were given, for one group and one row, with made-up arrays."""
         types, concrete = arguments.shrunk(self.cut, {"group": 1, "row": 1})
         leaves = concrete | {name: np.zeros(x.shape, x.dtype) for (_, name), x in types.items()}
         for seed, (name, array) in enumerate(arguments.arrays.items()):
             if name not in leaves:
-                if array.size > _MAX_MADE_UP:
+                if array.size > _MAX_SYNTHETIC:
                     raise pytree_json.EncodingError(name)
                 leaves[name] = probes.synthetic_array(array, seed)
         if sum(len(str(x)) for x in arguments.leaves.values() if np.isscalar(x)) > _MAX_CHARACTERS:
@@ -123,7 +123,7 @@ class Outline(NamedTuple):
         keywords = jax.tree.unflatten(arguments.structure, (arguments.leaves | leaves).values())
         return {name: keywords[name] for name in arguments.given}
 
-    def _code_on_made_up(self, function: Callable[..., Any], saved: Contents) -> probes.Code:
+    def _code_on_synthetic(self, function: Callable[..., Any], saved: Contents) -> probes.Code:
         encoded, arrays = saved.document["arguments"], saved.arrays
 
         def code(inputs: Arrays) -> Any:

@@ -10,15 +10,15 @@ from jax import lax
 from jaxtyping import Array
 
 from platewise.errors import DataError, ModelError, listed
+from platewise.interop.numpyro.factorisation import Factorisation
 from platewise.interop.numpyro.graph import Graph, Values
-from platewise.interop.numpyro.pieces import Pieces
 from platewise.interop.numpyro.whole import NUTS, SHIFTED
 from platewise.runtime import compilation
 
 # How far each trial point lies from the priors' locations. The first becomes the fit's start,
 # and is not at zero because a density may have a kink or a stationary point there.
-_SPREADS = (0.01, 0.3, 1.0)
-_STRAYS = ("check", "strays")
+_SCALES = (0.01, 0.3, 1.0)
+_OUT_OF_RANGE = ("check", "out_of_range")
 
 
 class _Comparison(NamedTuple):
@@ -33,7 +33,7 @@ class _Comparison(NamedTuple):
 class Verifier:
     """Compares a model with its pieces at any number of points, with one compiled program."""
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Factorisation) -> None:
         self._pieces, whole = pieces, pieces.whole
         wanted = (key for key in whole.graph.outputs if key[0] in ("term", "free", "outside"))
         graph, constants = whole.graph.only([*wanted, NUTS]).lifted()
@@ -52,10 +52,10 @@ class Verifier:
         """Check a few points, and return the unconstrained values of the first."""
         rng, latents = np.random.default_rng(0), self._pieces.whole.latents
         trials = []
-        for spread in _SPREADS:
+        for scale in _SCALES:
             # The shared part keeps a mean over many groups away from zero.
             noise = {
-                key: spread * (rng.standard_normal(each.shape) + rng.uniform(0.5, 1)) / 2
+                key: scale * (rng.standard_normal(each.shape) + rng.uniform(0.5, 1)) / 2
                 for key, each in latents.items()
             }
             trials.append(self._evaluate(noise, shifted=True))
@@ -64,7 +64,7 @@ class Verifier:
         for name, level, _ in self._plan.terms:
             finite = np.any([np.isfinite(each["split", name]) for each in trials], axis=0)
             if not finite.all():
-                if trials[0][_STRAYS]:
+                if trials[0][_OUT_OF_RANGE]:
                     raise ModelError(_out_of_range(name))
                 where = "" if level == "theta" else f" for {level} {np.argmin(finite)}"
                 raise DataError(
@@ -121,7 +121,7 @@ class Verifier:
 
     def _explain(self, name: str, axis: int | None, found: Values) -> str:
         whole = self._pieces.whole
-        if found[_STRAYS]:
+        if found[_OUT_OF_RANGE]:
             return _out_of_range(name)
         if self._couples(name, axis, found):
             return (
@@ -176,13 +176,13 @@ def _out_of_range(site: str) -> str:
     )
 
 
-def _strict_gather(strays: list[Array], table: Array, indices: Array, **options: Any) -> Any:
+def _strict_gather(outside: list[Array], table: Array, indices: Array, **options: Any) -> Any:
     """Give NaN for an index that is out of range, where JAX would take the nearest entry."""
     if options["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         return None
     axes = list(options["dimension_numbers"].start_index_map)
     last = np.subtract(table.shape, options["slice_sizes"])[axes]
-    strays.append(jnp.any((indices < 0) | (indices > jnp.broadcast_to(last, indices.shape))))
+    outside.append(jnp.any((indices < 0) | (indices > jnp.broadcast_to(last, indices.shape))))
     shapes = options["dimension_numbers"], options["slice_sizes"]
     return lax.gather(table, indices, *shapes, mode="fill")
 
@@ -191,9 +191,9 @@ def _compare(
     plan: _Comparison, point: Values, constants: Values, data: Values, group: Array | None
 ) -> Values:
     """Add to the whole model's values each site's terms as its pieces give them, as `split`."""
-    strays = [jnp.zeros((), bool)]
-    found = plan.whole(point | constants, {"gather": functools.partial(_strict_gather, strays)})
-    found[_STRAYS] = jnp.any(jnp.array(strays))
+    outside = [jnp.zeros((), bool)]
+    found = plan.whole(point | constants, {"gather": functools.partial(_strict_gather, outside)})
+    found[_OUT_OF_RANGE] = jnp.any(jnp.array(outside))
     theta = {key: found["free", key[1]] for key in point if key[0] == "theta"}
     by_group = {
         ("z", name): jnp.moveaxis(found["free", name], at, 0) for name, at in plan.positions

@@ -18,8 +18,8 @@ from platewise.model import rewrites
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pieces:
-    """A model that has been split.
+class Factorisation:
+    """A model written as p(theta) prod_i p(z_i | theta) prod_j p(y_ij | z_i, theta).
 
     Attributes:
         graph: Each site's `term`, from `theta` and from one group's `z`, its `group` data and
@@ -35,7 +35,7 @@ class Pieces:
     axes: dict[Name, list[Axis]]
 
     @staticmethod
-    def of(whole: Whole, cut: Cut) -> Pieces:
+    def of(whole: Whole, cut: Cut) -> Factorisation:
         """Split by one cut, and refuse it if the shapes show that it is wrong."""
         axes = _find_axes(whole, cut)
         graph = one_row(whole, cut, axes)
@@ -45,7 +45,7 @@ class Pieces:
             levels[name] = (
                 "row" if "row" in kinds else "group" if kinds & {"group", "z"} else "theta"
             )
-        return Pieces(whole=whole, cut=cut, graph=graph, levels=levels, axes=axes)
+        return Factorisation(whole=whole, cut=cut, graph=graph, levels=levels, axes=axes)
 
     def position(self, site: str) -> int:
         """Return the axis of a local site that runs over the groups."""
