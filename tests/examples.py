@@ -9,7 +9,6 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.inference.job import Job
-from platewise.inference.optimise.mode_search import Effort
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.model.hierarchy import densities
 
@@ -119,7 +118,7 @@ def marginal(model, data, *, ml=True):
 
 
 def job(model, data, batch_size=None, *, ml=False):
-    return Job(densities(model, ml=ml), data, batch_size, None, Effort(), log_concave=False)
+    return Job(model=densities(model, ml=ml), source=data, batch_size=batch_size)
 
 
 def group_values(target, position, particles):

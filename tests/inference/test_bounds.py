@@ -87,7 +87,7 @@ def test_the_gap_tends_to_the_divergence_of_q_and_the_correction_removes_it():
     excess, precision = [], np.linalg.inv(covariance)
     for count in (1, 8, 256):
         result = driver.run(LINEAR, data, method=pw.LocalIW(count, covariance="diagonal"))
-        ratio, shift = precision @ result.shape.covariance, result.centre - mean
+        ratio, shift = precision @ result.curvature.covariance, result.centre - mean
         divergence = (
             np.trace(ratio) - 2 - np.linalg.slogdet(ratio)[1] + shift @ precision @ shift
         ) / 2
@@ -105,7 +105,7 @@ def test_minibatch_training_finds_a_gaussian_posterior_and_its_evidence():
     sd = np.sqrt(np.diag(covariance))
     assert (result.measure, result.problems) == ("bound", [])
     assert np.abs((result.centre - mean) / sd).max() < 0.1
-    np.testing.assert_allclose(result.shape.sd, sd, rtol=0.05)
+    np.testing.assert_allclose(result.curvature.sd, sd, rtol=0.05)
     assert abs(result.value - log_evidence) < 4 * result.error + 0.02
 
 

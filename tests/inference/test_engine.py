@@ -8,9 +8,9 @@ from examples import BINARY, LINEAR
 from scipy import optimize, special
 
 import platewise as pw
-from platewise.inference import driver
+from platewise.inference import driver, policy
 from platewise.inference.optimise import mode_search
-from platewise.inference.optimise.mode_search import Effort
+from platewise.inference.policy import Effort
 from platewise.inference.verdict import verdict
 
 SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
@@ -67,7 +67,7 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
     )
     assert result.diagnostics["particles"] > 16
     assert result.problems == []
-    assert np.abs((result.centre - best.x) / result.shape.sd).max() < 0.1
+    assert np.abs((result.centre - best.x) / result.curvature.sd).max() < 0.1
     assert abs(result.value + best.fun) < 4 * result.error + 0.01
 
 
@@ -90,7 +90,7 @@ def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
 @pytest.mark.slow
 def test_the_verdict_turns_when_more_particles_would_move_the_estimate(monkeypatch):
     monkeypatch.setattr(mode_search, "first_count", lambda target: 4)
-    monkeypatch.setattr(mode_search, "BLOCK", 4)
+    monkeypatch.setattr(policy, "BLOCK", 4)
     effort = Effort(particles=4)
     problems = driver.run(BINARY, HARD_GROUPS, ml=True, effort=effort, log_concave=True).problems
     assert any("still moves" in problem.cause for problem in problems)
@@ -117,7 +117,9 @@ def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
     log_density = examples.binary_log_likelihood(SHORT_GROUPS, means, 1.0) - means**2 / 2
     # The spike holds a thousandth of the mass, so the truth is all but that of the wide part.
     assert result.problems == []
-    assert abs(result.centre[0] - special.softmax(log_density) @ means) < 0.1 * result.shape.sd[0]
+    assert (
+        abs(result.centre[0] - special.softmax(log_density) @ means) < 0.1 * result.curvature.sd[0]
+    )
 
 
 def test_a_seed_repeats_a_fit():

@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.inference import driver
-from platewise.inference.optimise.mode_search import Effort
+from platewise.inference.policy import Effort
 from platewise.inference.posterior import tiers
 from platewise.inference.verdict import verdict
 

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy import signal, stats
 
+from platewise.inference.job import Roles
 from platewise.inference.posterior import nuts
-from platewise.inference.posterior.sampling import Roles
+from platewise.runtime.executor import Executor
 
 
 def autoregression(_, seed, last, __):
@@ -19,7 +20,8 @@ def runs(log_sd, count, monkeypatch):
     programs = {nuts._warm_up: lambda *_: 0.0, nuts._advance: autoregression}
     monkeypatch.setattr(nuts, "jit", programs.get)
     rng, roles = np.random.default_rng(0), Roles(reported=lambda x: np.exp(log_sd * x))
-    found = [nuts.sample(rng, None, lambda: [0] * 4, 1, 2000, None, roles) for _ in range(count)]
+    options = {"latent_size": 1, "max_iterations": 2000, "executor": Executor(), "roles": roles}
+    found = [nuts.sample(rng, None, lambda: [0] * 4, **options)[0] for _ in range(count)]
     widths = [np.ptp(np.quantile(roles.reported(x.draws), [0.025, 0.975])) for x in found]
     return found, np.array(widths) / np.ptp(stats.lognorm.interval(0.95, log_sd)) - 1
 

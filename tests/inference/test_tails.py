@@ -6,27 +6,29 @@ from reference import hard_gaussian, hard_scores
 from scipy import stats
 
 import platewise as pw
-from platewise.inference.optimise.bfgs import Curvature
-from platewise.inference.optimise.mode_search import Effort, Mode, Value
+from platewise.inference.job import Roles
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.optimise.mode_search import Mode
+from platewise.inference.policy import Effort
 from platewise.inference.posterior import tiers
-from platewise.inference.posterior.sampling import Roles
-from platewise.integrate.grouped.marginal import Particles
+from platewise.integrate.marginal_density import DeterministicDensity, Sweep
 
 SIZE, FOLLOWING, SCALE = 14, 3, 0.5
 
 
-class Exact:
+class Exact(DeterministicDensity):
     """A closed form, in the place of a sum over groups."""
 
-    is_cheap, num_rows = True, 1
+    cost = num_rows = 1
 
     def __init__(self, log_density):
         self.log_density = log_density
 
-    def during(self, stage):
-        return self
+    def sweep(self, position, *, gradient=True):
+        [value], [slope] = self.evaluate(position[None], gradient=gradient)
+        return Sweep.checked(position, value, slope)
 
-    def evaluate(self, points, particles, *, gradient):
+    def evaluate(self, points, *, gradient, seeds=None):
         with np.errstate(all="ignore"):
             steps = 1e-20j * np.eye(points.shape[1]) if gradient else []
             slopes = [1e20 * self.log_density(points + step).imag for step in steps]
@@ -34,9 +36,9 @@ class Exact:
         return values, np.nan_to_num(np.transpose(slopes)) if gradient else 0 * points
 
     def posterior(self, mode, sd, roles, effort):
-        peak = Mode(mode, Curvature(np.diag(sd)), Particles(16, 0), [], None)
-        top = Value(self.log_density(mode[None])[0], 0.0, np.inf)
-        return tiers.correct(np.random.default_rng(0), self, peak, top, effort, roles)
+        found = Mode.at(self, self.sweep(mode), Curvature(np.diag(sd)))
+        assert found.problems == []
+        return tiers.sample(np.random.default_rng(0), found, effort, roles)
 
 
 def funnel(x):

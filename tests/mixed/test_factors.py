@@ -8,8 +8,8 @@ from scipy import optimize, special, stats
 from threadpoolctl import threadpool_limits
 
 import platewise as pw
-from platewise.inference import crossed_fit
-from platewise.integrate.ep.density import UnsettledError
+from platewise.inference.engines import crossed as crossed_engine
+from platewise.inference.result import FitStatus
 from platewise.integrate.ep.elimination import Gaussian, Pattern
 from platewise.model.crossed import Factor
 
@@ -188,11 +188,8 @@ def mostly_zeros():
 def test_a_factor_of_no_variance_changes_nothing_even_for_groups_of_zeros(
     settles, mostly_zeros, monkeypatch
 ):
-    def unsettled(*_):
-        raise UnsettledError
-
     if not settles:
-        monkeypatch.setattr(crossed_fit, "_peak", unsettled)
+        monkeypatch.setattr(crossed_engine, "_find_mode", lambda *_: FitStatus.NOT_INTEGRABLE)
     (table, one), priors = mostly_zeros, {"sd(Intercept|b)": "HalfNormal(0.001)"}
     two = pw.fit("y ~ 1 + (1 | a) + (1 | b)", table, family="poisson", priors=priors)
     assert (two.verdict, two.summary().inference == "joint") == ("ok", not settles)

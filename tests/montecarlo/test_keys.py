@@ -9,13 +9,14 @@ from jax.tree_util import Partial
 
 import platewise as pw
 from platewise.deep.model import DeepBatch
+from platewise.inference.job import Roles
 from platewise.inference.posterior import nuts
-from platewise.inference.posterior.sampling import Roles
 from platewise.inference.stochastic import minibatch
 from platewise.inference.stochastic.ascent import Ascent, Carried, State, Step, Tally
 from platewise.inference.stochastic.learner import Learner
 from platewise.model.hierarchy import densities
 from platewise.montecarlo.streams import stream
+from platewise.runtime.executor import Executor
 
 
 def test_each_purpose_has_a_stream_of_its_own():
@@ -66,5 +67,6 @@ def test_each_chain_and_segment_of_nuts_has_a_seed_of_its_own(monkeypatch):
         return state, (draws, draws, np.zeros(64))
 
     monkeypatch.setattr(nuts, "jit", lambda _: program)
-    nuts.sample(np.random.default_rng(0), None, lambda: [None] * nuts.CHAINS, 1, 128, None, Roles())
+    options = {"latent_size": 1, "max_iterations": 128, "executor": Executor(), "roles": Roles()}
+    nuts.sample(np.random.default_rng(0), None, lambda: [None] * nuts.CHAINS, **options)
     assert len(set(seeds)) == len(seeds) == 3 * nuts.CHAINS

@@ -1,33 +1,64 @@
-"""A whole fit of a `Hierarchy`: choose the driver, and run it."""
+"""A whole fit: find the modes of theta, refine the integral there, sample, and judge.
+
+Two things can go wrong that another attempt may mend, and a `FitStatus` names each. If the latents
+cannot be integrated out, chains sample them with theta. If single precision seems to have spoiled
+the fit, it is done again in double.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from platewise.errors import ModelError, require_whole_number
-from platewise.inference import grouped_fit, methods
+from platewise.inference import methods
 from platewise.inference.budget import Budget
-from platewise.inference.job import Job
-from platewise.inference.optimise.mode_search import Effort
-from platewise.inference.posterior import joint_grouped
-from platewise.inference.posterior.sampling import Roles
-from platewise.inference.result import Result
+from platewise.inference.engines.contract import Engine
+from platewise.inference.engines.grouped import GroupedEngine
+from platewise.inference.job import Job, Roles
+from platewise.inference.optimise import multistart
+from platewise.inference.optimise.mode_search import Mode
+from platewise.inference.policy import Effort
+from platewise.inference.posterior import tiers
+from platewise.inference.result import FitStatus, Result
 from platewise.inference.stochastic import bound_fit, mcmc_em
-from platewise.integrate.grouped.marginal import Vector
+from platewise.inference.verdict import Problem
+from platewise.integrate.marginal_density import Vector
 from platewise.integrate.programs import constrained
+from platewise.model.crossed import Crossed, Globals
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
 from platewise.model.shards import Shards
+from platewise.runtime.executor import Executor
 from platewise.runtime.journal import Journal
 from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread
+lazy from platewise.inference.engines.crossed import CrossedEngine
 
 
+class InDouble(NamedTuple):
+    """How to build again, in double precision, a model whose data are in single.
+
+    That is needed if a search does not converge or, where single precision was only guessed to be
+    safe, `after_any_problem`.
+    """
+
+    build: Callable[[], tuple[Hierarchy, Groups | Shards]]
+    after_any_problem: bool = False
+
+    def is_needed(self, result: Result) -> bool:
+        if self.after_any_problem:
+            return bool(result.problems)
+        return result.status is FitStatus.NOT_CONVERGED
+
+
+@jax.enable_x64()
+@one_blas_thread()
 def run(
-    model: Hierarchy,
-    data: Groups | Shards,
+    model: Hierarchy | Globals,
+    data: Groups | Shards | Crossed,
     *,
     ml: bool = False,
     method: methods.AnyMethod | str | None = None,
@@ -35,30 +66,89 @@ def run(
     budget: Budget | None = None,
     seed: int = 0,
     progress: Progress | None = None,
+    journal: Journal | None = None,
     effort: Effort | None = None,
+    roles: Roles | None = None,
     other_starts: Sequence[Vector] = (),
     log_concave: bool = False,
-    journal: Journal | None = None,
-    roles: Roles | None = None,
+    restricted: bool = False,
+    in_double: InDouble | None = None,
 ) -> Result:
-    """Fit a model. Most options are those of `platewise.fit`.
+    """Fit a `Hierarchy` to its groups, or `Globals` to rows that are `Crossed`.
 
-    The default fit also searches from `other_starts`, and keeps the greatest peak. A front end
-    that knows every z's posterior to be `log_concave` saves the search for other modes.
+    Most options are those of `platewise.fit`. The default fit also searches from `other_starts`.
+    A front end that knows every z's posterior to be `log_concave` saves the search for other
+    modes. Only crossed rows can have a `restricted` likelihood, and they take no method.
     """
     require_whole_number("seed", seed, least=0)
-    chosen, rng = methods.checked(method, batch_size, ml=ml), np.random.default_rng(seed)
-    budget = budget or Budget()
+    chosen, budget = methods.checked(method, batch_size, ml=ml), budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
-    with jax.enable_x64(), one_blas_thread():
-        options = batch_size, progress, effort or Effort(), log_concave, budget, journal
-        own = densities(model, ml=ml)
-        roles = roles or Roles(reported=functools.partial(constrained, own.global_density.space))
-        job = Job(own, data, *options, roles)
+    executor = Executor(progress=progress, journal=None if chosen else journal)
+
+    def fit(model: Hierarchy | Globals, data: Groups | Shards | Crossed) -> Result:
+        rng = np.random.default_rng(seed)
+        if isinstance(model, Globals):
+            assert isinstance(data, Crossed)
+            engine = CrossedEngine(data, model, roles or Roles(), executor, restricted=restricted)
+            return _default_fit(rng, engine, engine.roles, ml=ml)
+        assert not isinstance(data, Crossed)
+        compiled = densities(model, ml=ml)
+        reported = functools.partial(constrained, compiled.global_density.space)
+        job = Job(
+            model=compiled,
+            source=data,
+            batch_size=batch_size,
+            executor=executor,
+            effort=effort or Effort(),
+            log_concave=log_concave,
+            budget=budget,
+            roles=roles or Roles(reported=reported),
+        )
         if isinstance(chosen, methods.MCMCEM):
             return mcmc_em.fit(rng, job, chosen)
         if chosen is not None:
             return bound_fit.fit(rng, job, chosen)
-        result = grouped_fit.fit(rng, job, other_starts) if job.suits_sweeps else None
-        return result or joint_grouped.fit(rng, job)
+        return _default_fit(rng, GroupedEngine(job, other_starts), job.roles, ml=ml)
+
+    result = fit(model, data)
+    if in_double and chosen is None and in_double.is_needed(result):
+        return fit(*in_double.build())
+    return result
+
+
+def _default_fit(rng: np.random.Generator, engine: Engine, roles: Roles, *, ml: bool) -> Result:
+    """Return the result at the mode of most evidence, unreliable if another holds much mass."""
+    modes, best = engine.find_modes(rng), None
+    if isinstance(modes, FitStatus):
+        return engine.sample_jointly(rng)
+    for mode in multistart.distinct(modes, ml=ml):
+        result = _around(rng, engine, mode, roles, ml=ml)
+        if isinstance(result, FitStatus):
+            return engine.sample_jointly(rng)
+        best, other = sorted([best or result, result], key=lambda each: -each.value)
+        if _is_second_mode(other, best):
+            cause = "The posterior has two separate peaks, and this is only the larger."
+            step = "Centre any predictors that have group slopes, or use priors that rule one out."
+            return best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])
+    assert best is not None
+    return best
+
+
+def _around(
+    rng: np.random.Generator, engine: Engine, mode: Mode, roles: Roles, *, ml: bool
+) -> Result | FitStatus:
+    refined = engine.refine(rng, mode)
+    if isinstance(refined, FitStatus):
+        return refined
+    mode, checks = refined
+    posterior = tiers.maximum(rng, mode) if ml else tiers.sample(rng, mode, engine.effort, roles)
+    return engine.judge(mode, checks, posterior)
+
+
+def _is_second_mode(other: Result, best: Result) -> bool:
+    if other is best:
+        return False
+    is_apart = np.any(np.abs(other.centre - best.centre) > best.draws.std(axis=0) / 2)
+    # Only an evidence that passed its checks can show that a mode holds little.
+    return bool(is_apart and (other.problems or other.value > best.value - multistart.NEGLIGIBLE))

@@ -1,35 +1,56 @@
 """What a fit is asked to do."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from platewise.inference.budget import Budget
-from platewise.inference.optimise.mode_search import Effort
-from platewise.inference.posterior.sampling import Roles
+from platewise.inference.policy import Effort
+from platewise.integrate.marginal_density import Positions
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.shards import Shards
-from platewise.runtime.journal import Journal
+from platewise.runtime.executor import Executor
 from platewise.runtime.progress import Progress
 
 # The Laplace proposal's cost grows with the cube of this, and its weights degenerate.
 _MAX_LAPLACE_SIZE = 32
 
 
+class Roles(NamedTuple):
+    """What a front end knows of theta.
+
+    Attributes:
+        num_coefficients: How many leading entries are nearly Gaussian given the others. If this
+            is not known, probes of the density pick such entries out.
+        reported: Maps draws to the parameters whose intervals the user will read.
+        is_identified: If not, the fit cannot be `ok`, and minutes of chains are not spent on it.
+    """
+
+    num_coefficients: int | None = None
+    reported: Callable[[Positions], np.ndarray] = np.asarray
+    is_identified: bool = True
+
+
 class Job(NamedTuple):
     """A model, its data and the options. `log_concave` promises that of every z's posterior.
 
-    Only the default fit takes `Shards`, or keeps a `journal`.
+    Only the default fit takes `Shards`, or keeps a journal.
     """
 
     model: Densities
     source: Groups | Shards
-    batch_size: int | None
-    progress: Progress | None
-    effort: Effort
-    log_concave: bool
+    batch_size: int | None = None
+    executor: Executor = Executor()
+    effort: Effort = Effort()
+    log_concave: bool = False
     budget: Budget = Budget()
-    journal: Journal | None = None
     roles: Roles = Roles()
+
+    @property
+    def progress(self) -> Progress | None:
+        return self.executor.progress
 
     @property
     def data(self) -> Groups:

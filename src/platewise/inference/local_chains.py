@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.errors import ModelError
+from platewise.inference.engines import joint_grouped
 from platewise.inference.methods import LocalIW
-from platewise.inference.posterior import joint_grouped
 from platewise.inference.stochastic import minibatch
 from platewise.inference.stochastic.bounds import Bound, Parameters
 from platewise.inference.stochastic.learner import Learner, at_batch

@@ -12,8 +12,10 @@ from jaxtyping import Float
 
 from platewise.inference import local_chains
 from platewise.inference.optimise import bfgs, proposal_adaptation
+from platewise.inference.policy import fresh
 from platewise.integrate.grouped import latents
-from platewise.integrate.grouped.marginal import Marginal, Particles, Positions
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.integrate.marginal_density import Positions
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 
@@ -38,21 +40,19 @@ def draw(
     """
     rng, centre = np.random.default_rng(seed), positions.mean(axis=0)
     if num_particles is not None:
-        target = Marginal.of(model, new)
-        bfgs.first_sweep(target, centre, Particles(num_particles, seed))
-        target, problems = proposal_adaptation.adapt(rng, target, centre)
-        needed = _weight_variance(rng, target, positions) / _MAX_BIAS
+        density = Marginal.of(model, new).with_particles(num_particles, seed)
+        bfgs.first_sweep(density, centre)
+        density, problems = proposal_adaptation.adapt(rng, density, centre)
+        needed = _weight_variance(rng, density, positions) / _MAX_BIAS
         if needed <= max(_MAX_PARTICLES, num_particles) and not problems:
             count = 2 ** math.ceil(math.log2(max(needed, num_particles)))
-            return latents.joint_draws(seed, target, positions[:num_draws], count)
+            return latents.joint_draws(seed, density, positions[:num_draws], count)
     return local_chains.draw(rng, model, positions, num_draws, new)
 
 
-def _weight_variance(rng: np.random.Generator, target: Marginal, positions: Positions) -> float:
+def _weight_variance(rng: np.random.Generator, density: Marginal, positions: Positions) -> float:
     """Return the relative variance of the weights, in the group where it is greatest."""
-    sizes = [
-        target.by_group(position, Particles(_TRIAL_PARTICLES, int(rng.integers(2**32))))[1]
-        for position in positions[:_TRIAL_POSITIONS]
-    ]
+    trials = positions[:_TRIAL_POSITIONS]
+    sizes = [fresh(rng, density, _TRIAL_PARTICLES).by_group(position)[1] for position in trials]
     with np.errstate(divide="ignore"):
         return float(np.mean(_TRIAL_PARTICLES / np.array(sizes), axis=0).max() - 1)

@@ -56,7 +56,7 @@ class Live:
         """How many each fitted z is resampled from, or None if weighting could not reach it."""
         result = self.result
         resamples = getattr(result.draw_locals, "func", None) is latents.resampled
-        return result.sweeps.particles.number if result.sweeps and resamples else None
+        return result.density.num_particles if result.density and resamples else None
 
     def local_draws(self, num_draws: int, seed: int) -> PyTree:
         z = self.result.local_draws(seed, num_draws)

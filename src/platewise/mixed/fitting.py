@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import FormulaError, ModelError, require_whole_number
-from platewise.inference import driver as engine
-from platewise.inference.posterior.sampling import NUM_DRAWS, Roles
-from platewise.inference.result import Result
+from platewise.inference import driver
+from platewise.inference.job import Roles
+from platewise.inference.result import NUM_DRAWS, Result
 from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
 from platewise.io.resources import Resources
@@ -36,7 +36,6 @@ from platewise.mixed.signature import Signature
 from platewise.montecarlo.streams import stream
 from platewise.report.summary import Parameter, Summary, describe
 from platewise.runtime.settings import one_blas_thread
-lazy from platewise.inference import crossed_fit
 
 _MAX_KEPT_ROWS = 500_000
 
@@ -206,23 +205,17 @@ def _run(
         is_identified=is_identified,
     )
     if factors > 1 or reml:
-        result = crossed_fit.fit(
-            *mixed.crossed(),
-            roles,
-            restricted=reml,
-            seed=seed,
-            progress=how["progress"],
-        )
+        rows, fitted = mixed.crossed()
     else:
+        fitted, rows = mixed.hierarchy(), mixed.data(np.float32 if single else np.float64)
         how |= {
-            "roles": roles,
             "other_starts": mixed.starts[1:],
             "log_concave": mixed.family.log_concave or not factors,
+            "in_double": driver.InDouble(lambda: (fitted, mixed.data(np.float64)))
+            if single
+            else None,
         }
-        run = functools.partial(engine.run, mixed.hierarchy(), ml=ml, seed=seed, **how)
-        result = run(mixed.data(np.float32 if single else np.float64))
-        if single and not result.settled:
-            result = run(mixed.data(np.float64))
+    result = driver.run(fitted, rows, ml=ml, restricted=reml, seed=seed, roles=roles, **how)
     result = result._replace(value=result.value + mixed.constant)
     if reml:
         # The flat prior is on the coefficients of the user's columns.

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from platewise.inference.posterior.tiers import CORRECTED
-from platewise.inference.result import Result
+from platewise.inference.policy import Policy
+from platewise.inference.result import CORRECTED, Result
 from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.mixed.build.model import MixedModel
@@ -17,6 +17,7 @@ from platewise.mixed.formula.design import spans
 from platewise.montecarlo.streams import stream
 from platewise.runtime.cluster import ALONE, Cluster
 lazy from platewise.integrate.ep import effects as crossed_effects
+lazy from platewise.integrate.ep.density import Density
 
 # The draws of this many effects take 16 MB.
 _MAX_DRAWN = 2000
@@ -31,7 +32,7 @@ def plan(
 ) -> tuple[int, LazyEffects]:
     """Return the number of draws that the effects will have, and what works them out once."""
     parameters, widths = model.parameters, model.names.widths
-    target, size = result and result.sweeps and result.sweeps.target, int(np.dot(counts, widths))
+    target, size = result and result.density, int(np.dot(counts, widths))
     if not size:
         return NUM_DRAWS, list
     cluster = target.cluster if isinstance(target, Marginal) else ALONE
@@ -58,15 +59,15 @@ def plan(
 
 def takes_any_draws(result: Result) -> bool:
     """Tell whether effects can be paired with other draws of theta than the engine's own."""
-    target = result.sweeps and result.sweeps.target
+    target = result.density
     return target is not None and not (isinstance(target, Marginal) and target.is_split)
 
 
 def _of_maximum(result: Result, loadings: np.ndarray, seed: int, count: int) -> list[np.ndarray]:
     """Draw several factors' effects, with the mean that they have at the maximum."""
-    assert result.sweeps is not None
-    target = result.sweeps.target
-    halvings = 6 if target.is_cheap else 3 if _is_vague(loadings) else 0
+    target = result.density
+    assert isinstance(target, Density)
+    halvings = Policy(target).effect_halvings(is_nonlinear=_is_vague(loadings))
     found = crossed_effects.draws(target, result.draws, halvings, seed, count)
     if (at := target.approximate(result.centre)[1]) is None:
         return found
@@ -98,12 +99,15 @@ def _once(known: LazyEffects, cluster: Cluster) -> LazyEffects:
 
 def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
-    assert result.sweeps is not None
-    particles, draws = result.sweeps.particles, result.draws[:NUM_DRAWS]
+    draws = result.draws[:NUM_DRAWS]
     size, corrected = target.totals.groups * sum(parameters.blocks), result.tier in CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
-    if size <= _MAX_DRAWN and not parameters.ml and (target.is_cheap or corrected):
-        z = latents.joint_draws(seed, target, draws, particles.number)
+    if (
+        size <= _MAX_DRAWN
+        and not parameters.ml
+        and (Policy(target).draws_effects_exactly or corrected)
+    ):
+        z = latents.joint_draws(seed, target, draws, target.num_particles)
         own = _compact((loadings @ z).transpose(2, 1, 0), parameters)
         return Drawn(np.concatenate(target.cluster.gather(own)))
 
@@ -113,7 +117,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     regions = latents.regions(loadings, halvings)
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if is_curved else [result.centre])
-    count, axes = max(4 * particles.number, 64), result.shape.root
+    count, axes = max(4 * target.num_particles, 64), result.curvature.root
     own = []
     for shard in target.by_shard():
         expansions = [_expand(shard, axes, parameters, centre, count, seed) for centre in centres]
@@ -124,7 +128,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
             own[-1][0] += at_maximum - own[-1][0].mean(axis=0)
     every = itertools.chain.from_iterable(target.cluster.gather(own))
     mean, slope, root, skew = (np.concatenate(each, axis=1) for each in zip(*every, strict=True))
-    deviations = np.linalg.solve(result.shape.root, (draws - centres[regions]).T).T
+    deviations = np.linalg.solve(result.curvature.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope, root, skew, regions, deviations)
 
 

@@ -141,15 +141,15 @@ def test_a_coupling_that_shows_only_near_the_posterior_is_refused():
 
 @pytest.mark.slow
 def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
-    table, run, dtypes = numpyro_models.simulate("bernoulli 1"), driver.run, []
+    table, run, dtypes = numpyro_models.simulate("bernoulli 1"), driver._default_fit, []
     table = table[table["g"] < 2100]
     expected = pw.fit("y ~ x1 + x2 + x3 + x4 + (1 | g)", table, family="bernoulli").summary()
 
-    def recorded(hierarchy, groups, **options):
-        dtypes.append(groups.dtype)
-        return run(hierarchy, groups, **options)
+    def recorded(rng, engine, *rest, **options):
+        dtypes.append(engine.job.data.dtype)
+        return run(rng, engine, *rest, **options)
 
-    monkeypatch.setattr(driver, "run", recorded)
+    monkeypatch.setattr(driver, "_default_fit", recorded)
     found = numpyro_models.fit_once("numpyro", "bernoulli 1", table).summary()
     assert dtypes == [np.float32]
     for ours, theirs in zip(found.parameters.values(), expected.parameters.values(), strict=True):

@@ -1,52 +1,66 @@
-"""Look for other peaks of theta, which no check made around the first one can see."""
+"""Look for other modes of theta, which no check made around the first one can see."""
 
-import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
-from platewise.inference.optimise import bfgs, mode_search
+from platewise.inference.optimise import bfgs
 from platewise.inference.optimise.mode_search import Mode
-from platewise.integrate.grouped.marginal import Marginal, Sweep, Vector
-from platewise.runtime.pytrees import PyTree
+from platewise.inference.policy import Policy, first_count, fresh, thinned
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.integrate.marginal_density import Sweep, Vector
+
+NEGLIGIBLE = 5.0
+"""A mode this many nats below another holds under 1% of the posterior."""
 
 _MAX_STEPS = 40
-# A rough climb that ends this many nats below the known peak is not worth finishing.
+# A rough search that ends this many nats below the known mode is not worth finishing.
 _HOPELESS = 20.0
 _APART = 3.0
 
 
 def starts(
-    rng: np.random.Generator, cold: Marginal, warm: Marginal, top: Mode, *, ml: bool
+    rng: np.random.Generator, cold: Marginal, warm: Marginal, mode: Mode, *, ml: bool
 ) -> Iterator[tuple[Marginal, Vector]]:
-    """Yield the ends of rough climbs that lead elsewhere, and about as high, with their modes.
+    """Yield the end of each rough search that leads elsewhere and about as high, with its density.
 
-    The groups' modes at the known peak, which `warm` has, would lead back to it. So the climbs
+    The groups' modes at the known theta, which `warm` has, would lead back to it. So the searches
     begin with their mirror images, or with the model's own first z, which `cold` has.
     """
-    particles = mode_search.fewer(mode_search.fresh(rng, mode_search.first_count(cold)), cold)
+    count, seed = thinned(fresh(rng, cold, first_count(cold))).particles[:2]
 
-    def climbed(start: Vector, modes: dict[int, PyTree]) -> tuple[Marginal, Sweep]:
-        target = dataclasses.replace(cold, modes=dict(modes))
-        pilot = target.pilot().during("Looking for other peaks")
-        if (here := pilot.sweep(start, particles)).value == -np.inf:
-            return target, here
-        pilot.settle(here)
-        options = {"tolerance": 0.5, "max_steps": _MAX_STEPS}
-        return target, bfgs.ascend(pilot, here, top.curvature, particles, **options)[0]
+    def search(density: Marginal, start: Vector) -> Sweep:
+        pilot = density.pilot().with_particles(count, seed).during("Looking for other peaks")
+        if (here := pilot.sweep(start)).value == -np.inf:
+            return here
+        pilot.warm_start(here)
+        return bfgs.ascend(pilot, here, mode.curvature, tolerance=0.5, steps=_MAX_STEPS)[0]
 
-    mirrored = {key: jax.device_put(-np.asarray(x), x.sharding) for key, x in warm.modes.items()}
-    jump = rng.standard_normal(len(top.position)) * np.maximum(np.abs(top.position), 2)
-    tries = [(-top.position, mirrored), (top.position + jump, cold.modes)]
-    tries += [(top.position - jump, mirrored), (-top.position, cold.modes)]
-    own, weight = climbed(top.position, warm.modes)[1], cold.pilot().weight
-    # A maximum has no use for a peak that is only as high, such as its own mirror image.
-    least, known = own.value + (0.5 if ml else -_HOPELESS * weight), [top.position, own.position]
-    for target, end in itertools.starmap(climbed, tries[: None if cold.is_cheap else 1]):
-        gaps = np.abs((end.position - np.array(known)) / top.curvature.sd).max(axis=1)
+    centre, mirrored = mode.position, warm.forked(mirrored=True)
+    jump = rng.standard_normal(len(centre)) * np.maximum(np.abs(centre), 2)
+    tries = [(mirrored, -centre), (cold, centre + jump), (mirrored, centre - jump), (cold, -centre)]
+    reference, weight = search(warm.forked(), centre), cold.pilot().weight
+    # A maximum has no use for a mode that is only as high, such as its own mirror image.
+    least = reference.value + (0.5 if ml else -_HOPELESS * weight)
+    known = [centre, reference.position]
+    for source, start in tries[: Policy(cold).num_restarts]:
+        end = search(density := source.forked(), start)
+        gaps = np.abs((end.position - np.array(known)) / mode.curvature.sd).max(axis=1)
         if end.value > least and gaps.min() > _APART * math.sqrt(weight):
             known.append(end.position)
-            yield target, end.position
+            yield density, end.position
+
+
+def distinct(modes: list[Mode], *, ml: bool) -> list[Mode]:
+    """Keep the highest mode or, for a posterior, the distinct ones that may hold any mass."""
+    if ml:
+        return [max(modes, key=lambda mode: mode.value)]
+    masses = [mode.value + np.linalg.slogdet(mode.curvature.root)[1] for mode in modes]
+    kept: list[Mode] = []
+    for index in np.argsort(masses)[::-1]:
+        mode = modes[index]
+        gaps = [np.abs(mode.position - other.position) / other.curvature.sd for other in kept]
+        if masses[index] > max(masses) - 2 * NEGLIGIBLE and all(gap.max() > 1 for gap in gaps):
+            kept.append(mode)
+    return kept

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from scipy import optimize
 
-from platewise.inference.result import Result
-from platewise.integrate.grouped.marginal import Vector
+from platewise.inference.optimise.hessian import Curvature
+from platewise.integrate.marginal_density import MarginalDensity, Vector
 from platewise.runtime.settings import one_blas_thread
 
 # In standard errors. A limit that lies further out is taken to be infinite.
@@ -25,26 +25,34 @@ Quantity = Callable[[Vector], tuple[float, Vector]]
 
 @jax.enable_x64()
 @one_blas_thread()
-def limits(result: Result, quantity: Quantity, reach: float) -> list[float]:
+def limits(
+    density: MarginalDensity,
+    maximum: Vector,
+    curvature: Curvature,
+    quantity: Quantity,
+    reach: float,
+) -> list[float]:
     """Return the limits that would be `reach` standard errors away under a parabola, or NaN."""
-    assert result.sweeps is not None
-    (target, particles), root = result.sweeps, result.shape.root
-    target, particles = target.during("Profiling"), particles._replace(number=4 * particles.number)
+    density = density.during("Profiling").with_particles(4 * density.num_particles)
+    root = curvature.root
 
     @functools.cache
-    def height(x: tuple[float, ...]) -> tuple[float, Vector]:
-        sweep = target.sweep(result.centre + root @ x, particles)
+    def log_likelihood(x: tuple[float, ...]) -> tuple[float, Vector]:
+        sweep = density.sweep(maximum + root @ x)
         return max(sweep.value, -1e12), sweep.gradient @ root
 
-    floor = height((0.0,) * len(root))[0] - reach**2 / 2
-    within = {"fun": lambda x: height(tuple(x))[0] - floor, "jac": lambda x: height(tuple(x))[1]}
-    direction = quantity(result.centre)[1] @ root
+    floor = log_likelihood((0.0,) * len(root))[0] - reach**2 / 2
+    within = {
+        "fun": lambda x: log_likelihood(tuple(x))[0] - floor,
+        "jac": lambda x: log_likelihood(tuple(x))[1],
+    }
+    direction = quantity(maximum)[1] @ root
     direction *= reach / np.linalg.norm(direction)
-    unit = quantity(result.centre + root @ direction)[0] - quantity(result.centre)[0]
+    unit = quantity(maximum + root @ direction)[0] - quantity(maximum)[0]
 
     def limit(sign: int) -> float:
         def objective(x: Vector) -> tuple[float, Vector]:
-            value, gradient = quantity(result.centre + root @ x)
+            value, gradient = quantity(maximum + root @ x)
             return -sign * value / unit, -sign * gradient @ root / unit
 
         found = optimize.minimize(
@@ -54,9 +62,9 @@ def limits(result: Result, quantity: Quantity, reach: float) -> list[float]:
             jac=True,
             bounds=[(-_FURTHEST, _FURTHEST)] * len(root),
             constraints={"type": "ineq", **within},
-            tol=1e-7 if target.dtype == float else 1e-4,
+            tol=1e-7 if density.dtype == float else 1e-4,
         )
-        value = quantity(result.centre + root @ found.x)[0]
+        value = quantity(maximum + root @ found.x)[0]
         if np.abs(found.x).max() > 0.99 * _FURTHEST:
             return math.inf if sign > 0 else 0.0
         slack = within["fun"](found.x)

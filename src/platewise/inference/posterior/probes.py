@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.inference.optimise.bfgs import Curvature
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.policy import Policy
 from platewise.inference.verdict import Problem, graded
-from platewise.integrate.grouped.marginal import Particles, Vector
-from platewise.integrate.marginal_density import MarginalDensity
+from platewise.integrate.marginal_density import MarginalDensity, Vector
 
 # The normal quantiles at the middles of eight equal parts of the half line.
 _MAGNITUDES = np.array([0.078, 0.237, 0.402, 0.579, 0.776, 1.010, 1.318, 1.863])
 # The mean curvature from the centre to this many sd out is compared with the Gaussian's.
-_TAIL, _DIAGONALS = 3.0, 3
+_TAIL = 3.0
 _MAX_TAIL_ERROR, _SKEWED = 0.4, 0.15
 
 
@@ -42,11 +42,7 @@ class Probes(NamedTuple):
 
 
 def probe(
-    rng: np.random.Generator,
-    target: MarginalDensity,
-    centre: Vector,
-    shape: Curvature,
-    particles: Particles,
+    rng: np.random.Generator, density: MarginalDensity, centre: Vector, curvature: Curvature
 ) -> Probes:
     """Probe a Latin hypercube, so that every axis is visited near the centre and far out.
 
@@ -57,43 +53,39 @@ def probe(
     half = rng.permuted(np.tile(magnitudes[:, None], len(centre)), axis=0)
     half *= rng.choice([-1, 1], half.shape)
     points = np.concatenate([np.zeros((1, len(centre))), half, -half])
-    values, slopes = target.evaluate(centre + points @ shape.root.T, particles, gradient=True)
-    slopes = slopes @ shape.root
+    values, slopes = density.evaluate(centre + points @ curvature.root.T, gradient=True)
+    slopes = slopes @ curvature.root
     with np.errstate(invalid="ignore"):
         log_weights = values - values[0] - points @ slopes[0] + 0.5 * np.sum(points**2, axis=1)
     return Probes(log_weights[1:], (slopes - slopes[0] + points)[1:])
 
 
-def has_gaussian_tails(
-    target: MarginalDensity, centre: Vector, shape: Curvature, particles: Particles
-) -> bool:
+def has_gaussian_tails(density: MarginalDensity, centre: Vector, curvature: Curvature) -> bool:
     """Tell whether the density falls as the Gaussian does far out, where no probe has been.
 
-    Dear sweeps try a few diagonals, on which every axis has its turn to be far out.
+    Where only a few diagonals are tried, every axis has its turn to be far out.
     """
     size = len(centre)
-    count = size if target.is_cheap else min(size, _DIAGONALS)
+    count = int(min(size, Policy(density).max_tail_directions))
     half = _TAIL * (np.arange(size) % count == np.arange(count)[:, None])
-    points = centre + np.vstack([0 * centre, half, -half]) @ shape.root.T
-    values, slopes = target.evaluate(points, particles, gradient=True)
-    ahead, behind = np.split((slopes[1:] - slopes[0]) @ shape.root, 2)
+    points = centre + np.vstack([0 * centre, half, -half]) @ curvature.root.T
+    values, slopes = density.evaluate(points, gradient=True)
+    ahead, behind = np.split((slopes[1:] - slopes[0]) @ curvature.root, 2)
     curvatures = np.r_[ahead[half > 0], -behind[half > 0]] / -_TAIL
     return bool(np.isfinite(values).all() and np.abs(curvatures - 1).max() <= _MAX_TAIL_ERROR)
 
 
-def is_skewed(
-    target: MarginalDensity, centre: Vector, shape: Curvature, particles: Particles
-) -> np.ndarray:
+def is_skewed(density: MarginalDensity, centre: Vector, curvature: Curvature) -> np.ndarray:
     """Mark the coordinates whose density, given all the others, is far from Gaussian."""
-    steps = np.diag(_TAIL / np.sqrt(np.diag(np.linalg.inv(shape.covariance))))
+    steps = np.diag(_TAIL / np.sqrt(np.diag(np.linalg.inv(curvature.covariance))))
     points = centre + np.vstack([0 * centre, steps, -steps])
-    slopes = target.evaluate(points, particles, gradient=True)[1]
+    slopes = density.evaluate(points, gradient=True)[1]
     curvatures = np.abs(np.sum((slopes[1:] - slopes[0]) * (points[1:] - centre), axis=1)) / _TAIL**2
     return np.abs(curvatures - 1).reshape(2, -1).max(axis=0) > _SKEWED
 
 
 def width_ratio(
-    target: MarginalDensity, centre: Vector, shape: Curvature, particles: Particles, found: Probes
+    density: MarginalDensity, centre: Vector, curvature: Curvature, found: Probes
 ) -> float:
     """Return the Gaussian's sd over the true one, in the direction where they differ most.
 
@@ -101,30 +93,26 @@ def width_ratio(
     """
     there, back = np.split(found.residuals, 2)
     direction = np.linalg.svd(np.nan_to_num(there - back), full_matrices=False)[2][0]
-    step = shape.root @ direction
-    slopes = target.evaluate(centre + np.array([-step, step]), particles, gradient=True)[1]
+    step = curvature.root @ direction
+    slopes = density.evaluate(centre + np.array([-step, step]), gradient=True)[1]
     return math.sqrt(max((slopes[0] - slopes[1]) @ step / 2, 1e-6))
 
 
 def check_standard_errors(
-    target: MarginalDensity,
-    centre: Vector,
-    top: float,
-    shape: Curvature,
-    particles: Particles,
+    density: MarginalDensity, centre: Vector, log_likelihood: float, curvature: Curvature
 ) -> list[Problem]:
     """Check that the likelihood falls away from its maximum roughly as the curvature says.
 
     On a ridge, or where a parameter is infinite, the curvature is an accident of where the
-    search stopped. A standard error along the longest axes then leads far off the top.
+    search stopped. A standard error along the longest axes then leads far below the maximum.
     """
-    axes, lengths, _ = np.linalg.svd(shape.root)
-    steps = (axes * lengths).T[: None if target.is_cheap else 1]
+    axes, lengths, _ = np.linalg.svd(curvature.root)
+    steps = (axes * lengths).T[: Policy(density).num_checked_axes]
     points = centre + np.vstack([steps, -steps])
-    target = target.during("Checking the standard errors")
-    values = target.evaluate(points, particles, gradient=False)[0]
-    flat = np.any(shape.sd > 1e4 * np.maximum(1, np.abs(centre)))
-    fall = math.inf if flat or not np.isfinite(values).all() else top - values.min()
+    density = density.during("Checking the standard errors")
+    values = density.evaluate(points, gradient=False)[0]
+    flat = np.any(curvature.sd > 1e4 * np.maximum(1, np.abs(centre)))
+    fall = math.inf if flat or not np.isfinite(values).all() else log_likelihood - values.min()
     cause = (
         "The likelihood is almost flat in some direction, so the standard errors mean little. "
         "A parameter may be infinite or not identified."

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.inference.optimise.bfgs import from_precision
-from platewise.inference.optimise.mode_search import Mode, Value, fewer, fresh
+from platewise.inference.optimise.hessian import from_precision
+from platewise.inference.optimise.mode_search import Mode
+from platewise.inference.policy import fresh, thinned
 from platewise.inference.posterior.proposal import skewed, surrogate
-from platewise.inference.posterior.sampling import Posterior, Standardised, Weighted
-from platewise.integrate.grouped.marginal import Positions, Vector
+from platewise.inference.posterior.sampling import Standardised, Weighted
+from platewise.inference.result import Posterior
+from platewise.integrate.marginal_density import Positions, Vector
 from platewise.montecarlo import spread
 
 SMALL = 12
@@ -38,17 +40,17 @@ class _Anchor(NamedTuple):
     gradient: Vector
 
 
-def emulate(
-    rng: np.random.Generator, target: Standardised, start: skewed.Skewed, peak: Mode, top: Value
+def sample(
+    rng: np.random.Generator, target: Standardised, start: skewed.Skewed, mode: Mode
 ) -> Posterior | None:
     """Return the weighted draws of a surrogate, or None if none comes close to the density."""
-    target, size = target.during("Fitting a surrogate"), len(peak.position)
+    target, size = target.during("Fitting a surrogate"), len(mode.position)
     batch = _SHARING * -(-max(_MIN_IN_A_ROUND, 2 * size) // _SHARING)
-    mode = target.conditional.inverse(peak.position[None])
-    [value], [gradient] = target.evaluate(
-        mode, fresh(rng, 8 * peak.particles.number), gradient=True
-    )
-    anchor = _Anchor(mode[0], top.value + target.conditional.forward(mode)[1][0], gradient)
+    origin = target.conditional.inverse(mode.position[None])
+    accurate = fresh(rng, target.marginal, 8 * mode.density.num_particles)
+    [value], [gradient] = target._replace(marginal=accurate).evaluate(origin, gradient=True)
+    log_density = mode.value + target.conditional.forward(origin)[1][0]
+    anchor = _Anchor(point=origin[0], value=log_density, gradient=gradient)
     pool = skewed.forward(start, rng.standard_normal((max(_CHAINS, batch), size)))[0]
     centre, root = pool.mean(axis=0), start.scale[:, None] * start.factor
     typical, model = np.arange(batch) % 4 > 0, None
@@ -56,8 +58,9 @@ def emulate(
     for number in range(target.effort.surrogate_rounds if value > -np.inf else 0):
         new = centre + (pool[:batch] - centre) * np.where(typical, 1, _OUTWARD)[:, None]
         # More particles are the other thing that a surrogate which keeps failing may need.
-        count = fewer(peak.particles, target.surface).number << max(number // 3 - 1, 0)
-        values, slopes = _sweeps(rng, target, anchor, new, count, gradient=True)
+        count = thinned(mode.density).num_particles << max(number // 3 - 1, 0)
+        target = target._replace(marginal=target.marginal.with_particles(count))
+        values, slopes = _sweeps(rng, target, anchor, new, gradient=True)
         # A point against a wall of the density would overflow the regression.
         finite = np.isfinite(values) & (np.abs(slopes @ root).max(axis=1) < _MAX_SLOPE)
         if finite[typical].mean() <= 0.9:
@@ -67,10 +70,8 @@ def emulate(
         model = surrogate.fit(centre, root, points, gradients)
         pool = surrogate.sample(rng, model, pool, 1)
         if gaps is not None and gaps.std() <= _MAX_LOG_WEIGHT_SD:
-            found = _weigh(rng, target.during("Importance sampling"), model, pool, anchor, count)
-            return found._replace(
-                error=math.hypot(found.error, top.error), particles=peak.particles
-            )
+            found = _weigh(rng, target.during("Importance sampling"), model, pool, anchor)
+            return found._replace(error=math.hypot(found.error, mode.error))
         centre, root = pool.mean(axis=0), _updated_root(pool, root)
     return None
 
@@ -81,7 +82,6 @@ def _weigh(
     model: surrogate.Surrogate,
     pool: Positions,
     anchor: _Anchor,
-    count: int,
 ) -> Posterior:
     """Sweep at draws of the surrogate, and more often at those that decide an interval."""
     pool = surrogate.sample(rng, model, pool, -(-_POOL // len(pool)))
@@ -90,15 +90,13 @@ def _weigh(
     points, log_weights = pool[:0], np.empty(0)
     while True:
         picked = rng.choice(len(pool), _BATCH, p=chances)
-        values = _sweeps(rng, target, anchor, pool[picked], count, gradient=False)[0]
+        values = _sweeps(rng, target, anchor, pool[picked], gradient=False)[0]
         values -= model.log_density(pool[picked]) + np.log(len(pool) * chances[picked])
-        points, log_weights = (
-            np.r_[points, pool[picked]],
-            np.r_[log_weights, values + log_normaliser],
-        )
+        points = np.r_[points, pool[picked]]
+        log_weights = np.r_[log_weights, values + log_normaliser]
         weighted = Weighted.of(target, points, log_weights)
-        if weighted.is_finished(target):
-            found = weighted.posterior(rng, target, "surrogate", fresh(rng, count))
+        if weighted.is_finished:
+            found = weighted.posterior(rng, "surrogate")
             return found._replace(error=math.hypot(found.error, error))
 
 
@@ -117,7 +115,6 @@ def _sweeps(
     target: Standardised,
     anchor: _Anchor,
     points: Positions,
-    count: int,
     *,
     gradient: bool,
 ) -> tuple[np.ndarray, Positions]:
@@ -128,8 +125,8 @@ def _sweeps(
     """
     sets = points.reshape(-1, _SHARING, points.shape[1])
     sets = np.concatenate([np.broadcast_to(anchor.point, sets[:, :1].shape), sets], axis=1)
-    particles = [each for _ in sets for each in [fresh(rng, count)] * (_SHARING + 1)]
-    values, slopes = target.evaluate(np.concatenate(sets), particles, gradient=gradient)
+    seeds = [each for _ in sets for each in [int(rng.integers(2**32))] * (_SHARING + 1)]
+    values, slopes = target.evaluate(np.concatenate(sets), gradient=gradient, seeds=seeds)
     values, slopes = values.reshape(len(sets), -1), slopes.reshape(sets.shape)
     slopes = slopes[:, 1:] - slopes[:, :1] + anchor.gradient
     with np.errstate(invalid="ignore"):

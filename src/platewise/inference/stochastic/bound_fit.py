@@ -8,15 +8,14 @@ import numpy as np
 
 from platewise.inference.job import Job
 from platewise.inference.methods import Method
-from platewise.inference.optimise.bfgs import Curvature
-from platewise.inference.posterior import tiers
-from platewise.inference.result import Result
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.posterior import gaussian
+from platewise.inference.result import NUM_DRAWS, Posterior, Result
 from platewise.inference.stochastic import diagnosis, minibatch
 from platewise.inference.stochastic.diagnosis import LEAVE_OUT
 from platewise.inference.stochastic.learner import Learner
 from platewise.inference.stochastic.minibatch import Training
 from platewise.inference.verdict import Problem
-from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Positions
 from platewise.model.groups import Groups
 
@@ -45,7 +44,7 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     bound, error = measure(rng, job, learner)
     centre, shape = learner.q.mean, Curvature(learner.q.matrix / learner.bound.spread)
     if not method.local:
-        noise = rng.standard_normal((tiers.NUM_DRAWS, learner.bound.num_draws[0], len(centre)))
+        noise = rng.standard_normal((NUM_DRAWS, learner.bound.num_draws[0], len(centre)))
         seeds = rng.integers(2**63, size=len(noise))
         draws = learner.draw(noise, seeds, with_z=False)[0]
         centre, spread = draws.mean(axis=0), np.atleast_2d(np.cov(draws.T))
@@ -59,31 +58,26 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     problems = [Problem("caution", cause, LEAVE_OUT)] if failed else []
     if target is None:
         cause = "z is too large to check the bound's answer against the true posterior."
-        sweeps, of_theta, of_z = None, [], [Problem("caution", cause, LEAVE_OUT)]
+        density, of_theta, of_z = None, [], [Problem("caution", cause, LEAVE_OUT)]
     else:
         more = "Use more particles"
-        sweeps, shape, _, of_theta, of_z = diagnosis.judge(rng, job, target, centre, shape, more)
-    draws = tiers.gaussian_draws(rng, centre, shape) if draws is None else draws
+        density, shape, _, of_theta, of_z = diagnosis.judge(rng, job, target, centre, shape, more)
+    draws = gaussian.draws(rng, centre, shape) if draws is None else draws
     # Nothing checks the bound's own particles, which may miss a mode or a correlation.
-    if sweeps is None or of_z:
-        draw_locals = functools.partial(_local_draws, learner, draws, joint)
-    else:
-        count = sweeps.particles.number
-        draw_locals = functools.partial(latents.resampled, sweeps.target, draws, count)
-    return Result(
-        job.model,
-        centre,
-        shape,
-        draws,
-        draw_locals,
-        "bound",
-        bound,
-        error,
-        "maximum" if job.ml else "variational",
-        {"particles": method.particles, "steps": training.steps},
-        problems + of_theta + of_z,
-        sweeps,
+    from_bound = functools.partial(_local_draws, learner, draws, joint)
+    draw_locals = from_bound if density is None or of_z else None
+    posterior = Posterior(
+        draws=draws,
+        value=bound,
+        error=error,
+        tier="maximum" if job.ml else "variational",
+        diagnostics={"particles": method.particles, "steps": training.steps},
+        problems=problems + of_theta + of_z,
+        centre=centre,
+        is_bound=True,
+        density=density,
     )
+    return Result.of(posterior, shape, ml=job.ml, model=job.model, draw_locals=draw_locals)
 
 
 def _local_draws(

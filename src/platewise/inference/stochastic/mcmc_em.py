@@ -16,15 +16,15 @@ from jaxtyping import Array
 
 from platewise.inference.job import Job
 from platewise.inference.methods import MCMCEM
-from platewise.inference.optimise import bfgs, mode_search
-from platewise.inference.optimise.bfgs import Curvature
-from platewise.inference.posterior import tiers
-from platewise.inference.result import Result
+from platewise.inference.optimise import hessian
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.policy import first_count, fresh
+from platewise.inference.posterior import gaussian
+from platewise.inference.result import Posterior, Result
 from platewise.inference.stochastic import diagnosis
 from platewise.inference.stochastic.ascent import Ascent, Carried, State, Tally, fading
 from platewise.inference.stochastic.batch_density import Target
 from platewise.inference.stochastic.local_steps import ByChains
-from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal, Matrix, Vector
 from platewise.model import batches
 from platewise.model.batches import Batch
@@ -117,26 +117,26 @@ def fit(rng: np.random.Generator, job: Job, method: MCMCEM) -> Result:
     else:
         centre, shape = _in_stages(rng, search, target, length)
 
-    sweeps, shape, height, of_theta, of_z = diagnosis.judge(
+    density, shape, height, of_theta, of_z = diagnosis.judge(
         rng, job, target, centre, shape, "Train for longer"
     )
-    draws, value = tiers.gaussian_draws(rng, centre, shape), height.value
+    draws, value = gaussian.draws(rng, centre, shape), height.value
     if not job.ml:
-        value += np.linalg.slogdet(shape.root)[1] + len(centre) / 2 * math.log(2 * math.pi)
-    return Result(
-        job.model,
-        centre,
-        shape,
-        draws,
-        functools.partial(latents.resampled, sweeps.target, draws, sweeps.particles.number),
-        "log_likelihood" if job.ml else "log_evidence",
-        float(value),
-        height.error,
-        "maximum" if job.ml else "mode",
-        {"steps": search.steps, "acceptance": search.tally.accepted / search.tally.visits},
-        of_theta + of_z,
-        sweeps,
+        value += shape.log_volume
+    posterior = Posterior(
+        draws=draws,
+        value=float(value),
+        error=height.error,
+        tier="maximum" if job.ml else "mode",
+        diagnostics={
+            "steps": search.steps,
+            "acceptance": search.tally.accepted / search.tally.visits,
+        },
+        problems=of_theta + of_z,
+        centre=centre,
+        density=density,
     )
+    return Result.of(posterior, shape, ml=job.ml, model=job.model)
 
 
 def _in_stages(
@@ -168,12 +168,11 @@ def _survey(
     rng: np.random.Generator, target: Marginal, centre: Vector, guess: Curvature | None
 ) -> tuple[Curvature, float]:
     """Return the curvature at `centre`, and how many sd away the maximum is."""
-    target = target.during("Checking the answer")
-    particles = mode_search.fresh(rng, 4 * mode_search.first_count(target))
-    here = target.sweep(centre, particles)
+    target = fresh(rng, target.during("Checking the answer"), 4 * first_count(target))
+    here = target.sweep(centre)
     if here.value == -np.inf:
         return guess or Curvature(np.eye(len(centre))), math.inf
-    target.settle(here)
-    guess = guess or bfgs.from_precision(here.outer + np.eye(len(centre)))
-    shape = bfgs.curvature(target, centre, particles, guess)
+    target.warm_start(here)
+    guess = guess or hessian.from_precision(here.outer + np.eye(len(centre)))
+    shape = hessian.measure(target, centre, guess)
     return shape, max(shape.distance(here.gradient), _FAR * (shape.ascent is not None))

@@ -10,8 +10,6 @@ import jax
 import numpy as np
 
 from platewise.errors import ModelError
-from platewise.inference.optimise import bfgs
-from platewise.inference.optimise.bfgs import Curvature
 from platewise.integrate.ep.elimination import inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Start, Tolerance
 from platewise.integrate.ep.rows import Sites
@@ -170,17 +168,6 @@ class Density(DeterministicDensity):
 
     def to_within(self, move: float, share: float = 0.0) -> Density:
         return dataclasses.replace(self, tolerance=Tolerance(move, share))
-
-    def curvature(self, here: Sweep, guess: Curvature) -> Curvature:
-        """Measure the Hessian at a settled sweep and, on the way, how the sites follow theta."""
-        is_worthwhile = self.num_rows * len(here.position) <= _MAX_SLOPES
-        if is_worthwhile and not self.propagation.model.is_gaussian:
-            self.memory.visited, self.memory.slopes = [], None
-        # Central differences are of second order, and worth sites that are as exact.
-        exact = self.to_within(1e-6, 0.02 if self.is_cheap else 0.1)
-        found = bfgs.curvature(exact, here.position, UNUSED, guess)
-        self.memory.learn_slopes()
-        return found
 
     def theta(self, position: Vector) -> tuple[np.ndarray, Theta]:
         """Return the output of `for_theta`, and the parameters in it."""

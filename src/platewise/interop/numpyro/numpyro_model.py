@@ -77,16 +77,21 @@ def fit(model: NumPyroModel, data: Any, *, ml: bool, seed: int, **options: Any) 
         if ml:
             _require_only_priors(pieces)
 
-        def run(dtype: type) -> tuple[driver.Result, _Sites]:
-            assembly = Assembly.of(pieces, dtype)
-            hierarchy, groups = assembly.hierarchy(pieces, start), assembly.groups(pieces)
-            result = driver.run(hierarchy, groups, ml=ml, seed=seed, **options)
-            return result, _Sites(pieces, assembly, hierarchy, model.rows)
+        single, built = _suits_single_precision(pieces), []
 
-        single = _suits_single_precision(pieces)
-        result, sites = run(np.float32 if single else np.float64)
-        if single and options.get("method") is None and result.outcome()["problems"]:
-            result, sites = run(np.float64)
+        def build(dtype: type) -> tuple[Hierarchy, Groups]:
+            assembly = Assembly.of(pieces, dtype)
+            built.append(_Sites(pieces, assembly, assembly.hierarchy(pieces, start), model.rows))
+            return built[-1].hierarchy, assembly.groups(pieces)
+
+        if single:
+            options["in_double"] = driver.InDouble(
+                lambda: build(np.float64), after_any_problem=True
+            )
+        result = driver.run(
+            *build(np.float32 if single else np.float64), ml=ml, seed=seed, **options
+        )
+        sites = built[-1]
         # The random points may be far from where the posterior turned out to be.
         draw = sites.latents(result.draws[:1], result.local_draws(seed, 1))
         verifier.at({key: value[0] for key, value in draw.items()})

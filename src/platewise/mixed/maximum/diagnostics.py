@@ -32,13 +32,13 @@ def examined(
 
 def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:
     first = len(result.centre) - len(model.parameters.extra_origin)
-    return [j for j in range(first, len(result.centre)) if result.shape.sd[j] > UNBOUNDED / 2]
+    return [j for j in range(first, len(result.centre)) if result.curvature.sd[j] > UNBOUNDED / 2]
 
 
 def _boundary(model: MixedModel, result: Result) -> list[Problem]:
     """Report group effects that the maximum gives no variance of their own."""
     parameters, effects = model.parameters, model.names.effects
-    diagonal, error = parameters.split(result.centre)[1], parameters.split(result.shape.sd)[1]
+    diagonal, error = parameters.split(result.centre)[1], parameters.split(result.curvature.sd)[1]
     zero = np.abs(diagonal) < AT_BOUNDARY * np.minimum(error, 1)
     if not zero.any():
         return []
@@ -54,7 +54,7 @@ def _boundary(model: MixedModel, result: Result) -> list[Problem]:
 def _separation(model: MixedModel, result: Result) -> list[Problem]:
     """Name the coefficients that run to infinity because they predict some rows perfectly."""
     fixed = model.fixed.names
-    root = result.shape.root[: len(fixed)]
+    root = result.curvature.root[: len(fixed)]
 
     def is_unbounded(rows: ModelRows) -> bool:
         x = rows.x

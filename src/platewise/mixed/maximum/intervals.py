@@ -85,10 +85,18 @@ def profile(model: MixedModel, result: Result, parameters: list[Parameter]) -> d
         values, slopes = _with_slopes(model, vector, np.eye(len(vector)))
         return values[index] ** 2, 2 * values[index] * slopes[:, index]
 
+    assert result.density is not None
     found, names = {}, model.reported_names
     for j, (parameter, kind) in enumerate(zip(parameters, _kinds(model), strict=True)):
         if kind in ("sd", "log"):
-            ends = limits(result, functools.partial(square, j), float(t_quantile(math.inf)))
+            quantity = functools.partial(square, j)
+            ends = limits(
+                result.density,
+                result.centre,
+                result.curvature,
+                quantity,
+                float(t_quantile(math.inf)),
+            )
             found[names[j]] = parameter._replace(lower=math.sqrt(ends[0]), upper=math.sqrt(ends[1]))
     return found
 

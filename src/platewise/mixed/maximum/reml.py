@@ -7,19 +7,19 @@ least squares, it is -(log|V| + log|X' V^-1 X| + r' V^-1 r) / 2. The coefficient
 
 import dataclasses
 import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from platewise.inference.optimise import bfgs, mode_search
-from platewise.inference.optimise.bfgs import Curvature
+from platewise.inference.optimise import bfgs
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.policy import Policy
 from platewise.inference.verdict import Problem
-from platewise.integrate.ep.density import UNUSED
 from platewise.integrate.ep.elimination import Gaussian, Pattern, inverse_root
-from platewise.integrate.grouped.marginal import CHEAP_ROWS, Particles, Positions, Sweep, Vector
+from platewise.integrate.marginal_density import DeterministicDensity, Sweep, Vector
 from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
@@ -70,21 +70,15 @@ def maximise(
         is_done: Whether the fit was already restricted.
     """
     target, size = _Likelihood.of(model, start, holds_dispersion), len(model.parameters.origin)
-    here = target.sweep(start[size : size + len(guess.root)], UNUSED)
+    here = target.sweep(start[size : size + len(guess.root)])
     if here.value == -np.inf:
         return None
 
-    def curvature(here: Sweep, guess: Curvature) -> Curvature:
-        return bfgs.curvature(target, here.position, UNUSED, guess)
-
-    if target.is_cheap or not is_done:
-        tolerance = mode_search.tolerance_for(target)
-        here, guess = mode_search.optimise(
-            target, here, guess, UNUSED, mode_search.Effort(), tolerance, curvature
-        )
+    if Policy(target).polishes_reml or not is_done:
+        here, guess = bfgs.maximise(target, here, guess)
     root, slopes = target.at(here.position)[2:]
     slopes = np.tensordot(guess.root.T, slopes, 1)
-    return Maximum(here.position, guess, root, slopes, mode_search.unconverged(here, guess))
+    return Maximum(here.position, guess, root, slopes, bfgs.convergence_problems(here, guess))
 
 
 def _read(
@@ -129,7 +123,7 @@ def _merged(rows: _ScaledRows) -> _ScaledRows:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Likelihood:
+class _Likelihood(DeterministicDensity):
     """A `MarginalDensity` over the entries of L, and then the free coefficients of log sigma.
 
     Attributes:
@@ -165,29 +159,14 @@ class _Likelihood:
         return len(self.rows.z)
 
     @property
-    def is_cheap(self) -> bool:
-        return self.num_rows + self.pattern.num_shared**2 / 10 <= CHEAP_ROWS
+    def cost(self) -> float:
+        return self.pattern.cost
 
-    def during(self, stage: str) -> Self:
-        return self
-
-    def settle(self, sweep: Sweep) -> None:
-        pass
-
-    def sweep(self, position: Vector, particles: Particles, *, gradient: bool = True) -> Sweep:
-        failed = Sweep(position, -np.inf, 0 * position, np.empty(0), 0, {})
+    def sweep(self, position: Vector, *, gradient: bool = True) -> Sweep:
         try:
-            value, slope = self.at(position, with_slopes=False)[:2]
+            return Sweep.checked(position, *self.at(position, with_slopes=False)[:2])
         except np.linalg.LinAlgError:
-            return failed
-        is_finite = np.isfinite([value, *slope]).all()
-        return failed._replace(value=value, gradient=slope) if is_finite else failed
-
-    def evaluate(
-        self, positions: Positions, particles: Particles | list[Particles], *, gradient: bool
-    ) -> tuple[np.ndarray, Positions]:
-        values, slopes = zip(*(self.sweep(x, UNUSED)[1:3] for x in positions), strict=True)
-        return np.array(values), np.array(slopes)
+            return Sweep.failed(position)
 
     @np.errstate(all="ignore")
     def at(

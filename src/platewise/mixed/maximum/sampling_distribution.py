@@ -11,9 +11,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import chdtri, ndtr, stdtr
 
-from platewise.inference.optimise.bfgs import Curvature
-from platewise.inference.posterior.tiers import NUM_DRAWS
-from platewise.inference.result import Result
+from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
@@ -68,7 +67,7 @@ def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> S
     size, is_reml = len(model.parameters.origin), result.measure.startswith("restricted")
     many = max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
     # An effect whose column is zero in most groups rests on few, and its error then shows it.
-    diagonal, error = (model.parameters.split(x)[1] for x in (result.centre, result.shape.sd))
+    diagonal, error = (model.parameters.split(x)[1] for x in (result.centre, result.curvature.sd))
     reads = min(counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
     effects = (strata.of if reads else strata.without_reading)(model, counts)
     has_few = min((each.size for each in effects), default=0) < many
@@ -140,7 +139,7 @@ def _between_within(
     model: MixedModel, result: Result, effects: list[Stratum], within: Stratum | None
 ) -> SamplingDistribution:
     """Give each stratum's part of the covariance the error of a chi-square variable."""
-    size, root = len(model.parameters.origin), _upper_root(result.shape.root)
+    size, root = len(model.parameters.origin), _upper_root(result.curvature.root)
     of_fixed = _upper_root(root[:size])
     variances = strata.conditional_variances(model, result.centre)
     weighed = [strata.weighed(x, of_fixed, v) for x, v in zip(effects, variances, strict=True)]

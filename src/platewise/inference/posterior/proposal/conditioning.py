@@ -12,9 +12,8 @@ from platewise.montecarlo.adaptation import ValueAndGradient
 _DIFFERENCE = 0.1
 # The squares of the changes in log precision, summed, that a fixed Gaussian can bear.
 _NEGLIGIBLE = 0.1
-# More scales take thousands of gradients to follow. If those are dear, that is kept for funnels
-# whose fourth powers sum to more than this, and milder ones are left to the samplers.
-_FEW_SCALES, _STRONG = 8, 2.0
+# Beyond `max_scales`, a funnel is followed only if their fourth powers sum to more than this.
+_STRONG = 2.0
 # An axis whose log precision changes by more than this may also turn.
 _GOVERNED = 0.25
 _ROUNDS, _REFINEMENTS, _CENTRINGS = 3, 4, 6
@@ -32,7 +31,7 @@ def learn(
     covariance: Matrix,
     is_scale: Bool[np.ndarray, " dimension"],
     *,
-    is_cheap: bool,
+    max_scales: float,
 ) -> tuple[Conditional, Skewed]:
     """Return the map, and a first proposal for its points, from the Gaussian at the mode."""
     is_scale = is_scale if is_scale.any() else ~is_scale
@@ -47,14 +46,21 @@ def learn(
         moments = smoothing.linear(
             mode[size:], np.pad(slopes, [(0, 0), (0, size + dense**2 - dense)])
         )
-        return Conditional(order, mode[:size], root @ rotation, rotation, dense, moments)
+        return Conditional(
+            order=order,
+            centre=mode[:size],
+            axes=root @ rotation,
+            rotation=rotation,
+            num_dense=dense,
+            moments=moments,
+        )
 
     found, proposal = fixed(np.eye(size)), skewed.symmetric(mode[size:], of_scales)
     if size:
         rotation, dense, squares = _axes(target, found, proposal)
         found = fixed(rotation, dense)
         proposal = _centred(rng, target, found, proposal)
-        if is_cheap or len(of_scales) <= _FEW_SCALES:
+        if len(of_scales) <= max_scales:
             is_worthwhile = squares.sum() > _NEGLIGIBLE
         else:
             is_worthwhile = squares @ squares > _STRONG

@@ -1,30 +1,31 @@
 """The last resort for several factors: NUTS on theta and the standardised effects together."""
 
-import math
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from platewise.inference.optimise.mode_search import Effort
+from platewise.inference.job import Roles
+from platewise.inference.policy import Effort
 from platewise.inference.posterior import nuts
-from platewise.inference.posterior.sampling import Roles
 from platewise.inference.result import Result
 from platewise.integrate.ep import effects, rows
 from platewise.integrate.ep.density import Density
 from platewise.model.crossed import Globals
+from platewise.model.hierarchy import GlobalDensity
+from platewise.runtime.executor import Executor
 
 # Beyond this many rows, the chains would take many minutes.
 MAX_ROWS = 20_000
 _SCATTER = 0.3
 
 
-def fit(rng: np.random.Generator, target: Density, of_theta: Globals, roles: Roles) -> Result:
+def fit(
+    rng: np.random.Generator, density: Density, of_theta: Globals, roles: Roles, executor: Executor
+) -> Result:
     """Return the posterior, which has no evidence."""
-    propagation, start = target.propagation, of_theta.starts[0]
+    propagation, start = density.propagation, of_theta.starts[0]
     model, pattern = propagation.model, propagation.pattern
     design = model.fixed, model.offset, propagation.columns, pattern.index
     likelihood = Partial(rows.of_every_row, Partial(model.row_likelihood), model.rows)
@@ -34,24 +35,29 @@ def fit(rng: np.random.Generator, target: Density, of_theta: Globals, roles: Rol
     def starts() -> list[np.ndarray]:
         return list(rng.normal(centre, _SCATTER, (nuts.CHAINS, len(centre))))
 
-    most = 2 * Effort().chain_iterations
-    run = nuts.sample(rng, placed, starts, pattern.size, most, target.progress, roles)
+    posterior, latents = nuts.sample(
+        rng,
+        placed,
+        starts,
+        latent_size=pattern.size,
+        max_iterations=2 * Effort.chain_iterations,
+        executor=executor,
+        roles=roles,
+    )
 
     def factor_effects(_: int, count: int) -> list[np.ndarray]:
-        loadings = np.array([target.theta(position)[1].loadings for position in run.draws[:count]])
-        return effects.by_factor(
-            pattern, effects.times(pattern, loadings, run.z[run.order[:count]].T)
-        )
+        loadings = np.array([density.theta(each)[1].loadings for each in posterior.draws[:count]])
+        return effects.by_factor(pattern, effects.times(pattern, loadings, latents(count).T))
 
-    outcome = "log_evidence", math.nan, math.nan, "joint", run.diagnostics, run.problems
-    centre_and_shape = run.draws.mean(axis=0), run.shape
-    return Result(None, *centre_and_shape, run.draws, None, *outcome, factor_effects=factor_effects)
+    return Result.of(posterior, ml=False, factor_effects=factor_effects)
 
 
-def _placed(density: Any, likelihood: Any, design: tuple, flat: Array) -> tuple[Array, tuple]:
-    (x, offset, columns, index), cut = design, density.space.packing.size
+def _placed(
+    prior: GlobalDensity, likelihood: Partial, design: tuple, flat: Array
+) -> tuple[Array, tuple]:
+    (x, offset, columns, index), cut = design, prior.space.packing.size
     position, u = flat[:cut], flat[cut:]
-    theta, log_prior = density(position)
+    theta, log_prior = prior(position)
     eta = x @ theta.fixed + offset + jnp.sum(theta.loadings.T @ columns * u[index], axis=0)
     value = log_prior + likelihood(eta, theta.extras).sum() - u @ u / 2
     return value, (position, u.astype(np.float32))

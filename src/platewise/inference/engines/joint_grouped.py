@@ -26,7 +26,7 @@ from platewise.runtime.compilation import jit
 # The numbers, over all groups, that dense proposals may have. Chains use them at every step.
 _MAX_DENSE = 200_000
 
-Target = tuple[Bound, Parameters, Batch]
+_Trained = tuple[Bound, Parameters, Batch]
 
 
 def fit(rng: np.random.Generator, job: Job) -> Result:
@@ -35,17 +35,23 @@ def fit(rng: np.random.Generator, job: Job) -> Result:
     method = LocalAIS(4, proposal=proposal_for(job.model, job.data, _MAX_DENSE), steps=1600)
     learner, _ = bound_fit.trained(rng, job._replace(batch_size=groups), method)
     bound, error = bound_fit.measure(rng, job, learner)
-    target = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
-    starts, most = functools.partial(_starts, rng, target), 2 * job.effort.chain_iterations
-    placed = Partial(_placed, target)
-    run = nuts.sample(rng, placed, starts, size * groups, most, job.progress, job.roles)
-    draws, by_group = run.draws, np.argsort(np.asarray(learner.batches.group)[0])
-
-    def draw_locals(_: int, num_draws: int) -> np.ndarray:
-        return run.z[run.order[:num_draws]][:, :, by_group]
-
-    outcome = "bound", bound, error, "joint", run.diagnostics, run.problems
-    return Result(job.model, draws.mean(axis=0), run.shape, draws, draw_locals, *outcome)
+    trained = learner.bound, *at_batch(learner.parameters, learner.batches, 0)
+    posterior, latents = nuts.sample(
+        rng,
+        Partial(_placed, trained),
+        functools.partial(_starts, rng, trained),
+        latent_size=size * groups,
+        max_iterations=2 * job.effort.chain_iterations,
+        executor=job.executor,
+        roles=job.roles,
+    )
+    by_group = np.argsort(np.asarray(learner.batches.group)[0])
+    return Result.of(
+        posterior._replace(value=bound, error=error, is_bound=True),
+        ml=False,
+        model=job.model,
+        draw_locals=lambda _, count: latents(count)[:, :, by_group],
+    )
 
 
 def proposal_for(model: Densities, data: Groups, most_numbers: int) -> ProposalName:
@@ -54,12 +60,12 @@ def proposal_for(model: Densities, data: Groups, most_numbers: int) -> ProposalN
     return "affine" if len(data.sizes) * size * (size + cut) <= most_numbers else "diagonal"
 
 
-def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:
+def _starts(rng: np.random.Generator, trained: _Trained) -> list[np.ndarray]:
     """Start at the proposal, but one chain at each z's reflection and one at another group's z.
 
     Chains that all start in one mode agree with each other, whatever they have missed.
     """
-    _, (q, _, proposal), _ = target
+    _, (q, _, proposal), _ = trained
     cut, (mean, root) = len(q.mean), map(np.asarray, proposal.at(np.zeros(len(q.mean))))
     starts = rng.standard_normal((nuts.CHAINS, cut + mean.size))
     for start, z in zip(starts, (-mean, np.roll(mean, 1, axis=1)), strict=False):
@@ -68,14 +74,14 @@ def _starts(rng: np.random.Generator, target: Target) -> list[np.ndarray]:
         else:
             points = np.linalg.solve(root.T, (z - mean).T[:, :, None])[:, :, 0].T
         moved = start + np.r_[np.zeros(cut), points.ravel()]
-        if np.isfinite(jit(nuts.log_density)(Partial(_placed, target), moved)):
+        if np.isfinite(jit(nuts.log_density)(Partial(_placed, trained), moved)):
             start[:] = moved
     return list(starts)
 
 
-def _placed(target: Target, flat: Array) -> tuple[Array, tuple[Array, Array]]:
+def _placed(trained: _Trained, flat: Array) -> tuple[Array, tuple[Array, Array]]:
     """Return the log density at standardised theta and z, and those two."""
-    bound, parameters, batch = target
+    bound, parameters, batch = trained
     cut, dtype = len(parameters.q.mean), parameters.proposal.mean.dtype
     points = flat[cut:].reshape(-1, len(batch.group)).astype(dtype)
     log_ratio, placed = bound.log_ratio(parameters, batch, flat[:cut], points)

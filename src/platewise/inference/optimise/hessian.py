@@ -1,0 +1,95 @@
+"""The curvature of a marginal log density, by finite differences of its exact gradient."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from platewise.inference.policy import Policy
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.integrate.marginal_density import MarginalDensity, Matrix, Sweep, Vector
+
+_GROUPS_PER_PARAMETER = 20
+_SHORT_GROUP = 50
+_DIFFERENCE = 0.02
+_FLAT = 1e-10
+
+
+class Curvature(NamedTuple):
+    """Minus the Hessian, made positive definite.
+
+    Attributes:
+        root: A matrix A with A A' equal to its inverse. Columns are one sd long.
+        ascent: If the true matrix was not positive definite, a direction of upward curvature.
+    """
+
+    root: Matrix
+    ascent: Vector | None = None
+
+    @property
+    def covariance(self) -> Matrix:
+        return self.root @ self.root.T
+
+    @property
+    def sd(self) -> Vector:
+        return np.linalg.norm(self.root, axis=1)
+
+    @property
+    def log_volume(self) -> float:
+        """The log integral of the Gaussian whose value at its centre is one."""
+        return np.linalg.slogdet(self.root)[1] + len(self.root) / 2 * math.log(2 * math.pi)
+
+    def step(self, gradient: Vector) -> Vector:
+        return self.root @ (self.root.T @ gradient)
+
+    def distance(self, gradient: Vector) -> float:
+        """Return the Newton step's largest move, in sd, of any parameter or whitened axis."""
+        along_axes = np.abs(self.root.T @ gradient).max()
+        return float(max(along_axes, np.abs(self.step(gradient) / self.sd).max()))
+
+
+def from_precision(precision: Matrix) -> Curvature:
+    """Take the symmetric inverse root, which keeps each axis close to one parameter."""
+    scale = np.sqrt(np.maximum(np.abs(np.diag(precision)), _FLAT))
+    values, vectors = np.linalg.eigh(precision / np.outer(scale, scale))
+    root = vectors / np.sqrt(np.maximum(np.abs(values), _FLAT)) @ vectors.T / scale[:, None]
+    ascent = vectors[:, 0] / scale / np.sqrt(-values[0]) if values[0] < -1e-3 else None
+    return Curvature(root, ascent)
+
+
+def initial(density: Marginal, start: Sweep) -> Curvature:
+    """Use the scores' outer products, which are free, if the groups are many and short.
+
+    Far from the mode, a long group's squared score is many times its curvature.
+    """
+    size, totals = len(start.position), density.totals
+    from_scores = from_precision(start.outer + np.eye(size))
+    suits = totals.groups >= _GROUPS_PER_PARAMETER * size and totals.typical_size <= _SHORT_GROUP
+    if suits and Policy(density).starts_from_scores:
+        return from_scores
+    return measure(density, start.position, from_scores, attempts=1)
+
+
+def measure(
+    density: MarginalDensity, position: Vector, guess: Curvature, attempts: int = 3
+) -> Curvature:
+    """Measure the true Hessian along `guess`'s axes.
+
+    This reuses the sweep's program, where a second derivative would need another. It is
+    measured again if the guess was so poor that the steps had the wrong lengths.
+    """
+    is_central = Policy(density).central_differences
+    for _ in range(attempts):
+        # A flat direction has an enormous sd, which is no guide to a small step.
+        reach = np.abs(guess.root / np.maximum(1, np.abs(position))[:, None]).max(axis=0)
+        steps = (guess.root * _DIFFERENCE / np.maximum(reach, 1)).T
+        back = -steps if is_central else 0 * steps[:1]
+        slopes = density.evaluate(position + np.vstack([steps, back]), gradient=True)[1]
+        change = (slopes[len(steps) :] - slopes[: len(steps)]) / (2 if is_central else 1)
+        inverse, scaled = np.linalg.inv(steps), change @ steps.T
+        measured = from_precision(inverse @ (scaled + scaled.T) / 2 @ inverse.T)
+        stretch = np.linalg.svd(np.linalg.solve(guess.root, measured.root), compute_uv=False)
+        guess = measured
+        if stretch.min() > 1 / 5 and stretch.max() < 5:
+            break
+    return guess
