@@ -19,7 +19,8 @@ FIT = "deep fit x.csv --latent 2 --hidden none --drop id --epochs 30 --out fit.p
 def table():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 1)) + 0.3 * rng.normal(size=(300, 3))
-    x[:10, 0] = np.nan
+    # Fewer gaps would get a narrower batch, which is one more program to compile.
+    x[:20, 0] = np.nan
     return pd.DataFrame(x, columns=["a", "b,c", "d"]).assign(id="text")
 
 

@@ -1,6 +1,7 @@
 """Nonlinear decoders: against quadrature, on awkward data, and stopped and started again."""
 
 import dataclasses
+import functools
 import itertools
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from scipy import special, stats
 
 import platewise as pw
 from platewise.deep import networks
+from platewise.inference.budget import Budget
 from platewise.io.archive import checkpoints
 
 DIGITS = pw.demo_digits()[:400]
@@ -41,12 +43,13 @@ def by_quadrature(fit, x):
     x = x.reshape(len(x), -1)
     joint = np.nan_to_num(x) @ logits - ~np.isnan(x) @ np.logaddexp(0, logits)
     joint += stats.norm.logpdf(z).sum(axis=0) + 2 * np.log(line[1] - line[0])
-    return special.logsumexp(joint, axis=1), special.softmax(joint, axis=1) @ special.expit(
-        logits
-    ).T
+    highest = joint.max(axis=1)
+    shares = np.exp(joint - highest[:, None])
+    totals = shares.sum(axis=1)
+    return highest + np.log(totals), shares @ special.expit(logits).T / totals[:, None]
 
 
-@pytest.mark.parametrize("force", ["float32", "bfloat16"])
+@pytest.mark.parametrize("force", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_annealing_matches_quadrature_whatever_the_forces_precision(fit, force):
     decoder, x = fit.fitted.decoder, (pw.demo_digits()[1000:1128] > 8).astype(float)
     changed = dataclasses.replace(
@@ -79,19 +82,29 @@ def test_images_keep_their_shape_and_grey_ones_are_cut_as_in_training(fit):
         fit.embed(DIGITS.reshape(-1, 4, 16))
 
 
-@pytest.mark.parametrize(
-    "kind", ["spectrum", "training", "sample", "embed", "reconstruct", "impute"]
-)
+# These show so few images that their batch is narrower, and compiled anew.
+_NARROW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("reconstruct", "impute")]
+
+
+@pytest.mark.parametrize("kind", ["spectrum", "training", "sample", "embed", *_NARROW])
 def test_every_plot_draws_something(fit, kind):
     x = np.where(np.arange(8) < 4, DIGITS[:20], np.nan)
     axes = fit.plot(kind, x).axes[0]
     assert axes.lines or axes.images or axes.collections
 
 
+@pytest.mark.parametrize(("count", "slots"), [(2, [16]), (16, [16]), (17, [64]), (65, [64, 64])])
+def test_few_examples_get_a_narrower_batch(fit, count, slots):
+    data = fit.fitted.prepared(DIGITS[:count], None)[1]
+    filled = [batch.filled for _, batch in fit.fitted.decoder.blocks(data)]
+    assert list(map(len, filled)) == slots
+    assert np.sum(filled) == count
+
+
 def test_an_answers_progress_can_be_switched_on_or_off(fit, capsys, monkeypatch):
     monkeypatch.setattr("platewise.report.progress._QUIET_SECONDS", -1)
     for progress in False, True:
-        fit.embed(DIGITS[:2], progress=progress)
+        fit.embed(DIGITS[:20], progress=progress)
         assert ("Annealing" in capsys.readouterr().err) == progress
 
 
@@ -109,7 +122,7 @@ def test_a_fit_of_format_version_1_opens():
     assert stored.log_likelihood(DIGITS[:64]).mean() > stored.summary().held_out["independent"] + 2
 
 
-@pytest.mark.parametrize("share", [0.1, 0.5], ids=["in the opening", "after it"])
+@pytest.mark.parametrize("share", [0.1, 0.5], ids=["in the KL warm-up", "after it"])
 def test_a_killed_run_carries_on_to_the_very_same_fit(share, fit, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_MIN_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "_SHARE_OF_TIME", 1e9)
@@ -136,12 +149,21 @@ def test_a_killed_run_carries_on_to_the_very_same_fit(share, fit, tmp_path, monk
 def test_a_budget_in_minutes_ends_the_run_by_the_clock(monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr("time.monotonic", lambda: next(ticks) / 10)
-    monkeypatch.setattr(pw.api, "Budget", lambda *given: pw.fitting.budget.Budget(*given, 0))
+    monkeypatch.setattr(pw.api, "Budget", functools.partial(Budget, started=0))
     summary = pw.fit(MODEL, DIGITS, minutes=0.25).summary()
     assert summary.seconds == pytest.approx(15, rel=0.1)
     assert summary.verdict == "ok"
 
 
+def test_a_decoder_that_memorises_noise_gives_way_to_an_earlier_one():
+    noise = np.random.default_rng(0).random(DIGITS.shape) < 0.5
+    summary = pw.fit(MODEL, noise, epochs=300, regularisation=0).summary()
+    epochs, values = np.transpose(summary.held_out["history"])
+    assert summary.held_out["epoch"] == epochs[values.argmax()] < summary.epochs
+    assert "overfitted" in repr(summary)
+
+
+@pytest.mark.slow
 def test_overfitting_is_caught_and_the_earlier_decoder_kept():
     model = pw.DeepLatent(8, (64, 64), "bernoulli", binarise=True)
     fit = pw.fit(model, DIGITS[:80], held_out=0.25, regularisation=0)
@@ -188,13 +210,14 @@ def test_a_gradient_that_overflows_never_reaches_the_weights(tmp_path):
     assert repr(pw.load(tmp_path / "fit.pw")).endswith(repr(fit)[-200:])
 
 
-def test_a_mixed_table_with_gaps_and_a_covariate_is_fitted_in_its_own_units():
+@pytest.mark.parametrize("hidden", [(), pytest.param((16,), marks=pytest.mark.slow)], ids=str)
+def test_a_mixed_table_with_gaps_and_a_covariate_is_fitted_in_its_own_units(hidden):
     rng = np.random.default_rng(0)
     z, dose, noise = rng.normal(size=800), rng.normal(size=800), rng.normal(0, 0.3, (3, 800))
     a, b, c = z + noise[0], z + noise[1], 2 * dose + noise[2]
     table = pd.DataFrame({"id": "x", "a": 1e9 + a, "b": 1e-6 * b, "c": c, "k": 7.0, "dose": dose})
     table.loc[:99, "b"] = np.nan
-    fit = pw.fit(pw.DeepLatent(2, (16,)), table, covariates=["dose"], drop=["id"], epochs=100)
+    fit = pw.fit(pw.DeepLatent(2, hidden), table, covariates=["dose"], drop=["id"], epochs=100)
     assert (fit.verdict, fit.columns) == ("ok", ["a", "b", "c", "k"])
 
     pair = stats.multivariate_normal.logpdf(np.c_[a, b], cov=1 + 0.09 * np.eye(2))
@@ -210,8 +233,9 @@ def test_a_mixed_table_with_gaps_and_a_covariate_is_fitted_in_its_own_units():
     assert drawn[:, 2].mean() == pytest.approx(2, abs=0.15)
     assert (drawn[:, 3] == 7).all()
     assert fit.plot("impute", table).axes[0].images
+    assert fit.plot("reconstruct", table).axes[0].images
     with pytest.raises(pw.DataError, match="as constant, but column 'k' is 8"):
-        pw.fit(pw.DeepLatent(2, (16,)), table.assign(k=8), start=fit)
+        pw.fit(pw.DeepLatent(2, hidden), table.assign(k=8), start=fit)
     with pytest.raises(pw.DataError, match="needs each example's 1 covariates"):
         fit.sample(3)
 

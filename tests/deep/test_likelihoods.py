@@ -8,6 +8,10 @@ from platewise.deep.likelihoods import LIKELIHOODS, NOISE_FLOOR
 from platewise.deep.networks import MLP
 
 
+def compiled(function):
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def reference(name, eta, dispersion):
     scale = np.exp(dispersion)
     return {
@@ -24,8 +28,8 @@ def test_single_precision_densities_match_scipy_even_for_large_counts(name):
     eta, dispersion = rng.uniform([[-6], [-2]], [[12], [5]], (2, 4000)).astype(np.float32)
     exact = reference(name, eta.astype(float), dispersion.astype(float))
     x = exact.rvs(random_state=rng).astype(np.float32)
-    total = jax.jit(jax.value_and_grad(likelihood.log_density, (1, 2)))
-    values, gradients = jax.vmap(total)(x, eta, dispersion)
+    total = compiled(jax.vmap(jax.value_and_grad(likelihood.log_density, (1, 2))))
+    values, gradients = total(x, eta, dispersion)
     wanted = exact.logpdf(x) if name == "gaussian" else exact.logpmf(x)
     np.testing.assert_allclose(values, wanted, atol=3e-3)
     np.testing.assert_allclose(likelihood.mean(eta), exact.mean(), rtol=1e-5)
@@ -37,7 +41,7 @@ def test_draws_have_scores_of_mean_zero_whose_variance_is_the_information(name):
     likelihood, count = LIKELIHOODS[name], 100_000
     eta, dispersion = np.full(count, 1.2, np.float32), np.full(count, 0.4, np.float32)
     x = likelihood.draw(np.random.default_rng(0), np.asarray(likelihood.mean(eta)), dispersion)
-    score = jax.jit(jax.vmap(jax.grad(likelihood.log_density, (1, 2))))
+    score = compiled(jax.vmap(jax.grad(likelihood.log_density, (1, 2))))
     of_eta, of_dispersion = map(np.asarray, score(x.astype(np.float32), eta, dispersion))
     excess = of_eta**2 - np.asarray(likelihood.information(eta, dispersion))
     for each in (of_eta, of_dispersion, excess):

@@ -62,8 +62,11 @@ def test_mcmc_em_reaches_the_maximum_of_probabilistic_pca(fit, x):
     assert 0.65 < fit.summary().diagnostics["acceptance"] < 0.85
 
 
+_SLOW = pw.LocalIW(4), pw.LocalAIS(2), pw.MCMCEM(6, step_size=0.04)
+
+
 @pytest.mark.parametrize(
-    "method", ["vae", pw.LocalIW(4), pw.LocalAIS(2), pw.MCMCEM(6, step_size=0.04)], ids=str
+    "method", ["vae", *(pytest.param(each, marks=pytest.mark.slow) for each in _SLOW)], ids=str
 )
 def test_every_other_method_reaches_it_too(method, x):
     fit = pw.fit(MODEL, x, method=method, held_out=0, epochs=150)

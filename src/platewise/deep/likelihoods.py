@@ -40,6 +40,7 @@ def _softplus(x: Array) -> Array:
 
 
 # JAX's own derivative needs the value, which a force would otherwise never compute.
+# `special.softplus` has an absolute error, which a large count would multiply.
 _softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 
 
