@@ -1,4 +1,11 @@
-"""One contract for every family, and each one's fit of a real table against quadrature."""
+"""One contract for every family in the registry, and each one's fit against quadrature.
+
+A new family joins by itself. `SCIPY` and `REAL` add an outside density and a real table.
+"""
+
+import contextlib
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +19,10 @@ import platewise as pw
 from platewise.mixed import families
 from platewise.mixed.build import likelihood
 from platewise.mixed.families import Response, outcomes
+from platewise.mixed.families.links import LINKS
 
 CHANCE = {"logit": special.expit, "probit": special.ndtr, "cloglog": stats.gumbel_l.cdf}
-TRIALS = 7
+TRIALS, DRAWS = 7, 20_000
 
 
 def poisson(eta):
@@ -92,46 +100,93 @@ def family_of(name, link):
     return families.named(GUMBEL if name == "gumbel" else name, link)
 
 
+def every_family():
+    for name, link in itertools.product([*families.NAMES, "gumbel"], LINKS):
+        with contextlib.suppress(pw.ModelError):
+            yield name, families.named(GUMBEL if name == "gumbel" else name, link).link
+
+
 def reported(family, extras):
     inverse = {"log": np.exp, "logit": special.expit}
-    return [inverse[own.link](value) for own, value in zip(family.extras, extras, strict=True)]
+    return [inverse[each.link](x) for each, x in zip(family.extras, extras, strict=True)]
 
 
-def test_every_family_is_in_the_contract():
-    assert {name for name, _ in SCIPY} >= set(families.NAMES)
+def extras_of(family):
+    """Return values on their links' scales, at which the response has a variance."""
+    usual = np.resize([0.4, -0.5], len(family.extras)).tolist()
+    return {"student_t": [0.4, 1.6], "beta": [2.0]}.get(family.name, usual)
+
+
+def trials_of(family, count):
+    return [np.full(count, float(TRIALS))] * family.response_type.has_trials
+
+
+def drawn(family, eta):
+    given = *extras_of(family), *trials_of(family, len(eta))
+    return np.asarray(family.draw(np.random.default_rng(0), eta, *given), float)
+
+
+@functools.cache
+def expansion(family):
+    def of_row(row, eta, extras):
+        function, arguments = family.log_likelihood, (row, eta, *extras)
+        value, slopes = jax.value_and_grad(function, range(1, len(arguments)))(*arguments)
+        return value, slopes, jax.hessian(function, 1)(*arguments)
+
+    return jax.jit(jax.vmap(of_row, (0, 0, None)))
+
+
+@jax.enable_x64()
+def expanded(family, y, eta, extras):
+    """Return each row's log density, its slopes in eta and the extras, and its curvature in eta."""
+    columns, constant = family.columns(Response(y, *trials_of(family, len(y))))
+    found = expansion(family)(columns, np.broadcast_to(eta, len(y)), extras)
+    value, slopes, curvature = jax.tree.map(np.asarray, found)
+    return value + constant, slopes, curvature
+
+
+def test_every_family_and_link_is_in_the_contract():
+    assert set(every_family()) >= SCIPY.keys()
+    assert {name for name, _ in every_family()} >= set(families.NAMES)
+
+
+@pytest.mark.parametrize(("name", "link"), list(every_family()))
+def test_a_family_draws_from_its_density_and_keeps_its_promises(name, link):
+    family = family_of(name, link)
+    y, extras = drawn(family, np.full(DRAWS, 0.3)), extras_of(family)
+    log_density, slopes, _ = expanded(family, y, 0.3, extras)
+    if family.is_discrete:
+        _, firsts, counts = np.unique(y, return_index=True, return_counts=True)
+        chances = np.exp(log_density[firsts])
+    else:
+        # Integrate by the midpoint rule between some of the draws' quantiles.
+        ends, middles = np.quantile(y, np.linspace(0.05, 0.95, 11)), np.arange(0.5, DRAWS) / DRAWS
+        grid = np.interp(middles, np.linspace(0, 1, 11), ends)
+        density = np.exp(expanded(family, grid, 0.3, extras)[0]).reshape(10, -1)
+        counts, chances = np.histogram(y, ends)[0], density.mean(axis=1) * np.diff(ends)
+    for tail in (
+        stats.binom.cdf(counts, DRAWS, chances),
+        stats.binom.sf(counts - 1, DRAWS, chances),
+    ):
+        assert tail.min() > stats.norm.sf(5)
+    # Under the density that made the draws, every score has a mean of zero.
+    mean = family.expected(0.3, *extras) * np.prod(trials_of(family, 1)) - bool(family.levels)
+    for centred in (*slopes, y - mean):
+        assert abs(np.mean(centred)) < 5 * np.std(centred) / np.sqrt(DRAWS)
+    for eta in (-25.0, -8.0, 4.0, 12.0):
+        value, slopes, curvature = expanded(family, y, eta, extras)
+        assert np.isfinite([value, *slopes, curvature]).all()
+        assert not family.log_concave or curvature.max() < 1e-6
 
 
 @pytest.mark.parametrize(("name", "link"), SCIPY)
-def test_a_family_has_scipys_density_and_draws_from_it(name, link, double_precision):
-    family, rng, count = family_of(name, link), np.random.default_rng(0), 20_000
-    extras = [0.4, 1.6] if name == "student_t" else [0.4, -0.5][: len(family.extras)]
-    extras = [2.0] if name == "beta" else extras
-    trials = [np.full(count, float(TRIALS))] * (family.support == "trials")
-    y = np.asarray(family.draw(rng, np.full(count, 0.3), *extras, *trials), float)
-    columns, constant = family.columns(Response(y, *trials))
-
-    @jax.jit
-    def expanded(eta):
-        def one(row, eta, extras):
-            value, slopes = jax.value_and_grad(family.log_likelihood, range(1, 2 + len(extras)))(
-                row, eta, *extras
-            )
-            return value, slopes, jax.hessian(family.log_likelihood, 1)(row, eta, *extras)
-
-        return jax.vmap(one, (0, None, None))(columns, eta, extras)
-
+def test_a_family_has_scipys_density(name, link):
+    family = family_of(name, link)
+    y, extras = drawn(family, np.full(DRAWS, 0.3)), extras_of(family)
     for eta in (-0.5, 0.3):
-        value, slopes, _ = expanded(eta)
         expected = SCIPY[name, link](y, eta, *reported(family, extras))
-        np.testing.assert_allclose(value + constant, expected, rtol=1e-6, atol=1e-9)
-    # Under the density that made the draws, every score has a mean of zero.
-    mean = family.expected(0.3, *extras) * (TRIALS if trials else 1) - bool(family.levels)
-    for centred in (*slopes, y - mean):
-        assert abs(np.mean(centred)) < 5 * np.std(centred) / np.sqrt(count)
-    for eta in (-25.0, -8.0, 4.0, 12.0):
-        value, slopes, curvature = expanded(eta)
-        assert np.isfinite([value, *slopes, curvature]).all()
-        assert not family.log_concave or curvature.max() < 1e-6
+        found = expanded(family, y, eta, extras)[0]
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
 
 
 def log_likelihood(density, eta, sd, group, weights=1):
@@ -146,13 +201,13 @@ def log_likelihood(density, eta, sd, group, weights=1):
 def assert_is_the_maximum(fit, function):
     summary = fit.summary()
     estimate, sd = summary.to_frame()[["estimate", "sd"]].to_numpy().T
-    top, steps = function(estimate), np.diag(sd / 100)
+    maximum, steps = function(estimate), np.diag(sd / 100)
     sides = np.array([[function(estimate + sign * step) for step in steps] for sign in (1, -1)])
     # A parameter's own curvature is at least that of its profile, so this bounds its error.
     assert summary.verdict == "ok"
-    assert abs(summary.value - top) < 4 * summary.monte_carlo_error + 0.005
+    assert abs(summary.value - maximum) < 4 * summary.monte_carlo_error + 0.005
     assert np.abs(np.corrcoef(fit.draws().T) @ (sides[0] - sides[1]) * 50).max() < 0.1
-    assert np.all((2 * top - sides.sum(axis=0)) * 1e4 > 0.95)
+    assert np.all((2 * maximum - sides.sum(axis=0)) * 1e4 > 0.95)
 
 
 TICKS = "lme4", "grouseticks", "TICKS", "cHEIGHT", "LOCATION"
@@ -193,6 +248,26 @@ def test_the_maximum_on_a_real_table_matches_quadrature(name, link):
         p = np.r_[-p[2], p[:2], np.diff(p[2:])] if name == "ordinal" else p
         density = SCIPY[name, link]
         return log_likelihood(lambda eta: density(y, eta, *p[3:]), p[0] + p[1] * x, p[2], table.g)
+
+    assert_is_the_maximum(fit, function)
+
+
+@pytest.mark.parametrize("name", sorted(set(families.NAMES) - {name for name, _ in REAL}))
+def test_the_maximum_of_a_family_with_no_real_table_matches_quadrature_on_its_draws(name):
+    family, rng, g = families.named(name), np.random.default_rng(1), np.arange(240) // 6
+    x = rng.normal(size=len(g))
+    y = drawn(family, 0.3 + 0.5 * x + 0.8 * rng.normal(size=40)[g])
+    response = f"cbind(y, {TRIALS} - y)" if family.response_type.has_trials else "y"
+    fit = pw.fit(f"{response} ~ x + (1 | g)", {"y": y, "x": x, "g": g}, family=name, ml=True)
+
+    def function(p):
+        extras = [LINKS[each.link].forward(x) for each, x in zip(family.extras, p[3:], strict=True)]
+
+        def density(eta):
+            every = np.repeat(y, eta.shape[1])
+            return expanded(family, every, eta.ravel(), extras)[0].reshape(eta.shape)
+
+        return log_likelihood(density, p[0] + p[1] * x, p[2], g)
 
     assert_is_the_maximum(fit, function)
 
