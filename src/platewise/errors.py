@@ -68,6 +68,11 @@ def excerpt(text: str, *, most: int = 80) -> str:
     return repr(text if len(text) <= most else text[:most] + "...")
 
 
+def brief(error: Exception) -> str:
+    """Give the type of an error in the user's code, and the first line of its message."""
+    return f"{type(error).__name__}: {str(error).strip().split('\n')[0].rstrip('.')}"
+
+
 def listed(names: Iterable[str], *, most: int = 5) -> str:
     """Quote the first few names, and count the rest."""
     names = list(names)

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
-from platewise.errors import ModelError, PlatewiseError
+from platewise.errors import ModelError, PlatewiseError, brief
 from platewise.interop.front_end import numpy_promotion
 from platewise.interop.numpyro.graph import Values
 from platewise.interop.numpyro.likelihoods import log_probability
@@ -107,9 +107,8 @@ class SiteRecorder(Messenger):
         except PlatewiseError:
             raise
         except Exception as error:
-            cause = str(error).strip().split("\n")[0].rstrip(".")
-            place, kind = self._place(error, expected), type(error).__name__
-            raise ModelError(f"The model fails {place} with {kind}: {cause}.") from error
+            place = self._place(error, expected)
+            raise ModelError(f"The model fails {place} with {brief(error)}.") from error
         return self
 
     def process_message(self, msg: dict[str, Any]) -> None:

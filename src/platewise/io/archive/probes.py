@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 lazy import jax
 
-from platewise.errors import ModelError, listed
+from platewise.errors import ModelError, brief, listed
 from platewise.io.archive.container import Arrays
 
 COUNT = 16
@@ -38,7 +38,8 @@ def record(name: str, code: Code, inputs: Arrays, *, warn: bool = True) -> Array
         return arrays | {f"probe.{name}.outputs.{key}": x for key, x in _run(code, inputs).items()}
     except Exception as error:
         if warn:
-            message = f"Your code cannot be checked on loading: at made-up inputs, {_fails(error)}"
+            cause = f"at made-up inputs, it fails with {brief(error)}"
+            message = f"Your code cannot be checked on loading: {cause}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return arrays
 
@@ -51,7 +52,7 @@ def check(name: str, code: Code, arrays: Arrays, what: str, tolerance: float = T
     try:
         found = _run(code, _under(f"probe.{name}.inputs.", arrays))
     except Exception as error:
-        raise ModelError(f"{refusal}: {_fails(error)}") from error
+        raise ModelError(f"{refusal}: it fails with {brief(error)}.") from error
     if changed := found.keys() ^ expected.keys():
         raise ModelError(f"{refusal}: only one of them has {listed(sorted(changed))}.")
     if changed := [key for key in found if not _agree(expected[key], found[key], tolerance)]:
@@ -98,11 +99,6 @@ def synthetic_array(array: np.ndarray, seed: int) -> np.ndarray:
     if array.shape == (len(array),) * 2 and array.dtype.kind == "f" and (np.diag(array) > 0).all():
         return np.eye(len(array), dtype=array.dtype) * np.diag(array).mean()
     return synthetic_rows(array, seed, len(array))
-
-
-def _fails(error: Exception) -> str:
-    cause = str(error).strip().split("\n")[0].rstrip(".")
-    return f"it fails with {type(error).__name__}: {cause}."
 
 
 def _under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
