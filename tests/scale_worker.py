@@ -17,7 +17,7 @@ from platewise.deep.model import Marginals
 from platewise.deep.scaling import Scaling
 from platewise.deep.train.recipe import Recipe, Task
 from platewise.inference.budget import Budget
-from platewise.integrate.grouped.marginal import Marginal, Particles
+from platewise.integrate.grouped.marginal import Marginal
 from platewise.model import layout
 from platewise.runtime import stacks
 from platewise.runtime.cluster import ALONE
@@ -32,10 +32,8 @@ def of_mixed(path, cluster):
 
     def watched(*arguments):
         target = of(*arguments)
-        sweep = target.sweep(np.linspace(-0.3, 0.4, 5), Particles(16, 0))
-        found.update(
-            value=sweep.value, gradient=sweep.gradient, rows=target.on(target.parts).num_rows
-        )
+        sweep = target.with_particles(16, 0).sweep(np.linspace(-0.3, 0.4, 5))
+        found.update(value=sweep.value, gradient=sweep.gradient, rows=target.alone().num_rows)
         found.update(
             devices=len({part.device for part in target.parts}), shards=len(target.by_shard())
         )

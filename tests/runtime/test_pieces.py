@@ -77,11 +77,11 @@ def test_a_stopped_fit_carries_on_to_the_same_answer(folder, tmp_path, monkeypat
     monkeypatch.setattr(checkpoints.Checkpoint, "is_due", True)
     path, visits, visit = tmp_path / "run", [], Marginal.visit
 
-    def counted(self, positions, *rest):
-        visits.append(len(positions))
+    def counted(self, thetas, *rest, **options):
+        visits.append(len(thetas))
         if sum(visits) > most:
             raise KeyboardInterrupt
-        return visit(self, positions, *rest)
+        return visit(self, thetas, *rest, **options)
 
     monkeypatch.setattr(Marginal, "visit", counted)
     most = np.inf

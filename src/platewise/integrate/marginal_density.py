@@ -14,6 +14,7 @@ Vector = Float[np.ndarray, " theta"]
 Matrix = Float[np.ndarray, "theta theta"]
 Positions = Float[np.ndarray, "points theta"]
 Evaluations = tuple[Float[np.ndarray, " points"], Positions]
+Seeds = Sequence[int] | np.ndarray
 
 BLOCK = 16
 """Particles are visited this many at a time, so their number is no part of a program."""
@@ -112,7 +113,7 @@ class MarginalDensity(Protocol):
     def sweep(self, position: Vector, *, gradient: bool = True) -> Sweep: ...
 
     def evaluate(
-        self, positions: Positions, *, gradient: bool, seeds: Sequence[int] | None = None
+        self, positions: Positions, *, gradient: bool, seeds: Seeds | None = None
     ) -> Evaluations:
         """Return the values, and the gradients if asked for. `seeds` gives each its particles."""
         ...
@@ -140,7 +141,7 @@ class DeterministicDensity(abc.ABC):
     def sweep(self, position: Vector, *, gradient: bool = True) -> Sweep: ...
 
     def evaluate(
-        self, positions: Positions, *, gradient: bool, seeds: Sequence[int] | None = None
+        self, positions: Positions, *, gradient: bool, seeds: Seeds | None = None
     ) -> Evaluations:
         return stacked([self.sweep(position, gradient=gradient) for position in positions])
 

@@ -114,19 +114,24 @@ def densities(model: Hierarchy, *, ml: bool) -> Densities:
     global_space, global_start = unconstrain(model.global_start, model.global_support, "global")
     local_space, local_start = unconstrain(model.local_start, model.local_support, "local")
     global_density = GlobalDensity(
-        global_space,
-        None if ml or model.global_prior is None else _as_pytree(model.global_prior),
-        None if model.derive is None else _as_pytree(model.derive),
+        space=global_space,
+        prior=None if ml or model.global_prior is None else _as_pytree(model.global_prior),
+        derive=None if model.derive is None else _as_pytree(model.derive),
     )
     theta = jax.eval_shape(_derived, dataclasses.replace(global_density, prior=None), global_start)
     local_density = LocalDensity(
-        local_space,
-        _as_pytree(model.local_prior),
-        _as_pytree(model.row_likelihood or model.group_likelihood),
-        Packing.of(theta),
-        model.group_likelihood is not None,
+        space=local_space,
+        prior=_as_pytree(model.local_prior),
+        likelihood=_as_pytree(model.row_likelihood or model.group_likelihood),
+        theta_packing=Packing.of(theta),
+        whole_groups=model.group_likelihood is not None,
     )
-    return Densities(global_density, local_density, global_start, local_start)
+    return Densities(
+        global_density=global_density,
+        local_density=local_density,
+        global_start=global_start,
+        local_start=local_start,
+    )
 
 
 def _derived(density: GlobalDensity, position: Array) -> PyTree:

@@ -33,6 +33,8 @@ _CHUNKS_FOR_A_DEVICE = 2
 
 Keep = Callable[[PyTree], Callable[[], PyTree]]
 """Puts arrays away, and returns what fetches them."""
+type Device = jax.Device  # pyright: ignore[reportInvalidTypeForm]
+DeviceRows = dict[Device, PyTree]
 
 
 class Chunk(NamedTuple):
@@ -52,8 +54,8 @@ class Chunk(NamedTuple):
 
     rows: PyTree
     covariates: PyTree
-    first_step: Array
-    num_steps: Array | None
+    first_step: Array | np.int32
+    num_steps: Array | np.int32 | None
     length: Array
     group: Array
     leads: Array
@@ -75,18 +77,18 @@ class Part(NamedTuple):
 
     number: int
     chunk: Chunk
-    device: Any
+    device: Device
     groups: np.ndarray
     leaders: np.ndarray
     sizes: np.ndarray
-    fetch: Callable[[], dict[Any, PyTree]] | None = None
+    fetch: Callable[[], DeviceRows] | None = None
 
-    def loaded(self, rows: dict[Any, PyTree] | None) -> Chunk:
-        """Return the whole chunk, given what `fetch` returned."""
-        return self.chunk if rows is None else self.chunk._replace(rows=rows[self.device])
+    def loaded(self, rows: DeviceRows | None) -> Part:
+        """Complete the chunk, given what `fetch` returned."""
+        return self._replace(chunk=self.chunk._replace(rows=rows[self.device])) if rows else self
 
 
-class _Plan(NamedTuple):
+class _ChunkPlan(NamedTuple):
     groups: np.ndarray
     widths: np.ndarray
     depth: int
@@ -129,22 +131,31 @@ def pack(
     placed = {} if keep else _fetch(lambda: rows, devices)
     spread, parts = any(plan.widths.max() > 1 for plan in flat), []
     for plan, (at, first), (length, group, leader) in zip(flat, places, tables, strict=True):
-        leads = (leader == np.arange(lanes)) & (length > 0)
-        own = lanes_last(data.covariates, group, data.dtype), np.int32(first), np.int32(plan.depth)
-        own += length, group + first_group, leads, leader if spread else None
-        chunk = Chunk(placed.get(devices[at]), *jax.device_put(own, devices[at]))
-        host = (
-            plan.groups + first_group,
-            np.cumsum(plan.widths) - plan.widths,
-            data.sizes[plan.groups],
+        chunk = Chunk(
+            rows=None,
+            covariates=lanes_last(data.covariates, group, data.dtype),
+            first_step=np.int32(first),
+            num_steps=np.int32(plan.depth),
+            length=length,
+            group=group + first_group,
+            leads=(leader == np.arange(lanes)) & (length > 0),
+            leader=leader if spread else None,
         )
-        host = [each.astype(np.int32) for each in host]
-        parts.append(Part(first_number + len(parts), chunk, devices[at], *host, fetch=fetch))
+        part = Part(
+            number=first_number + len(parts),
+            chunk=jax.device_put(chunk, devices[at]),
+            device=devices[at],
+            groups=(plan.groups + first_group).astype(np.int32),
+            leaders=(np.cumsum(plan.widths) - plan.widths).astype(np.int32),
+            sizes=data.sizes[plan.groups].astype(np.int32),
+            fetch=fetch,
+        )
+        parts.append(part.loaded(placed))
     remaining = iter(parts)
     return [[next(remaining) for _ in batch] for batch in plans]
 
 
-def _fetch(read: Callable[[], list[PyTree]], devices: list[Any]) -> dict[Any, PyTree]:
+def _fetch(read: Callable[[], list[PyTree]], devices: list[Device]) -> DeviceRows:
     return {each: jax.device_put(rows, each) for each, rows in zip(devices, read(), strict=True)}
 
 
@@ -185,7 +196,7 @@ def round_up(length: int) -> int:
     return -(-length // unit) * unit
 
 
-def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
+def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_ChunkPlan]:
     """Split long groups over lanes, then fill chunks from the longest lanes down."""
     distinct, counts = np.unique(sizes, return_counts=True)
     limits = np.unique(np.geomspace(1, _MAX_DEPTH, 40).astype(int))
@@ -204,12 +215,12 @@ def _plan(groups: np.ndarray, sizes: np.ndarray, lanes: int) -> list[_Plan]:
     while start < len(order):
         stop = int(np.searchsorted(ends, ends[start] - widths[order[start]] + lanes, "right"))
         members = order[start:stop]
-        plans.append(_Plan(groups[members], widths[members], int(depths[members[0]])))
+        plans.append(_ChunkPlan(groups[members], widths[members], int(depths[members[0]])))
         start = stop
     return plans
 
 
-def _lane_table(plan: _Plan, sizes: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+def _lane_table(plan: _ChunkPlan, sizes: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each lane's length, group and leader, and where it starts among its group's rows."""
     group, width = np.repeat(plan.groups, plan.widths), np.repeat(plan.widths, plan.widths)
     leader = np.repeat(np.cumsum(plan.widths) - plan.widths, plan.widths)

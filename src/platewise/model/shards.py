@@ -3,8 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
+from platewise.model import layout
 from platewise.model.groups import Groups
-from platewise.model.layout import Keep
+from platewise.model.hierarchy import Densities
+from platewise.model.layout import Keep, Part
 from platewise.runtime.cluster import ALONE, Cluster
 
 
@@ -28,3 +32,26 @@ class Shards(NamedTuple):
     @staticmethod
     def of(data: Groups | Shards) -> Shards:
         return data if isinstance(data, Shards) else Shards([data], 0, len(data.sizes))
+
+    def pack(
+        self, model: Densities, rng: np.random.Generator | None, pilot_size: int
+    ) -> tuple[list[Part], list[Part], type]:
+        """Return all the chunks, those of a random sample of `pilot_size` groups, and the dtype."""
+        parts, pilot, first, dtype = [], [], self.first, np.float64
+        for shard in self.own:
+            every = np.arange(len(shard.sizes))
+            batches = np.split(
+                rng.permutation(every) if rng and pilot_size else every, [pilot_size]
+            )
+            sample, rest = layout.pack(
+                shard.whole() if model.local_density.whole_groups else shard,
+                batches,
+                local_size=len(model.local_start),
+                num_lanes=len(parts[0].chunk.group) if parts else None,
+                first_group=first,
+                first_number=len(parts),
+                keep=self.keep,
+            )
+            first, pilot_size = first + len(every), pilot_size - len(batches[0])
+            parts, pilot, dtype = parts + sample + rest, pilot + sample, shard.dtype
+        return parts, pilot, dtype

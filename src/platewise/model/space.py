@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 lazy from numpyro.distributions import biject_to
+lazy from numpyro.distributions.transforms import Transform
 
 from platewise.errors import ModelError, nearest
 from platewise.runtime.pytrees import PyTree
@@ -19,7 +19,7 @@ from platewise.runtime.pytrees import PyTree
 class Packing:
     """The shapes of a pytree's leaves. The flat axis is first, and batch axes follow it."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
     shapes: tuple[tuple[int, ...], ...]
 
     @staticmethod
@@ -54,7 +54,7 @@ class Packing:
 class Space:
     """A pytree in unconstrained coordinates, with each leaf's map to its support."""
 
-    transforms: tuple[Any, ...]
+    transforms: tuple[Transform | None, ...]
     packing: Packing = dataclasses.field(metadata={"static": True})
 
     def constrain(self, free: PyTree) -> tuple[PyTree, Array | float]:
@@ -84,7 +84,7 @@ def unconstrain(start: PyTree, support: PyTree, name: str) -> tuple[Space, np.nd
     return Space(tuple(transforms), Packing.of(jax.tree.unflatten(structure, free))), flat
 
 
-def _transforms(start: PyTree, support: PyTree, name: str) -> list[Any]:
+def _transforms(start: PyTree, support: PyTree, name: str) -> list[Transform | None]:
     if isinstance(start, dict) and isinstance(support, dict):
         for key in support.keys() - start.keys():
             hint = nearest(str(key), map(str, start))

@@ -1,15 +1,31 @@
 """How a pure function is run over chunks of data: on which threads and in which processes."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from platewise.runtime.cluster import ALONE, Cluster
 from platewise.runtime.journal import Journal
 from platewise.runtime.progress import Progress
-from platewise.runtime.threads import in_parallel
+from platewise.runtime.threads import in_parallel, num_cores
+
+
+class Fetched(Protocol):
+    """A chunk of data, whose rows may wait on disk with those of its neighbours."""
+
+    @property
+    def fetch(self) -> Callable[[], Any] | None: ...
+
+    def loaded(self, rows: Any) -> Self: ...
+
+
+def by_fetch[Chunk: Fetched](chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """Group the chunks whose rows are fetched together."""
+    return [list(each) for _, each in itertools.groupby(chunks, lambda chunk: chunk.fetch)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +36,10 @@ class Executor:
     journal: Journal | None = None
     progress: Progress | None = None
     stage: str = ""
+
+    @property
+    def num_processes(self) -> int:
+        return self.cluster.processes
 
     def during(self, stage: str) -> Self:
         """Name the stage that progress is reported under."""
@@ -41,14 +61,47 @@ class Executor:
         self, function: Callable[[Task], Outcome], tasks: Sequence[Task], *, threads: bool = True
     ) -> Iterator[Outcome]:
         """Map over this process's tasks, in order."""
-        for done, outcome in enumerate((in_parallel if threads else map)(function, tasks), 1):
-            self.report(done, len(tasks))
-            yield outcome
+        return self._counted((in_parallel if threads else map)(function, tasks), len(tasks))
 
-    def total(self, question: tuple[Any, ...], own: Callable[[], np.ndarray]) -> np.ndarray:
-        """Add up a vector over the processes. This is all that a sweep exchanges or records."""
+    def over_chunks[Chunk: Fetched, Outcome](
+        self,
+        function: Callable[[Chunk, slice], Outcome],
+        chunks: Sequence[Chunk],
+        count: int,
+        block: int,
+    ) -> Iterator[tuple[Outcome, ...]]:
+        """Yield each chunk's outcomes for `count` points, of which a call takes up to `block`."""
+        # Smaller blocks are better than an idle core.
+        block = min(block, -(-count * len(chunks) // num_cores()))
+        blocks = [slice(first, min(first + block, count)) for first in range(0, count, block)]
+
+        def of_shard(shard: list[Chunk]) -> Iterator[Outcome]:
+            rows = shard[0].fetch and shard[0].fetch()
+            tasks = list(itertools.product([chunk.loaded(rows) for chunk in shard], blocks))
+            return in_parallel(lambda task: function(*task), tasks)
+
+        results = itertools.chain.from_iterable(map(of_shard, by_fetch(chunks)))
+        results = self._counted(results, len(chunks) * len(blocks))
+        return itertools.batched(results, len(blocks), strict=True)
+
+    def reduce(
+        self,
+        question: tuple[Any, ...],
+        terms: Callable[[], Iterable[np.ndarray]],
+        combine: Callable[[np.ndarray, np.ndarray], np.ndarray] = np.add,
+    ) -> np.ndarray:
+        """Add up all processes' terms as one vector, unless the journal has the answer.
+
+        This is all that a sweep exchanges or records. Every process adds in the same order.
+        """
 
         def answer() -> np.ndarray:
-            return self.cluster.total(own())[0]
+            own = functools.reduce(combine, terms()).ravel()
+            return functools.reduce(combine, self.gather(own))
 
         return answer() if self.journal is None else self.journal.recall(question, answer)
+
+    def _counted[Outcome](self, outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
+        for done, outcome in enumerate(outcomes, 1):
+            self.report(done, total)
+            yield outcome

@@ -13,7 +13,7 @@ from platewise.integrate.ep.density import Density
 from platewise.integrate.ep.elimination import Pattern, inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance
 from platewise.integrate.grouped import latents
-from platewise.integrate.grouped.marginal import Particles, Positions, Vector
+from platewise.integrate.marginal_density import Particles, Positions, Vector
 from platewise.model.crossed import Crossed, Theta
 from platewise.montecarlo.streams import stream
 
@@ -29,7 +29,7 @@ def draws(
     """Draw each factor's effects as (level, effect, draw), for the first `count` positions.
 
     Theta's draws are halved into regions. Each has the effects' posterior at its own centre, and a
-    shift that is linear in theta.
+    term that is linear in theta.
     """
     positions = positions[:count]
     fixed, loadings, _ = map(np.array, zip(*(target.theta(x)[1] for x in positions), strict=True))
@@ -47,7 +47,7 @@ def draws(
         if at is None:
             raise ModelError("The groups' effects cannot be computed for this fit.")
         weighted = design * at.sites.precision
-        products = weighted @ design.T, weighted @ propagation.model.fixed, design @ at.sites.force
+        products = weighted @ design.T, weighted @ propagation.model.fixed, design @ at.sites.shift
         # Every block has one shape, so that one program does them all.
         width = 2 << min(
             int(math.log2(max(_NUMBERS_AT_ONCE / max(pattern.size, target.num_rows), 1))), 4
@@ -55,8 +55,8 @@ def draws(
         for some in np.array_split(members, -(-len(members) // width)):
             half = rng.standard_normal((pattern.size, width // 2, 1))
             deviations = at.gaussian.place((half * [1, -1]).reshape(-1, width))
-            deviations = _mended(rng, propagation, at, deviations)[:, : len(some)]
-            found[:, some] = _near(at, products, fixed[some], loadings[some], deviations)
+            deviations = metropolis_refined(rng, propagation, at, deviations)[:, : len(some)]
+            found[:, some] = _linearised(at, products, fixed[some], loadings[some], deviations)
 
     target.during("Drawing group effects").over(fill, np.unique(regions))
     return by_factor(pattern, found)
@@ -67,7 +67,7 @@ def by_factor(pattern: Pattern, effects: np.ndarray) -> list[np.ndarray]:
     return [effects[at].reshape(-1, count, effects.shape[1]).swapaxes(0, 1) for at, count in shapes]
 
 
-def _mended(
+def metropolis_refined(
     rng: np.random.Generator, propagation: Propagation, at: Approximation, deviations: np.ndarray
 ) -> np.ndarray:
     """Move Gaussian draws towards the true posterior, if some row's eta is skewed.
@@ -89,44 +89,42 @@ def _mended(
         root = inverse_root(blocks.reshape(-1, size, size) + np.eye(size))
         steps.append((factor.level, place, sparse.csr_array((a.ravel(), places)), by_level, root))
 
-    def log_ratios(shifts: np.ndarray) -> np.ndarray:
-        return propagation.run.by_row(rows.log_ratios, at.theta.extras, (at.sites, shifts))
+    def log_ratios(distances: np.ndarray) -> np.ndarray:
+        return propagation.run.by_row(rows.log_ratios, at.theta.extras, (at.sites, distances))
 
-    shifts = at.gaussian.spread(deviations)
-    current = log_ratios(shifts)
+    distances = at.gaussian.spread(deviations)
+    current = log_ratios(distances)
     for width, (level, place, a, by_level, root) in itertools.product(_WIDTHS, steps):
         shape = root.shape[1], len(root), -1
-        slope = (deviations[place] + a @ (precision[:, None] * shifts)).reshape(shape)
+        slope = (deviations[place] + a @ (precision[:, None] * distances)).reshape(shape)
         old, new = np.einsum("gij,jgs->igs", root, slope), width * rng.standard_normal(slope.shape)
         move = np.einsum("gji,jgs->igs", root, new - old)
         threshold = np.sum(new**2 - old**2, axis=0) * (1 - width**-2) / 2
         threshold -= rng.exponential(size=threshold.shape)
         change = a.T @ move.reshape(a.shape[0], -1)
-        proposed = log_ratios(shifts + change)
+        proposed = log_ratios(distances + change)
         with np.errstate(invalid="ignore"):
             accept = by_level @ (proposed - current) > threshold
         deviations[place] += (move * accept).reshape(a.shape[0], -1)
-        shifts, current = (
-            shifts + change * accept[level],
-            np.where(accept[level], proposed, current),
-        )
+        distances = distances + change * accept[level]
+        current = np.where(accept[level], proposed, current)
     return deviations
 
 
-def _near(
+def _linearised(
     at: Approximation,
     products: tuple,
     fixed: np.ndarray,
     loadings: np.ndarray,
     deviations: np.ndarray,
 ) -> np.ndarray:
-    """The mean is L L' Z' force. A change in L L' adds c to it, and the rows push back on that."""
-    (squares, with_fixed, forces), pattern, own = products, at.gaussian.pattern, at.theta.loadings
-    change = loadings @ loadings.mT - own @ own.T
-    added = times(pattern, change, np.broadcast_to(forces[:, None], deviations.shape))
-    pushed = squares @ added + with_fixed @ (fixed - at.theta.fixed).T
-    back = at.gaussian.solve(times(pattern, own.T[None], pushed))
-    return added + times(pattern, own[None], at.u[:, None] - back + deviations)
+    """The mean is L L' Z' shift. A change in L L' adds to it, and the sites offset part of that."""
+    (squares, with_fixed, shifts), pattern, base = products, at.gaussian.pattern, at.theta.loadings
+    change = loadings @ loadings.mT - base @ base.T
+    added = times(pattern, change, np.broadcast_to(shifts[:, None], deviations.shape))
+    moved = squares @ added + with_fixed @ (fixed - at.theta.fixed).T
+    back = at.gaussian.solve(times(pattern, base.T[None], moved))
+    return added + times(pattern, base[None], at.u[:, None] - back + deviations)
 
 
 def times(pattern: Pattern, matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -140,18 +138,18 @@ def times(pattern: Pattern, matrices: np.ndarray, vectors: np.ndarray) -> np.nda
 
 
 def unit_likelihoods(
-    model: Crossed, unit: np.ndarray, thetas: Iterable[Theta], shifts: np.ndarray
+    model: Crossed, unit: np.ndarray, thetas: Iterable[Theta], offsets: np.ndarray
 ) -> np.ndarray:
     """Return the log-likelihood of each row's `unit`, as (unit, draw), with no effects left in it.
 
-    Every factor must be nested in the units. `shifts` has each draw's offsets, as (row, draw).
+    Every factor must be nested in the units. `offsets` has each draw's, as (row, draw).
     """
     propagation, rng, start, found = Propagation(model), np.random.default_rng(0), None, []
-    for theta, shift in zip(thetas, shifts.T, strict=True):
-        if (at := propagation.approximate(theta, start, Tolerance(), shift)) is None:
+    for theta, offset in zip(thetas, offsets.T, strict=True):
+        if (at := propagation.approximate(theta, start, Tolerance(), offset)) is None:
             raise ModelError("The groups' likelihoods overflow at some draws of this fit.")
         values = _by_unit(propagation, at, unit, Particles.fresh(rng, _UNIT_PARTICLES))
-        # With one factor, the particles mend whatever the sites have left undone.
+        # With one factor, the particles correct whatever the sites have left undone.
         found.append(values if at.converged or len(model.factors) == 1 else values * np.nan)
         start = start or at.following
     return np.column_stack(found)

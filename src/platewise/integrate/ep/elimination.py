@@ -121,7 +121,9 @@ class Pattern:
         return [order[sizes[block[order]] == size].reshape(-1, size) for size in np.unique(sizes)]
 
 
-def _pairs(first: np.ndarray, second: np.ndarray, size: int) -> tuple[Any, np.ndarray]:
+def _pairs(
+    first: np.ndarray, second: np.ndarray, size: int
+) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
     """Return the distinct pairs in order, and the number of each given one."""
     keys = first.astype(np.int64) * size + second
     distinct, numbers = np.unique(keys, return_inverse=True)
@@ -154,8 +156,8 @@ class Gaussian:
         self._cell_roots = self.local_root[pattern.cells[0]]
         self._values = np.einsum("cij,jc->ic", self._cell_roots, raw)
         self._coupling = pattern.coupling(self._values)
-        own = _totals(pattern.entry_of, shared[:, None] * (shared * precision), entries)
-        self._roots = _inverse_roots(pattern, own, self._coupling)
+        direct = _totals(pattern.entry_of, shared[:, None] * (shared * precision), entries)
+        self._roots = _inverse_roots(pattern, direct, self._coupling)
         self._root = self._assembled(self._roots)
         pivots = np.einsum("gii->ig", self.local_root).ravel(), self._root.diagonal()
         self.log_pivots = np.log(np.concatenate(pivots))
@@ -164,9 +166,9 @@ class Gaussian:
         """Return A u."""
         return np.einsum("en,en...->n...", self.a, u[self.pattern.index])
 
-    def gather(self, forces: np.ndarray) -> np.ndarray:
+    def gather(self, by_row: np.ndarray) -> np.ndarray:
         """Return A' times one number for each row."""
-        return _totals(self.pattern.index, self.a * forces, self.pattern.size)
+        return _totals(self.pattern.index, self.a * by_row, self.pattern.size)
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """Return the inverse of H times a vector, or times columns."""
@@ -248,16 +250,16 @@ def _squares(members: np.ndarray) -> np.ndarray:
     return np.reshape(np.broadcast_arrays(members[:, :, None], members[:, None]), (2, -1))
 
 
-def _inverse_roots(pattern: Pattern, own: np.ndarray, coupling: Any) -> list[np.ndarray]:
+def _inverse_roots(pattern: Pattern, direct: np.ndarray, coupling: Any) -> list[np.ndarray]:
     """Invert the Cholesky factor of the Schur complement, or those of its blocks."""
     is_sparse = sparse.issparse(coupling)
     eliminated = (coupling.T.tocsr() if is_sparse else coupling.T) @ coupling
     if pattern.blocks is None:
         matrix = (-eliminated).toarray() if is_sparse else -eliminated
-        matrix[pattern.entries] += own
+        matrix[pattern.entries] += direct
         matrix.flat[:: len(matrix) + 1] += 1
         return [inverse_root(matrix)]
-    matrix, roots = sparse.csr_array((own, pattern.entries), eliminated.shape) - eliminated, []
+    matrix, roots = sparse.csr_array((direct, pattern.entries), eliminated.shape) - eliminated, []
     for members in pattern.blocks:
         size = members.shape[1]
         blocks = matrix[*_squares(members)].reshape(-1, size, size) + np.eye(size)

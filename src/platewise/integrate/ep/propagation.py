@@ -3,9 +3,9 @@
 Each row's site is moved until swapping it for the true likelihood would leave the mean and the
 variance of that row's eta as they are. Then
 
-    log p(y | theta) = sum_i log E[ratio_i] - |u|^2 / 2 - log det H / 2 + remainder
+    log p(y | theta) = sum_i log E[ratio_i] - |u|^2 / 2 - log det H / 2 + correction
 
-where u is the Gaussian's mean. The remainder is zero for a Gaussian response.
+where u is the Gaussian's mean. The correction is zero for a Gaussian response.
 """
 
 import contextlib
@@ -82,7 +82,8 @@ def _nodes(count: int, dtype: type) -> Nodes:
     near = np.abs(points) < 10
     padding, log_weights = (0, _MAX_NODES - int(near.sum())), np.log(weights[near] / weights.sum())
     log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
-    return Nodes(near.sum(), np.pad(points[near], padding).astype(dtype), log_weights.astype(dtype))
+    points = np.pad(points[near], padding).astype(dtype)
+    return Nodes(number=near.sum(), points=points, log_weights=log_weights.astype(dtype))
 
 
 class Propagation:
@@ -98,14 +99,14 @@ class Propagation:
         theta: Theta,
         start: Start | None,
         tolerance: Tolerance,
-        shift: np.ndarray | float = 0.0,
+        added: np.ndarray | float = 0.0,
     ) -> Approximation | None:
         """Iterate from `start` or, failing that, from the mode. None means an overflow.
 
-        `shift` is added to the model's offset.
+        `added` goes on top of the model's offset.
         """
         a, found = theta.loadings.T @ self.columns, None
-        offset = self.model.fixed @ theta.fixed + self.model.offset + shift
+        offset = self.model.fixed @ theta.fixed + self.model.offset + added
         for each in [None] if start is None or self.model.is_gaussian else [start, None]:
             with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
                 first = each or Start(self._at_mode(theta, a, offset), 3)
@@ -116,37 +117,37 @@ class Propagation:
 
     def gradient(self, at: Approximation) -> Theta:
         """Differentiate the log-likelihood. At their fixed point, the sites can be held still."""
-        _, force, precision = at.sites
-        by_a = force * at.u[self.pattern.index] - precision * at.with_eta
+        _, shift, precision = at.sites
+        by_a = shift * at.u[self.pattern.index] - precision * at.with_eta
         extras = at.theta.extras
         if len(extras):
             nodes = _nodes(at.following.num_nodes, self.run.dtype)
-            own = self.run.padded((at.sites, at.sd, at.log_means))
-            extras = self.run(rows.score, extras, *own, self.run.is_real, nodes)
-        return Theta(force @ self.model.fixed, self.columns @ by_a.T, extras)
+            by_row = self.run.padded((at.sites, at.sd, at.log_means))
+            extras = self.run(rows.score, extras, *by_row, self.run.is_real, nodes)
+        return Theta(fixed=shift @ self.model.fixed, loadings=self.columns @ by_a.T, extras=extras)
 
     def _at_mode(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Sites:
         """Return the Laplace approximation's sites, from damped Newton steps."""
         u, eta = np.zeros(self.pattern.size), offset
-        values, force, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
+        values, shift, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
         for _ in range(0 if self.model.is_gaussian else _MAX_ITERATIONS):
             gaussian = Gaussian(self.pattern, a, np.maximum(precision, 0))
-            slope, height = gaussian.gather(force) - u, values.sum() - u @ u / 2
+            slope, objective = gaussian.gather(shift) - u, values.sum() - u @ u / 2
             step = gaussian.solve(slope)
             for length in 0.4 ** np.arange(40):
                 eta = offset + gaussian.spread(tried := u + length * step)
-                values, force, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
-                if values.sum() - tried @ tried / 2 >= height:
+                values, shift, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
+                if values.sum() - tried @ tried / 2 >= objective:
                     u = tried
                     break
             if not slope @ step > 0.02 * len(u):
                 break
-        return Sites(eta, force, np.maximum(precision, 0))
+        return Sites(eta, shift, np.maximum(precision, 0))
 
     def _iterate(
         self, theta: Theta, a: np.ndarray, offset: np.ndarray, start: Start, tolerance: Tolerance
     ) -> Approximation | None:
-        (sites, count), moves, share, found = start, [], 1.0, None
+        (sites, count), moves, damping, found = start, [], 1.0, None
         # Rounding would hide the likelihood's curvature over a narrower variance.
         narrowest = 1e-4 if self.run.dtype == np.float32 else 1e-8
         for _ in range(_MAX_ITERATIONS):
@@ -154,9 +155,12 @@ class Propagation:
                 gaussian = Gaussian(self.pattern, a, sites.precision)
             except np.linalg.LinAlgError:
                 # A likelihood that is not log-concave has sites of negative precision.
-                sites, share = sites._replace(precision=np.maximum(sites.precision, 0)), share / 2
+                sites, damping = (
+                    sites._replace(precision=np.maximum(sites.precision, 0)),
+                    damping / 2,
+                )
                 gaussian = Gaussian(self.pattern, a, sites.precision)
-            u = gaussian.solve(gaussian.gather(sites.moved(offset).force))
+            u = gaussian.solve(gaussian.gather(sites.moved(offset).shift))
             sites, with_eta = sites.moved(offset + gaussian.spread(u)), gaussian.with_eta()
             size = np.abs(sites.precision)
             variance = np.maximum(np.einsum("en,en->n", a, with_eta), narrowest / (1 + size))
@@ -164,24 +168,36 @@ class Propagation:
             nodes = _nodes(count, self.run.dtype)
             log_means, *moments = self.run.by_row(rows.tilt, theta.extras, (sites, sd), nodes)
             ratio = np.clip(moments[1] - moments[0] ** 2, *_VARIANCE_RATIOS)
-            push, stiffening = moments[0] / (ratio * sd), (1 / ratio - 1) / variance
-            per_force = 1 / (size + 0.1 * size.mean() + 1e-9)
-            moves.append(math.sqrt((push**2 + stiffening**2 * variance) @ per_force))
-            rounding = 3 * np.finfo(self.run.dtype).eps * (1 + size + np.abs(sites.force))
+            in_shift, in_precision = moments[0] / (ratio * sd), (1 / ratio - 1) / variance
+            per_shift = 1 / (size + 0.1 * size.mean() + 1e-9)
+            moves.append(math.sqrt((in_shift**2 + in_precision**2 * variance) @ per_shift))
+            rounding = 3 * np.finfo(self.run.dtype).eps * (1 + size + np.abs(sites.shift))
             # A first move is taken even if it is lost in that, as its sum over rows may not be.
-            noise = math.sqrt(rounding**2 / variance @ per_force) if len(moves) > 1 else 0
+            noise = math.sqrt(rounding**2 / variance @ per_shift) if len(moves) > 1 else 0
             least = max(tolerance.move, noise)
             if not math.isfinite(moves[-1] + log_means.sum()):
                 return found
-            if len(moves) > 1 and moves[-1] > (1 - share / 4) * moves[-2]:
-                share = max(0.6 * share, 0.15)
-            following = Sites(
-                sites.at, sites.force + share * push, sites.precision + share * stiffening
+            if len(moves) > 1 and moves[-1] > (1 - damping / 4) * moves[-2]:
+                damping = max(0.6 * damping, 0.15)
+            following = sites._replace(
+                shift=sites.shift + damping * in_shift,
+                precision=sites.precision + damping * in_precision,
             )
             enough = max(least, min(tolerance.share * moves[0], 1))
             done = self.model.is_gaussian or moves[-1] < enough
-            state = gaussian, u, sites, sd, with_eta, log_means, moments
-            found, sites = Approximation(theta, *state, Start(following, count), done), following
+            found = Approximation(
+                theta=theta,
+                gaussian=gaussian,
+                u=u,
+                sites=sites,
+                sd=sd,
+                with_eta=with_eta,
+                log_means=log_means,
+                moments=moments,
+                following=Start(following, count),
+                converged=done,
+            )
+            sites = following
             if done or (len(moves) > _PATIENCE and moves[-1] > moves[-_PATIENCE] / 2):
                 break
         return found

@@ -1,6 +1,6 @@
 """What expectation propagation leaves out: the dependence between rows' ratios.
 
-    remainder = log E[prod_i ratio_i] - sum_i log E[ratio_i]
+    correction = log E[prod_i ratio_i] - sum_i log E[ratio_i]
 
 Within a local group the rows are closely tied, and importance sampling gives their part. Between
 groups they are only weakly correlated, and the leading terms of a series in the correlation r do
@@ -17,23 +17,23 @@ import numpy as np
 from platewise.integrate.ep import rows
 from platewise.integrate.ep.elimination import inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation
-from platewise.integrate.grouped.importance import BLOCK, Particles
+from platewise.integrate.marginal_density import BLOCK, Particles
 from platewise.model.layout import round_up
 from platewise.montecarlo import lattice, logistic
 
 
 def within_groups(propagation: Propagation, at: Approximation, particles: Particles) -> np.ndarray:
-    """Return each local group's part of the remainder."""
+    """Return each local group's part of the correction."""
     pattern, gaussian, rng = propagation.pattern, at.gaussian, np.random.default_rng(particles.seed)
     size, count = len(pattern.local), particles.num_blocks * BLOCK
     run, groups = propagation.run, pattern.groups
     whitened = np.einsum(
         "nij,jn->ni", gaussian.local_root[pattern.group], gaussian.a[pattern.local]
     )
-    *own, group = run.padded((gaussian.a.T, pattern.index.T, whitened, pattern.group))
+    *by_row, group = run.padded((gaussian.a.T, pattern.index.T, whitened, pattern.group))
     # The rows of padding make a group of their own.
     group, identity = np.where(run.is_real, group, groups), np.arange(round_up(groups + 1))
-    design = *own, group, identity.astype(np.uint32)
+    design = *by_row, group, identity.astype(np.uint32)
     with jax.enable_x64():
         constant = jax.device_put((*run.padded((at.sites, at.log_means)), design))
     step, width = lattice.lattice_step(count, size), logistic.logistic_width(count, size)
@@ -41,11 +41,14 @@ def within_groups(propagation: Propagation, at: Approximation, particles: Partic
     for numbers in np.arange(count, dtype=np.uint32).reshape(-1, BLOCK):
         half = rng.standard_normal((pattern.num_shared, BLOCK // 2, 1))
         standard[pattern.num_local :] = (half * [1, -1]).reshape(-1, BLOCK)
-        settings = step, np.float32(width), np.uint32(particles.seed)
-        deviations = run.padded(gaussian.place(standard), round_up(pattern.size)).T
-        found = run(
-            rows.weigh, at.theta.extras, *constant, rows.Block(numbers, *settings, deviations)
+        block = rows.ParticleBlock(
+            numbers=numbers,
+            step=step,
+            width=np.float32(width),
+            seed=np.uint32(particles.seed),
+            deviations=run.padded(gaussian.place(standard), round_up(pattern.size)).T,
         )
+        found = run(rows.weigh, at.theta.extras, *constant, block)
         sums = list(map(np.add, sums, found, strict=False)) if sums else found
     weight, together, apart = sums[0][:groups], sums[1][:groups], sums[2][run.is_real]
     # Each row's own mean is known to be 1, so dividing by its estimate removes most of the noise.
@@ -55,7 +58,7 @@ def within_groups(propagation: Propagation, at: Approximation, particles: Partic
 
 
 def between_groups(propagation: Propagation, at: Approximation) -> np.ndarray:
-    """Return each shared effect's part of the remainder, from the pairs of rows that it ties."""
+    """Return each shared effect's part of the correction, from the pairs of rows that it ties."""
     pattern, factors = propagation.pattern, propagation.model.factors
     cumulants, parts = {3: at.moments[2], 4: at.moments[3] - 3}, np.zeros(pattern.size)
     for rank, number in enumerate(pattern.order[1:], 1):

@@ -1,18 +1,19 @@
 """Run the programs of `rows` at a rounded number of rows, so that similar data share them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from platewise.integrate.ep import rows
-from platewise.integrate.grouped.marginal import CHEAP_ROWS
 from platewise.model.crossed import Crossed
 from platewise.model.layout import round_up
 from platewise.runtime.compilation import jit
 from platewise.runtime.pytrees import PyTree
+
+# On fewer rows single precision would save little, and the search would end less exactly.
+_MAX_DOUBLE_ROWS = 20_000
 
 
 class Runner:
@@ -24,8 +25,8 @@ class Runner:
 
     def __init__(self, model: Crossed) -> None:
         self._count = len(model.fixed)
-        # On few rows it would save little, and the search would end less exactly.
-        self.dtype = np.float32 if model.allows_single and self._count > CHEAP_ROWS else np.float64
+        is_single = model.allows_single and self._count > _MAX_DOUBLE_ROWS
+        self.dtype = np.float32 if is_single else np.float64
         self.is_real = np.arange(round_up(self._count)) < self._count
         with jax.enable_x64():
             data = jax.device_put(self.padded(model.rows))
@@ -42,15 +43,17 @@ class Runner:
 
         return jax.tree.map(lengthened, tree)
 
-    def __call__(self, program: Callable[..., Any], extras: np.ndarray, *arguments: Any) -> Any:
+    def __call__(
+        self, program: Callable[..., PyTree], extras: np.ndarray, *arguments: PyTree
+    ) -> PyTree:
         """Run a program on arguments that are already padded."""
         with jax.enable_x64():
             found = jit(program)(self._likelihood, extras.astype(self.dtype), *arguments)
         return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
 
     def by_row(
-        self, program: Callable[..., Any], extras: np.ndarray, own: tuple, *shared: Any
-    ) -> Any:
-        """Run one whose results, like its arguments `own`, have an entry for each row."""
-        found = self(program, extras, *self.padded(own), *shared)
+        self, program: Callable[..., PyTree], extras: np.ndarray, by_row: tuple, *shared: PyTree
+    ) -> PyTree:
+        """Run one whose results, like its arguments `by_row`, have an entry for each row."""
+        found = self(program, extras, *self.padded(by_row), *shared)
         return jax.tree.map(lambda leaf: leaf[: self._count], found)

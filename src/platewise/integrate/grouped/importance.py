@@ -13,16 +13,16 @@ The gradient is the exact derivative of the estimate at fixed e_k, through m and
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt32
 
 from platewise.integrate.grouped import laplace, matrices
-from platewise.integrate.marginal_density import BLOCK, Particles
+from platewise.integrate.marginal_density import BLOCK
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk, copies, lane_sum, pool
 from platewise.montecarlo import lattice, logistic
@@ -47,17 +47,19 @@ class Estimate(NamedTuple):
     log_evidence: Float[Array, " lanes"]
     score: Float[Array, "theta lanes"]
     effective_size: Float[Array, " lanes"]
-    mode: Any
+    mode: PyTree
     root: Float[Array, "size size lanes"]
     z: Float[Array, "size block lanes"]
     log_weights: Float[Array, "block lanes"]
 
 
 class Request(NamedTuple):
-    """The settings of a sweep, as arrays on the device."""
+    """The settings of a sweep, as arrays, so that they are no part of the program.
+
+    `step` is that of the lattice, and `width` and `tail` shape the distribution of its points.
+    """
 
     number: Array
-    seed: Any
     calibrated: Array
     gradient: Array
     keep: Array
@@ -66,88 +68,81 @@ class Request(NamedTuple):
     step: Array
     width: Array
     tail: Array
-    start: Array
 
 
+@functools.lru_cache(maxsize=2048)
 def request(
-    particles: Particles,
-    start: np.ndarray,
+    number: int,
+    size: int,
     *,
-    gradient: bool,
+    calibrated: bool = True,
+    gradient: bool = False,
     blocks: range | None = None,
     keep: bool = False,
     tail: float = 0.0,
 ) -> Request:
-    """Ask for all the particles, or some blocks of them. `start` is the model's first z."""
-    blocks = range(particles.num_blocks) if blocks is None else blocks
-    options = tuple(start), start.dtype, gradient, keep, blocks, tail
-    unseeded = _on_device(particles._replace(seed=0), *options)
-    return unseeded._replace(seed=np.array(particles.seed, np.uint32))
+    """Ask for `number` particles of a z of some `size`, or for some `blocks` of them.
 
-
-@functools.lru_cache(maxsize=2048)
-def _on_device(
-    particles: Particles,
-    start: tuple,
-    dtype: np.dtype,
-    gradient: bool,
-    keep: bool,
-    blocks: range,
-    tail: float,
-) -> Request:
-    """Copying these small arrays takes longer than a small sweep, so they are kept."""
-    number, seed, first, end = np.array([*particles[:2], blocks.start, blocks.stop], np.uint32)
-    flags = np.array([particles.calibrated, gradient, keep])
-    step = lattice.lattice_step(particles.number, len(start))
-    width = np.float32(logistic.logistic_width(particles.number, len(start)))
-    arrays = number, seed, *flags, first, end, step, width, np.float32(tail), np.array(start, dtype)
-    return Request(*jax.device_put(arrays))
+    Copying these small arrays to the device takes longer than a small sweep, so they are kept.
+    """
+    blocks = range(-(-number // BLOCK)) if blocks is None else blocks
+    return Request(
+        number=jax.device_put(np.uint32(number)),
+        calibrated=jax.device_put(np.bool(calibrated)),
+        gradient=jax.device_put(np.bool(gradient)),
+        keep=jax.device_put(np.bool(keep)),
+        first_block=jax.device_put(np.uint32(blocks.start)),
+        end_block=jax.device_put(np.uint32(blocks.stop)),
+        step=jax.device_put(lattice.lattice_step(number, size)),
+        width=jax.device_put(np.float32(logistic.logistic_width(number, size))),
+        tail=jax.device_put(np.float32(tail)),
+    )
 
 
 class _Sums(NamedTuple):
-    """Running sums over particles, of terms weighted by w_k / exp(peak)."""
+    """Running sums over particles of w_k / exp(shift), and of it times `_weighted_gradients`."""
 
     weight: Array
-    by_theta: PyTree
-    by_mode: Array
-    by_root: Array
+    gradients: tuple[PyTree, Array, Array]
 
 
 class _Running(NamedTuple):
-    peak: Array
+    """The state of a streaming log-sum-exp, whose `shift` is the greatest log weight so far."""
+
+    shift: Array
     sums: _Sums
     squared_weight: Array
     normal_weight: Array
-    z: Array
-    log_weights: Array
+    kept: tuple[Array, Array]
 
 
 def estimate(
     density: LocalDensity,
     chunk: Chunk,
     flat_theta: Float[Array, " theta"],
+    seed: UInt32[Array, ""],
     guess: Float[Array, "size lanes"],
+    fallback: Float[Array, " size"],
     settings: Request,
 ) -> Estimate:
     """Estimate the evidence of every group in a chunk, given last time's modes."""
-    count, seed, calibrated, gradient, keep, first_block, end_block = settings[:7]
     dtype, (size, lanes) = guess.dtype, guess.shape
     # A copy of theta in each lane makes reverse mode give each group's own score.
     theta = density.theta_packing.unravel(copies(flat_theta.astype(dtype), lanes))
-    proposal = laplace.find(density, chunk, theta, guess, copies(settings.start, lanes))
+    proposal = laplace.find(density, chunk, theta, guess, copies(fallback, lanes))
     log_volume = jnp.sum(jnp.log(matrices.diagonal(proposal.root)), axis=0)
     identity = chunk.group.astype(np.uint32)
-    shifts = logistic.random_shifts(seed, identity, size)
+    offsets = logistic.random_shifts(seed, identity, size)
     nothing = jnp.zeros(lanes, dtype)
-    zeros = _Sums(nothing, *jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
+    zeros = _Sums(nothing, jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
 
     def add_block(block: Array, old: _Running) -> _Running:
         index = block * BLOCK + np.arange(BLOCK, dtype=np.uint32)
         points, log_q = logistic.logistic_points(
-            index, settings.step, shifts, settings.width, settings.tail
+            index, settings.step, offsets, settings.width, settings.tail
         )
         points = points.astype(dtype)
-        log_q = jnp.where((index < count)[:, None], log_q.astype(dtype), np.inf)
+        log_q = jnp.where((index < settings.number)[:, None], log_q.astype(dtype), np.inf)
         z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
         tree = density.space.packing.unravel(z)
         # A long group's total is large beside the differences between its particles.
@@ -156,51 +151,56 @@ def estimate(
         # A density may overflow far out in heavy tails. Near the mode a NaN is a real fault.
         overflowed = jnp.isnan(log_weights) & (logistic.log_standard_normal(points) < -_FAR)
         log_weights = jnp.where(overflowed, -np.inf, log_weights)
-        peak = jnp.maximum(old.peak, jnp.max(log_weights, axis=0))
-        weights = jnp.exp((log_weights - peak[None]).astype(dtype))
-        fade = jnp.exp((old.peak - peak).astype(dtype))
+        shift = jnp.maximum(old.shift, jnp.max(log_weights, axis=0))
+        weights = jnp.exp((log_weights - shift[None]).astype(dtype))
+        rescale = jnp.exp((old.shift - shift).astype(dtype))
         terms = lax.cond(
-            gradient,
+            settings.gradient,
             lambda: _weighted_gradients(density, chunk, theta, proposal, points, z, weights),
-            lambda: tuple(zeros[1:]),
+            lambda: zeros.gradients,
         )
 
         def resample() -> tuple[Array, Array]:
-            both = jnp.logaddexp(old.log_weights, log_weights)
+            old_z, old_log_weights = old.kept
+            both = jnp.logaddexp(old_log_weights, log_weights)
             chance = logistic.random_shifts(~seed - block, identity, BLOCK) / 2.0**32
-            return jnp.where((chance < jnp.exp(log_weights - both))[None], z, old.z), both
+            return jnp.where((chance < jnp.exp(log_weights - both))[None], z, old_z), both
 
-        new = _Sums(jnp.sum(weights, axis=0), *terms)
+        new = _Sums(jnp.sum(weights, axis=0), terms)
+        normal_weights = jnp.exp(logistic.log_standard_normal(points) - log_q)
         return _Running(
-            peak,
-            jax.tree.map(lambda x, y: x * jnp.broadcast_to(fade, x.shape) + y, old.sums, new),
-            old.squared_weight * fade**2 + jnp.sum(weights**2, axis=0),
-            old.normal_weight + jnp.exp(logistic.log_standard_normal(points) - log_q).sum(axis=0),
-            *lax.cond(keep, resample, lambda: (old.z, old.log_weights)),
+            shift=shift,
+            sums=jax.tree.map(
+                lambda x, y: x * jnp.broadcast_to(rescale, x.shape) + y, old.sums, new
+            ),
+            squared_weight=old.squared_weight * rescale**2 + jnp.sum(weights**2, axis=0),
+            normal_weight=old.normal_weight + normal_weights.sum(axis=0),
+            kept=lax.cond(settings.keep, resample, lambda: old.kept),
         )
 
-    lowest = jnp.full(lanes, np.finfo(np.float64).min)
-    no_particles = (
-        jnp.zeros((size, BLOCK, lanes), dtype),
-        jnp.full((BLOCK, lanes), -np.inf, np.float64),
+    start = _Running(
+        shift=jnp.full(lanes, np.finfo(np.float64).min),
+        sums=zeros,
+        squared_weight=nothing,
+        normal_weight=nothing,
+        kept=(jnp.zeros((size, BLOCK, lanes), dtype), jnp.full((BLOCK, lanes), -np.inf, float)),
     )
-    start = _Running(lowest, zeros, nothing, nothing, *no_particles)
-    end = lax.fori_loop(first_block, end_block, add_block, start)
+    end = lax.fori_loop(settings.first_block, settings.end_block, add_block, start)
     total = end.sums.weight
-    divisor = jnp.where(calibrated, end.normal_weight, count.astype(dtype))
+    divisor = jnp.where(settings.calibrated, end.normal_weight, settings.number.astype(dtype))
     score = lax.cond(
-        gradient,
+        settings.gradient,
         lambda: _score(density, chunk, theta, proposal, end.sums),
         lambda: jnp.zeros((len(flat_theta), lanes), dtype),
     )
     return Estimate(
-        end.peak + jnp.log(total / divisor),
-        score,
-        jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
-        proposal.mode,
-        proposal.root,
-        end.z,
-        end.log_weights,
+        log_evidence=end.shift + jnp.log(total / divisor),
+        score=score,
+        effective_size=jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
+        mode=proposal.mode,
+        root=proposal.root,
+        z=end.kept[0],
+        log_weights=end.kept[1],
     )
 
 
@@ -235,10 +235,11 @@ def _score(
     density: LocalDensity, chunk: Chunk, theta: PyTree, proposal: laplace.Laplace, sums: _Sums
 ) -> Array:
     size, lanes = proposal.mode.shape
-    flat = jnp.concatenate([sums.by_mode, sums.by_root.reshape(-1, lanes)]) / sums.weight[None]
+    by_theta, by_mode, by_root = sums.gradients
+    flat = jnp.concatenate([by_mode, by_root.reshape(-1, lanes)]) / sums.weight[None]
     flat = pool(chunk, flat)
     by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
     by_root += matrices.identity(by_root) / matrices.diagonal(proposal.root)[None]
     indirect = laplace.pull_back(density, chunk, theta, proposal, by_mode, by_root)
     ravel = density.theta_packing.ravel
-    return pool(chunk, ravel(sums.by_theta) / sums.weight[None] + ravel(indirect))
+    return pool(chunk, ravel(by_theta) / sums.weight[None] + ravel(indirect))

@@ -33,7 +33,7 @@ class Laplace(NamedTuple):
     converged: Bool[Array, " lanes"]
 
 
-class _Search(NamedTuple):
+class _Iterate(NamedTuple):
     point: Array
     step: Array
     log_density: Array
@@ -44,12 +44,12 @@ class _Search(NamedTuple):
 def find(
     density: LocalDensity, chunk: Chunk, theta: PyTree, guess: Vectors, fallback: Vectors
 ) -> Laplace:
-    """Climb from `guess` by damped Newton steps, backing off to `fallback` if it overflows."""
+    """Search from `guess` by damped Newton steps, backing off to `fallback` if it overflows."""
     packing, dtype = density.space.packing, guess.dtype
     size, lanes = guess.shape
     slack = 100 * float(np.finfo(dtype).eps)
 
-    def advance(state: tuple[Array, _Search]) -> tuple[Array, _Search]:
+    def advance(state: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
         count, best = state
         point = best.point + best.step
         value, gradient, hessian = lane_sum(
@@ -61,26 +61,27 @@ def find(
         root = matrices.inverse_cholesky(-rest[size:].reshape(size, size, lanes))
         scaled = matrices.times(root, rest[:size])
         decrement = jnp.sum(scaled * scaled, axis=0)
-        new = _Search(point, matrices.transpose_times(root, scaled), value, root, decrement)
+        step = matrices.transpose_times(root, scaled)
+        new = _Iterate(point=point, step=step, log_density=value, root=root, decrement=decrement)
         # Near the mode a real gain is smaller than the rounding error of the value.
         better = value + slack * (1 + jnp.abs(value)) >= best.log_density
         accept = better & jnp.isfinite(decrement)
         damped = best._replace(step=best.step / 4)
         return count + 1, selected(accept, new, damped)
 
-    def unfinished(state: tuple[Array, _Search]) -> Array:
+    def unfinished(state: tuple[Array, _Iterate]) -> Array:
         count, best = state
         return (count < _MAX_STEPS) & jnp.any(chunk.leads & (best.decrement > _TOLERANCE))
 
-    start = _Search(
-        fallback,
-        guess - fallback,
-        jnp.full(lanes, -np.inf, np.float64),
-        jnp.zeros((size, size, lanes), dtype),
-        jnp.full(lanes, np.inf, dtype),
+    start = _Iterate(
+        point=fallback,
+        step=guess - fallback,
+        log_density=jnp.full(lanes, -np.inf, np.float64),
+        root=jnp.zeros((size, size, lanes), dtype),
+        decrement=jnp.full(lanes, np.inf, dtype),
     )
     _, end = lax.while_loop(unfinished, advance, (jnp.int32(0), start))
-    return Laplace(end.point + end.step, end.root, end.decrement <= _TOLERANCE)
+    return Laplace(mode=end.point + end.step, root=end.root, converged=end.decrement <= _TOLERANCE)
 
 
 def pull_back(
@@ -137,7 +138,7 @@ def _backward(saved: PyTree, derivatives: PyTree) -> tuple[None, None, PyTree, N
     (density, chunk, theta), (mode, root) = saved
     by_mode, by_root = derivatives
     by_root = pool(chunk, by_root.reshape(-1, len(chunk.group))).reshape(root.shape)
-    proposal = Laplace(mode, root, chunk.leads)
+    proposal = Laplace(mode=mode, root=root, converged=chunk.leads)
     by_theta = pull_back(density, chunk, theta, proposal, pool(chunk, by_mode), by_root)
     return None, None, by_theta, None
 

@@ -1,16 +1,13 @@
 """The posterior of each group's z: joint draws with theta, or moments given theta."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from platewise.integrate.grouped.importance import Estimate
-from platewise.integrate.grouped.marginal import Marginal, Particles, Positions, Vector
-from platewise.model.layout import Part
+from platewise.integrate.grouped.marginal import Marginal, Visit
+from platewise.integrate.marginal_density import BLOCK, Positions, Vector
 from platewise.montecarlo.weights import normalise
 
 _PARTICLES_AT_ONCE = 2**22
@@ -40,25 +37,23 @@ def joint_draws(
 ) -> Float[np.ndarray, "points size groups"]:
     """For each theta, draw every group's z by resampling fresh particles."""
     rng = np.random.default_rng(seed)
-
-    def read(part: Part, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
-        z, log_weights = _particles(part, estimate)
-        return z, np.cumsum(normalise(log_weights), axis=0)
-
-    def pick(z: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
-        chosen = np.sum(cumulative[:-1] < rng.random(z.shape[2]), axis=0)
-        return z[:, chosen, np.arange(z.shape[2])]
-
-    target, seeds = target.during("Drawing group effects"), rng.integers(2**32, size=len(positions))
+    target = target.during("Drawing group effects").with_particles(count)
+    seeds, thetas = rng.integers(2**32, size=len(positions)), target.thetas(positions)
 
     def of_shard(shard: Marginal) -> np.ndarray:
-        visits = shard.visit(positions, requests, read)
-        draws = [np.hstack([pick(*each) for each in outcomes]) for _, outcomes in visits]
-        return np.stack(draws)[..., np.argsort(shard.groups)]
+        uniform = rng.random((len(positions), len(shard.groups)))
+        ends = np.cumsum([len(part.groups) for part in shard.parts])
+        by_part = dict(zip((x.number for x in shard.parts), np.hsplit(uniform, ends), strict=False))
 
-    with jax.enable_x64():
-        requests = [target.request(Particles(count, int(each)), False, keep=True) for each in seeds]
-        return np.concatenate(list(map(of_shard, target.by_shard())), axis=-1)
+        def pick(visit: Visit) -> np.ndarray:
+            z, log_weights = _particles(visit)
+            cumulative = np.cumsum(normalise(log_weights.swapaxes(0, 1)), axis=0)
+            chosen = np.sum(cumulative[:-1] < by_part[visit.part.number][visit.points], axis=0)
+            return np.take_along_axis(z, chosen[:, None, None], axis=2)[:, :, 0]
+
+        return _in_order(shard, shard.visit(thetas, pick, seeds=seeds, keep=True))
+
+    return np.concatenate(list(map(of_shard, target.by_shard())), axis=-1)
 
 
 def resampled(
@@ -83,38 +78,46 @@ def moments(seed: int, target: Marginal, position: Vector, count: int) -> Latent
         skew = np.einsum("akg,bkg,ckg->abcg", standard * weights, standard, standard)
         return np.concatenate([mean, root.reshape(-1, size**2).T, skew.reshape(size**3, -1)])
 
-    target = target.during("Summarising group effects")
-    flat = _over_particles(target, position, Particles(count, seed), summarise)
+    target = target.during("Summarising group effects").with_particles(count, seed)
+    theta, pieces = target.thetas(position[None]), []
+    blocks = [range(block, block + 1) for block in range(target.particles.num_blocks)]
+    stride = max(_PARTICLES_AT_ONCE // (count * max(len(x.groups) for x in target.parts)), 1)
+    for first in range(0, len(target.parts), stride):
+        some = target.alone(target.parts[first : first + stride])
+        by_block = [some.visit(theta, _particles, blocks=block, keep=True) for block in blocks]
+        for of_part in zip(*by_block, strict=True):
+            z, log_weights = zip(*of_part, strict=True)
+            pieces.append(summarise(np.concatenate(z, axis=2)[0], np.hstack(log_weights)[0]))
+    flat = _in_order(target, pieces)
     mean, root, skew = np.split(flat, [size, size + size**2])
-    return LatentMoments(mean, root.reshape(size, size, -1), skew.reshape(size, size, size, -1))
+    return LatentMoments(
+        mean=mean, root=root.reshape(size, size, -1), skew=skew.reshape(size, size, size, -1)
+    )
 
 
 def modes(target: Marginal, positions: Positions) -> Float[np.ndarray, "points size groups"]:
     """Return every group's mode at each theta."""
 
-    def read(part: Part, estimate: Estimate) -> np.ndarray:
-        return np.asarray(estimate.mode).take(part.leaders, axis=1)
+    def read(visit: Visit) -> np.ndarray:
+        return visit.by_group(visit.found.by_lane.mode)
 
-    with jax.enable_x64():
-        requests = [target.request(Particles(1, 0), False, range(0))] * len(positions)
-        visits = target.during("Summarising group effects").visit(positions, requests, read)
-        found = np.stack([np.concatenate(outcomes, axis=1) for _, outcomes in visits])
-    return found[:, :, np.argsort(target.groups)]
+    target = target.during("Summarising group effects")
+    return _in_order(target, target.visit(target.thetas(positions), read, blocks=range(0)))
 
 
 def local_modes(target: Marginal, position: Vector, starts: np.ndarray | None = None) -> LocalModes:
     """Search for a mode of each of `target.groups`, by default from the last one found."""
 
-    def read(part: Part, estimate: Estimate) -> LocalModes:
-        found = np.where(np.asarray(estimate.effective_size) > 0, estimate.log_evidence, -np.inf)
-        arrays = estimate.mode, estimate.root, np.nan_to_num(found, nan=-np.inf, neginf=-np.inf)
-        return LocalModes(*(np.moveaxis(np.asarray(x), -1, 0)[part.leaders] for x in arrays))
+    def read(visit: Visit) -> LocalModes:
+        found = visit.found.by_lane
+        fields = found.mode, found.root, found.log_evidence, found.effective_size
+        centre, root, log_mass, size = (np.moveaxis(visit.by_group(x)[0], -1, 0) for x in fields)
+        log_mass = np.where((size > 0) & ~np.isnan(log_mass), log_mass, -np.inf)
+        return LocalModes(centre=centre, root=root, log_mass=log_mass)
 
-    if starts is not None:
-        target = dataclasses.replace(target, modes=target.by_lane(starts))
-    request = target.request(Particles(16, 0), gradient=False)
-    [(_, outcomes)] = target.visit(position[None], [request], read)
-    return LocalModes(*map(np.concatenate, zip(*outcomes, strict=True)))
+    target = (target if starts is None else target.starting_from(starts)).with_particles(BLOCK, 0)
+    by_part = target.visit(target.thetas(position[None]), read)
+    return jax.tree.map(lambda *x: np.concatenate(x), *by_part)
 
 
 def regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
@@ -130,27 +133,9 @@ def regions(loadings: np.ndarray, halvings: int) -> np.ndarray:
     return found
 
 
-def _particles(part: Part, estimate: Estimate) -> tuple[np.ndarray, ...]:
-    arrays = estimate.z, estimate.log_weights
-    return tuple(np.asarray(array).take(part.leaders, axis=-1) for array in arrays)
+def _particles(visit: Visit) -> tuple[np.ndarray, np.ndarray]:
+    return visit.by_group(visit.found.by_lane.z), visit.by_group(visit.found.by_lane.log_weights)
 
 
-def _over_particles(
-    target: Marginal,
-    position: Vector,
-    particles: Particles,
-    reduce: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """Reduce all of each group's particles and log weights. Groups are the last axis."""
-    per_part = particles.number * max(len(part.groups) for part in target.parts)
-    stride, pieces = max(_PARTICLES_AT_ONCE // per_part, 1), []
-    with jax.enable_x64():
-        blocks = [range(block, block + 1) for block in range(particles.num_blocks)]
-        requests = [target.request(particles, False, block, keep=True) for block in blocks]
-        for first in range(0, len(target.parts), stride):
-            some = target.on(target.parts[first : first + stride])
-            visits = some.visit(np.tile(position, (len(blocks), 1)), requests, _particles)
-            for outcomes in zip(*(by_part for _, by_part in visits), strict=True):
-                z, log_weights = zip(*outcomes, strict=True)
-                pieces.append(reduce(np.concatenate(z, axis=1), np.concatenate(log_weights)))
-    return np.concatenate(pieces, axis=-1)[..., np.argsort(target.groups)]
+def _in_order(target: Marginal, by_part: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(by_part, axis=-1)[..., np.argsort(target.groups)]

@@ -60,8 +60,8 @@ def inverse_cholesky(matrix: Matrices) -> Matrices:
     def add_row(pivot: Array, root: Array) -> Array:
         column = lax.dynamic_index_in_dim(matrix, pivot, keepdims=False)
         known, unit = times(root, column), place == pivot
-        height = jnp.sum(jnp.where(unit, column, -known * known), axis=0, keepdims=True)
-        row = (unit - transpose_times(root, known)) * lax.rsqrt(jnp.maximum(jnp.abs(height), 1e-20))
+        square = jnp.sum(jnp.where(unit, column, -known * known), axis=0, keepdims=True)
+        row = (unit - transpose_times(root, known)) * lax.rsqrt(jnp.maximum(jnp.abs(square), 1e-20))
         return lax.dynamic_update_index_in_dim(root, row, pivot, 0)
 
     return lax.fori_loop(0, len(matrix), add_row, jnp.zeros_like(matrix))

@@ -5,14 +5,15 @@ j's share of their total density. The split is exact wherever the anchors are. I
 the modes, each piece has one mode, and gets a Laplace proposal of its own.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from platewise.integrate.grouped import importance
 from platewise.integrate.grouped.importance import Estimate, Request
@@ -32,42 +33,48 @@ class Anchors(NamedTuple):
         log_height: Its log density there.
     """
 
-    guess: Any
-    centre: Any
-    whitener: Any
-    log_height: Any
+    guess: Array | np.ndarray
+    centre: Array | np.ndarray
+    whitener: Array | np.ndarray
+    log_height: Array | np.ndarray
 
 
 def estimate(
     density: LocalDensity,
     chunk: Chunk,
     flat_theta: Float[Array, " theta"],
+    seed: UInt32[Array, ""],
     anchors: Anchors,
+    fallback: Float[Array, " size"],
     settings: Request,
 ) -> Estimate:
     """Add up the pieces' estimates. The result has the particles of them all."""
     packing, (count, lanes) = density.space.packing, anchors.log_height.shape
-    free = Space((None,) * len(packing.shapes), packing)
-    functions = Partial(_piece_of_prior, density), Partial(_likelihood, density)
-    split = LocalDensity(free, *functions, density.theta_packing, whole_groups=False)
+    split = dataclasses.replace(
+        density,
+        space=Space((None,) * len(packing.shapes), packing),
+        prior=Partial(_piece_of_prior, density),
+        likelihood=Partial(_likelihood, density),
+        whole_groups=False,
+    )
 
     def one_piece(index: Array) -> Estimate:
-        own = chunk._replace(covariates=(chunk.covariates, anchors, jnp.full(lanes, index)))
-        reseeded = settings._replace(seed=settings.seed + index * np.uint32(0x9E3779B9))
-        return importance.estimate(split, own, flat_theta, anchors.guess[index], reseeded)
+        piece = chunk._replace(covariates=(chunk.covariates, anchors, jnp.full(lanes, index)))
+        reseeded, guess = seed + index * np.uint32(0x9E3779B9), anchors.guess[index]
+        return importance.estimate(split, piece, flat_theta, reseeded, guess, fallback, settings)
 
     pieces = lax.map(one_piece, np.arange(count, dtype=np.uint32))
     shares = jax.nn.softmax(pieces.log_evidence, axis=0).astype(pieces.score.dtype)
     # A piece that theta has left with no mass need not have a mode.
     counts = shares > 1e-6
     return Estimate(
-        jax.nn.logsumexp(pieces.log_evidence, axis=0),
-        jnp.sum(shares[:, None] * pieces.score, axis=0, where=counts[:, None]),
-        1 / jnp.sum(shares**2 / pieces.effective_size, axis=0, where=counts),
-        anchors._replace(guess=pieces.mode),
-        pieces.root[0],
-        jnp.concatenate(list(pieces.z), axis=1),
-        jnp.concatenate(list(pieces.log_weights)),
+        log_evidence=jax.nn.logsumexp(pieces.log_evidence, axis=0),
+        score=jnp.sum(shares[:, None] * pieces.score, axis=0, where=counts[:, None]),
+        effective_size=1 / jnp.sum(shares**2 / pieces.effective_size, axis=0, where=counts),
+        mode=anchors._replace(guess=pieces.mode),
+        root=pieces.root[0],
+        z=jnp.concatenate(list(pieces.z), axis=1),
+        log_weights=jnp.concatenate(list(pieces.log_weights)),
     )
 
 
@@ -76,8 +83,8 @@ def _piece_of_prior(density: LocalDensity, z: PyTree, theta: PyTree, extended: t
     distance = density.space.packing.ravel(z)[None] - anchors.centre
     standard = jnp.sum(anchors.whitener * distance[:, None], axis=2)
     log_shares = jax.nn.log_softmax(anchors.log_height - 0.5 * jnp.sum(standard**2, axis=1))
-    own = jnp.sum(log_shares, where=jnp.arange(len(log_shares)) == index)
-    return density.log_prior(covariates, theta, z) + own
+    log_share = jnp.sum(log_shares, where=jnp.arange(len(log_shares)) == index)
+    return density.log_prior(covariates, theta, z) + log_share
 
 
 def _likelihood(density: LocalDensity, row: PyTree, z: PyTree, theta: PyTree) -> Array:

@@ -1,13 +1,15 @@
+import dataclasses
+
 import examples
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from examples import BINARY, LINEAR, group_values, marginal
+from examples import BINARY, LINEAR, marginal
 from scipy import integrate, optimize, special, stats
 
 import platewise as pw
 from platewise.integrate.grouped import matrices
-from platewise.integrate.grouped.importance import Particles
+from platewise.integrate.marginal_density import Particles
 from platewise.model import layout
 from platewise.montecarlo.logistic import logistic_width
 
@@ -21,6 +23,14 @@ COPIES = 20_000
 def copies():
     """Many copies of one group of three failures. Each copy gets its own particles."""
     return marginal(BINARY, pw.Groups(np.zeros(3 * COPIES), np.repeat(np.arange(COPIES), 3)))
+
+
+def using(target, particles):
+    return dataclasses.replace(target, particles=particles)
+
+
+def group_values(target, position, particles):
+    return using(target, particles).by_group(position)[0, np.argsort(target.groups)]
 
 
 def log_joint(z):
@@ -44,7 +54,7 @@ def test_inverse_cholesky_agrees_with_lapack(size):
 def test_a_linear_gaussian_model_is_exact_with_any_number_of_particles(count):
     data = examples.linear_data([1, 2, 3, 7, 20, 400])
     target = marginal(LINEAR, data)
-    sweep = target.sweep(THETA, Particles(count, 0))
+    sweep = target.with_particles(count, 0).sweep(THETA)
     values, slopes = examples.linear_group_evidence(data, THETA)
     assert target.parts[0].chunk.leader is not None
     np.testing.assert_allclose(group_values(target, THETA, Particles(count, 0)), values, atol=1e-9)
@@ -88,7 +98,7 @@ def test_the_gradient_is_that_of_the_value_at_fixed_particles(particles):
 
     def converged(theta):
         for _ in range(3):
-            target.settle(sweep := target.sweep(theta, particles))
+            target.warm_start(sweep := using(target, particles).sweep(theta))
         return sweep
 
     steps = 1e-5 * np.eye(2)
@@ -103,7 +113,7 @@ def test_padding_and_spreading_change_neither_value_nor_gradient(monkeypatch):
         monkeypatch.setattr(layout, "_SPARE_STEPS", spare_steps)
         target = marginal(BINARY, data)
         for _ in range(3):
-            target.settle(sweep := target.sweep(THETA, Particles(16, 0)))
+            target.warm_start(sweep := target.with_particles(16, 0).sweep(THETA))
         sweeps.append(np.r_[group_values(target, THETA, Particles(16, 0)), sweep.gradient])
         shapes.add((len(target.parts), target.parts[0].chunk.leader is None))
     assert len(shapes) == 3
@@ -118,6 +128,6 @@ def test_particles_that_overflow_do_not_spoil_the_gradient():
         row_likelihood=lambda y, z, theta: y * z - jnp.exp(60 * (z - 2) + theta[0]),
     )
     target = marginal(model, pw.Groups(np.zeros(50, np.float32), np.arange(50)))
-    sweep = target.sweep(np.zeros(1), Particles(256, 0))
+    sweep = target.with_particles(256, 0).sweep(np.zeros(1))
     # The likelihood is nearly a wall at z = 2, which theta moves by 1 / 60.
     assert sweep.gradient[0] / 50 == pytest.approx(-stats.norm.pdf(2) / 60, rel=0.2)
