@@ -55,8 +55,8 @@ def evaluate(
         found = result.evaluate(x, covariates=beside, **effort)
         report = found.to_dict()
         if check:
-            own = result.fitted.covariates_of(x, beside, _SIMULATED)
-            report["bracket"] = result.bracket(_SIMULATED, covariates=own, **effort)._asdict()
+            simulated = result.fitted.covariates_of(x, beside, _SIMULATED)
+            report["bracket"] = result.bracket(_SIMULATED, covariates=simulated, **effort)._asdict()
     if out is not None:
         outputs.write(list(zip(*found[:2], strict=True)), ["log_likelihood", "error"], out)
     if as_json:

@@ -64,8 +64,14 @@ def _of_groups(
     sides = [x if x is None else (x[:, :-1], x[:, -1]) for x in new.columns[1:]]
     observed, constants = likelihood.observe(family, predictor.response(new.table), sides)
     factors = [Factor(new.groups[j], new.z[:, predictor.spans[j]].T.copy()) for j in inside]
-    rest = observed, likelihood.of_row(family), family.is_gaussian
-    model = Crossed(np.empty((len(unit), 0)), np.zeros(1), factors, *rest)
+    model = Crossed(
+        fixed=np.empty((len(unit), 0)),
+        offset=np.zeros(1),
+        factors=factors,
+        rows=observed,
+        row_likelihood=likelihood.of_row(family),
+        is_gaussian=family.is_gaussian,
+    )
 
     unknown = [np.full_like(x, -1) if j in inside else x for j, x in enumerate(new.groups)]
     outside, offsets = new._replace(groups=unknown), np.empty((len(unit), count))
@@ -75,7 +81,9 @@ def _of_groups(
         [np.empty((count, 0)), *(x.coefficients[:count] for x in predictor.linears[1:])]
     )
     loadings = predictor.loadings[:count][:, places][:, :, places]
-    thetas = (Theta(np.empty(0), *each) for each in zip(loadings, extras, strict=True))
+    thetas = (
+        Theta(fixed=np.empty(0), loadings=loadings[s], extras=extras[s]) for s in range(count)
+    )
     values = effects.unit_likelihoods(model, unit, thetas, offsets)
     return values + np.bincount(unit, constants)[:, None]
 
