@@ -217,6 +217,7 @@ def test_reml_fits_compare_only_with_the_same_fixed_columns(sleepstudy):
         pw.compare([pw.fit(formula, table, reml=True) for table in (sleepstudy, weeks)])
 
 
+@pytest.mark.slow
 def test_a_longer_polynomial_is_tested_against_a_shorter_one(sleepstudy):
     table = pw.compare([pw.fit(f"Reaction ~ poly(Days, {n})", sleepstudy, ml=True) for n in (3, 1)])
     assert table.df.iloc[1] == 2

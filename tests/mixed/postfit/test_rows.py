@@ -90,7 +90,7 @@ def test_an_ordinal_response_of_numbers_keeps_its_values(values):
     assert [each.get_height() for each in bars] == [5] * 4
 
 
-@pytest.mark.parametrize("ml", [False, True])
+@pytest.mark.parametrize("ml", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("family", ["lognormal", pytest.param("poisson", marks=pytest.mark.slow)])
 def test_a_new_one_of_few_groups_has_a_mean_on_the_scale_of_the_data(family, ml):
     rng, g = np.random.default_rng(1), np.repeat(np.arange(5), 20)
