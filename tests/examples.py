@@ -121,10 +121,6 @@ def job(model, data, batch_size=None, *, ml=False):
     return Job(model=densities(model, ml=ml), source=data, batch_size=batch_size)
 
 
-def group_values(target, position, particles):
-    return target.by_group(position, particles)[0, np.argsort(target.groups)]
-
-
 def simulate(family, sizes, seed=0, sd=1.0):
     """Return a table for y ~ x + f + (1 | g)."""
     rng = np.random.default_rng(seed)

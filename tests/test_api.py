@@ -33,7 +33,7 @@ def fit_with(monkeypatch):
     """Put a function of the progress callback in place of the numerical work."""
 
     def fit(work, **options):
-        monkeypatch.setattr(fitting, "fit", lambda *_, progress, **__: work(progress))
+        monkeypatch.setattr(fitting, "fit", lambda *_, executor, **__: work(executor.progress))
         return pw.fit(FORMULA, DATA, **options)
 
     return fit

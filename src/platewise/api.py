@@ -41,6 +41,7 @@ lazy from platewise.report import saved
 lazy from platewise.report.progress import ProgressOption, reporting
 lazy from platewise.report.summary import Summary
 lazy from platewise.runtime.cluster import ALONE, Cluster
+lazy from platewise.runtime.executor import Executor
 
 # The argument of `load` that takes the user's code, for each kind of fit.
 _CODE = {"mixed": "family", "deep": "decoder", "hierarchy": "model", "numpyro": "model"}
@@ -161,16 +162,18 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         if isinstance(model, str):
             stack.enter_context(boundary)
         stack.enter_context(cluster.together())
-        progress = stack.enter_context(reporting(progress))
-        options |= {"progress": boundary.admitted(progress), "seed": seed}
+        progress = boundary.admitted(stack.enter_context(reporting(progress)))
+        executor, options["seed"] = Executor(cluster=cluster, progress=progress), seed
+        inference = options | {"ml": bool(ml), "executor": executor}
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
+            options["progress"] = progress
             result = training.fit(model, data, training.DeepOptions(**deep), resources, **options)
         elif isinstance(model, str):
-            result = _fit_formula(model, texts, data, mixed, resources, options | {"ml": bool(ml)})
+            result = _fit_formula(model, texts, data, mixed, resources, inference)
         else:
             resources.refuse()
-            return _fit_functions(model, data, options | {"ml": bool(ml)})
+            return _fit_functions(model, data, inference)
     result.input_files = inputs
     return result
 

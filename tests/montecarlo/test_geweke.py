@@ -139,7 +139,7 @@ def test_the_mending_of_several_factors_effects():
         at, u = propagation.approximate(theta, None, Tolerance(move=np.inf)), np.empty(z.size)
         for place, column in zip(propagation.pattern.places, z.T, strict=True):
             u[place] = column
-        u = at.u + effects._mended(rng, propagation, at, (u - at.u)[:, None])[:, 0]
+        u = at.u + effects.metropolis_refined(rng, propagation, at, (u - at.u)[:, None])[:, 0]
         return np.column_stack([u[place] for place in propagation.pattern.places])
 
     geweke.assert_exact(kernel, replicates=10_000, rounds=3)

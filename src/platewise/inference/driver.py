@@ -32,8 +32,6 @@ from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
 from platewise.model.shards import Shards
 from platewise.runtime.executor import Executor
-from platewise.runtime.journal import Journal
-from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread
 lazy from platewise.inference.engines.crossed import CrossedEngine
 
@@ -65,8 +63,7 @@ def run(
     batch_size: int | None = None,
     budget: Budget | None = None,
     seed: int = 0,
-    progress: Progress | None = None,
-    journal: Journal | None = None,
+    executor: Executor = Executor(),  # noqa: B008
     effort: Effort | None = None,
     roles: Roles | None = None,
     other_starts: Sequence[Vector] = (),
@@ -84,7 +81,6 @@ def run(
     chosen, budget = methods.checked(method, batch_size, ml=ml), budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
-    executor = Executor(progress=progress, journal=None if chosen else journal)
 
     def fit(model: Hierarchy | Globals, data: Groups | Shards | Crossed) -> Result:
         rng = np.random.default_rng(seed)

@@ -99,7 +99,7 @@ def fit(
     cluster.require_same(described := priors.described(mixed.terms))
     kept = _released(batches.first) if batches.is_resident else None
     if file is not None:
-        how["journal"] = checkpoint.journal(file, [*job, described])
+        how["executor"] = how["executor"].keeping(checkpoint.journal(file, [*job, described]))
 
     if options.prior_only:
         rng = np.random.default_rng(seed)

@@ -9,7 +9,6 @@ from platewise.model import layout
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.layout import Keep, Part
-from platewise.runtime.cluster import ALONE, Cluster
 
 
 class Shards(NamedTuple):
@@ -19,19 +18,21 @@ class Shards(NamedTuple):
         own: This process's, to be read once.
         first: The number of its first group.
         num_groups: That of all processes' groups.
-        cluster: Those processes.
         keep: Where the rows wait between sweeps, if not on the devices.
     """
 
     own: Iterable[Groups]
     first: int
     num_groups: int
-    cluster: Cluster = ALONE
     keep: Keep | None = None
 
     @staticmethod
     def of(data: Groups | Shards) -> Shards:
-        return data if isinstance(data, Shards) else Shards([data], 0, len(data.sizes))
+        return (
+            data
+            if isinstance(data, Shards)
+            else Shards(own=[data], first=0, num_groups=len(data.sizes))
+        )
 
     def pack(
         self, model: Densities, rng: np.random.Generator | None, pilot_size: int

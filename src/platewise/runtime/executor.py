@@ -41,9 +41,17 @@ class Executor:
     def num_processes(self) -> int:
         return self.cluster.processes
 
+    @property
+    def gathers_groups(self) -> bool:
+        """Whether the fit must gather its groups' effects now, while the other processes can."""
+        return self.num_processes > 1 and self.cluster.wants_groups
+
     def during(self, stage: str) -> Self:
         """Name the stage that progress is reported under."""
         return dataclasses.replace(self, stage=stage)
+
+    def keeping(self, journal: Journal) -> Self:
+        return dataclasses.replace(self, journal=journal)
 
     def alone(self) -> Self:
         """Work apart from the other processes, and keep no journal."""

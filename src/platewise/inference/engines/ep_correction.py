@@ -9,7 +9,7 @@ import numpy as np
 from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
 from platewise.inference.verdict import Problem, graded
-from platewise.integrate.ep import remainder
+from platewise.integrate.ep import correction
 from platewise.integrate.ep.density import Density, QuadraticCorrection
 from platewise.integrate.marginal_density import BLOCK, Particles, Positions, Vector
 
@@ -50,7 +50,7 @@ class MeasuredCorrection(NamedTuple):
 
 
 def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection:
-    """Take differences of the remainder, with more particles until two sets agree on them."""
+    """Take differences of the correction, with more particles until two sets agree on them."""
     density, root = mode.density.during("Correcting for short groups"), mode.curvature.root
     failed = MeasuredCorrection(density.correction, error=math.inf, noise=math.inf)
     lengths = _DIFFERENCE / np.maximum(np.abs(root).max(axis=0), 1)
@@ -58,7 +58,7 @@ def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection
     count = BLOCK << int(np.clip(math.log2(_FREE_WORK / BLOCK / density.num_rows), 0, 4))
     while True:
         particles = Particles.fresh(rng, count)
-        found = _remainders(density, particles, points)
+        found = _corrections(density, particles, points)
         if not np.isfinite(found).all():
             return failed
         first, second, _, between = (found[1:] - found[0]).T / lengths
@@ -72,7 +72,7 @@ def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection
     if slope > _NEGLIGIBLE:
         length = 1 / max(np.abs(root @ axis).max(), 1)
         ends = mode.position + np.outer([-length, length], root @ axis)
-        back, ahead = (_remainders(density, particles, ends) @ _TOTAL - value) / length
+        back, ahead = (_corrections(density, particles, ends) @ _TOTAL - value) / length
         slope, curvature = (ahead - back) / 2, (ahead + back) / length
         if not math.isfinite(curvature):
             return failed
@@ -89,17 +89,17 @@ def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection
 
 
 def check(density: Density, measured: MeasuredCorrection, draws: Positions) -> list[Problem]:
-    """Compare the quadratic with the remainder itself, at a few draws of the posterior."""
+    """Compare the quadratic with the correction itself, at a few draws of the posterior."""
     if measured.particles is None or measured.correction.slope <= _NEGLIGIBLE:
         return []
     density, draws = density.during("Checking with fresh draws"), draws[:_RECHECKED]
-    errors = _remainders(density, measured.particles, draws) @ _TOTAL
+    errors = _corrections(density, measured.particles, draws) @ _TOTAL
     spread = float(np.std(errors - [measured.correction(each)[0] for each in draws], ddof=1))
     cause = f"Over the posterior, the correction for short groups is off by {spread:.2g}."
     return graded(spread, 0.2, 0.5, cause, NEXT_STEP)
 
 
-def _remainders(density: Density, particles: Particles, positions: Positions) -> np.ndarray:
+def _corrections(density: Density, particles: Particles, positions: Positions) -> np.ndarray:
     return np.array(density.over(functools.partial(_parts, density, particles), positions))
 
 
@@ -109,6 +109,6 @@ def _parts(density: Density, particles: Particles, position: Vector) -> np.ndarr
     if at is None:
         return np.full(4, np.nan)
     sets = particles, particles._replace(seed=particles.seed ^ 1)
-    first, second = (remainder.within_groups(propagation, at, each) for each in sets)
-    between = remainder.between_groups(propagation, at).sum()
+    first, second = (correction.within_groups(propagation, at, each) for each in sets)
+    between = correction.between_groups(propagation, at).sum()
     return np.array([first.sum(), second.sum(), np.sum((first - second) ** 2) / 4, between])

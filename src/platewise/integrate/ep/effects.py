@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from platewise.errors import ModelError
-from platewise.integrate.ep import remainder, rows
+from platewise.integrate.ep import correction
+from platewise.integrate.ep import rows
 from platewise.integrate.ep.density import Density
 from platewise.integrate.ep.elimination import Pattern, inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance
@@ -160,8 +161,8 @@ def _by_unit(
 ) -> np.ndarray:
     pattern, by_effect = propagation.pattern, at.by_effect
     if not propagation.model.is_gaussian:
-        by_effect += remainder.between_groups(propagation, at)
-        by_effect[: pattern.groups] += remainder.within_groups(propagation, at, particles)
+        by_effect += correction.between_groups(propagation, at)
+        by_effect[: pattern.groups] += correction.within_groups(propagation, at, particles)
     owner = np.zeros(pattern.size, np.intp)
     owner[pattern.index] = unit
     return np.bincount(unit, at.log_means) + np.bincount(owner, by_effect)

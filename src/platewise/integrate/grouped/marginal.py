@@ -111,11 +111,9 @@ class Marginal:
     ) -> Marginal:
         """Lay the data out, and compile. A `pilot` of that many groups gets chunks of its own."""
         executor.during("Compiling").report(0, 1)
-        shards = Shards.of(data)
-        executor = dataclasses.replace(executor, cluster=shards.cluster)
         rng = pilot and pilot[0].spawn(1)[0]
         wanted = -(-pilot[1] // executor.num_processes) if pilot else 0
-        parts, pilot_parts, dtype = shards.pack(model, rng, wanted)
+        parts, pilot_parts, dtype = Shards.of(data).pack(model, rng, wanted)
         start = np.tile(model.local_start[:, None], len(parts[0].chunk.group)).astype(dtype)
         return Marginal(
             model=model,

@@ -94,7 +94,9 @@ class MixedModel:
         cluster, keep = self.rows.cluster, None if self.rows.is_resident else Spill().keep
         counts = cluster.gather(sum(self.rows.map(lambda x: int(x.units.max()) + 1).each()))
         first = sum(counts[: cluster.process_id])
-        return Shards(self.rows.map(groups).each(), first, sum(counts), cluster, keep)
+        return Shards(
+            own=self.rows.map(groups).each(), first=first, num_groups=sum(counts), keep=keep
+        )
 
     def crossed(self) -> tuple[Crossed, Globals]:
         """Return a model of any number of grouping factors. The rows must be in one piece."""

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 lazy from scipy.optimize import root_scalar
 
-from platewise.integrate.grouped.marginal import Vector
+from platewise.integrate.marginal_density import Vector
 from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
