@@ -19,10 +19,12 @@ from platewise.mixed.build import assembly
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.formula.design import Matrices, Matrix
 
+IN_GATE = "cbpp", "sleepstudy"
+
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x == "guImmun")) for x in real_data.REFERENCES],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in IN_GATE)) for x in real_data.REFERENCES],
 )
 def test_the_default_posterior_matches_long_nuts(name):
     summary, (mean, sd, limit) = real_data.errors(name, seed=0)
@@ -42,8 +44,8 @@ def test_sleepstudy_has_its_published_deviance(sleep_ml):
     ("name", "groups", "nodes"),
     [
         ("binary-10k", 2000, 13),
-        ("counts-1", 31_000, 15),
-        ("counts-3-skewed", 300, 7),
+        pytest.param("counts-1", 31_000, 15, marks=pytest.mark.slow),
+        pytest.param("counts-3-skewed", 300, 7, marks=pytest.mark.slow),
         pytest.param("binary-4", 600, 7, marks=pytest.mark.slow),
     ],
 )
@@ -62,6 +64,7 @@ def test_maximum_likelihood_matches_quadrature(name, groups, nodes):
     assert abs(summary.value - truth.log_likelihood) < 4 * summary.monte_carlo_error + 0.1
 
 
+@pytest.mark.slow
 def test_the_evidence_of_a_gaussian_mixed_model_matches_quadrature():
     table = examples.simulate("gaussian", [2, 3, 4] * 4).assign(y=lambda t: 50 + 20 * t.y)
     summary, (y, x) = pw.fit("y ~ x + (1 | g)", table).summary(), table[["y", "x"]].to_numpy().T
@@ -114,6 +117,7 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     assert mixed.log_prior()(jax.numpy.asarray(vector)) == pytest.approx(float(expected), abs=1e-8)
 
 
+@pytest.mark.slow
 def test_binomial_counts_are_their_bernoulli_rows_and_a_constant():
     rows = examples.simulate("bernoulli", [12] * 30)
     cells = rows.groupby(["g", "f"]).y.agg(s="sum", n="size", p="mean").reset_index()
@@ -134,6 +138,7 @@ def test_a_predictors_units_and_origin_do_not_matter(change, sleepstudy, sleep_m
     np.testing.assert_allclose(fit.predict(moved), sleep_ml.predict(sleepstudy), atol=0.05)
 
 
+@pytest.mark.slow
 def test_cell_means_agree_with_an_intercept_far_from_zero():
     table = examples.simulate("gaussian", [6] * 12).assign(y=lambda t: 1000 + t.y / t.y.std())
     usual, cells = (pw.fit(f"y ~ {terms} + (1 | g)", table) for terms in ("f", "0 + f"))
@@ -145,6 +150,7 @@ def test_cell_means_agree_with_an_intercept_far_from_zero():
     assert abs(intercept.estimate - cell.estimate) < 4 * cell.sd * np.sqrt(2 / 1500)
 
 
+@pytest.mark.slow
 def test_double_bars_are_separate_terms_with_the_published_deviance(sleepstudy):
     for terms in ("(1 + Days || Subject)", "(1 | Subject) + (0 + Days | Subject)"):
         summary = pw.fit(f"Reaction ~ Days + {terms}", sleepstudy, ml=True).summary()
@@ -160,6 +166,7 @@ def test_the_order_of_the_rows_does_not_matter():
     np.testing.assert_allclose(*(fit.summary().to_frame() for fit in fits), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_counts_in_the_millions_lose_no_accuracy():
     rng, g = np.random.default_rng(0), np.repeat(np.arange(20), 4)
     y = rng.poisson(np.exp(17 + rng.normal(size=20))[g])
@@ -242,6 +249,7 @@ def test_an_uncorrelated_slope_far_from_zero_gets_the_greater_maximum():
     )
 
 
+@pytest.mark.slow
 def test_a_rare_predictor_gets_its_standard_error_from_all_groups():
     rng, g = np.random.default_rng(5), np.repeat(np.arange(30_000), 2)
     rare = np.isin(np.arange(len(g)), rng.choice(len(g), 24, replace=False)) * 1.0
@@ -269,6 +277,7 @@ def test_one_outlying_predictor_in_a_large_table_does_not_overflow(row):
     assert 0 < summary.parameters["x"].estimate < 0.001
 
 
+@pytest.mark.slow
 def test_a_few_long_groups_of_counts_get_their_exact_standard_errors():
     rng, g = np.random.default_rng(3), np.repeat(np.arange(10), 20_000)
     y = rng.poisson(np.exp(3.6 + rng.normal(size=10))[g])

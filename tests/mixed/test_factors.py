@@ -184,7 +184,8 @@ def mostly_zeros():
     return table, pw.fit("y ~ 1 + (1 | a)", table, family="poisson")
 
 
-@pytest.mark.parametrize("settles", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("settles", [True, False])
 def test_a_factor_of_no_variance_changes_nothing_even_for_groups_of_zeros(
     settles, mostly_zeros, monkeypatch
 ):

@@ -58,7 +58,7 @@ def plan(
 
 
 def takes_any_draws(result: Result) -> bool:
-    """Tell whether effects can be paired with other draws of theta than the engine's own."""
+    """Tell whether effects can be paired with other draws of theta than the engine's."""
     target = result.density
     return target is not None and not (isinstance(target, Marginal) and target.is_split)
 
@@ -89,12 +89,12 @@ def _compact(values: np.ndarray, parameters: Parameters) -> np.ndarray:
     return values.astype(np.float32 if 1e-15 < parameters.unit < 1e15 else float, copy=False)
 
 
-def _once(known: LazyEffects, cluster: Cluster) -> LazyEffects:
+def _once(effects: LazyEffects, cluster: Cluster) -> LazyEffects:
     """Wait until they are needed, unless other processes have to take part."""
-    known = functools.cache(known)
+    effects = functools.cache(effects)
     if cluster.processes > 1 and cluster.wants_groups:
-        known()
-    return known
+        effects()
+    return effects
 
 
 def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
@@ -102,14 +102,11 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     draws = result.draws[:NUM_DRAWS]
     size, corrected = target.totals.groups * sum(parameters.blocks), result.tier in CORRECTED
     loadings = parameters.unit * parameters.inner_loadings(draws)
-    if (
-        size <= _MAX_DRAWN
-        and not parameters.ml
-        and (Policy(target).draws_effects_exactly or corrected)
-    ):
+    is_worth_drawing = Policy(target).draws_effects_exactly or corrected
+    if size <= _MAX_DRAWN and not parameters.ml and is_worth_drawing:
         z = latents.joint_draws(seed, target, draws, target.num_particles)
-        own = _compact((loadings @ z).transpose(2, 1, 0), parameters)
-        return Drawn(np.concatenate(target.cluster.gather(own)))
+        local = _compact((loadings @ z).transpose(2, 1, 0), parameters)
+        return Drawn(np.concatenate(target.cluster.gather(local)))
 
     # The effects are far from linear in a scale that the data leave uncertain.
     is_curved = _is_vague(loadings) if parameters.ml else corrected
@@ -118,18 +115,18 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
     centres = [draws[regions == region].mean(axis=0) for region in range(2**halvings)]
     centres = np.array(centres if is_curved else [result.centre])
     count, axes = max(4 * target.num_particles, 64), result.curvature.root
-    own = []
+    local = []
     for shard in target.by_shard():
         expansions = [_expand(shard, axes, parameters, centre, count, seed) for centre in centres]
-        own.append([np.stack(each) for each in zip(*expansions, strict=True)])
+        local.append([np.stack(each) for each in zip(*expansions, strict=True)])
         if parameters.ml and is_curved:
             # The effects are estimated at the maximum, and only their spread is from the draws.
             at_maximum = _expand(shard, axes, parameters, result.centre, count, seed)[0]
-            own[-1][0] += at_maximum - own[-1][0].mean(axis=0)
-    every = itertools.chain.from_iterable(target.cluster.gather(own))
+            local[-1][0] += at_maximum - local[-1][0].mean(axis=0)
+    every = itertools.chain.from_iterable(target.cluster.gather(local))
     mean, slope, root, skew = (np.concatenate(each, axis=1) for each in zip(*every, strict=True))
     deviations = np.linalg.solve(result.curvature.root, (draws - centres[regions]).T).T
-    return Expanded(mean, slope, root, skew, regions, deviations)
+    return Expanded(mean, slope=slope, root=root, skew=skew, regions=regions, deviations=deviations)
 
 
 def _expand(

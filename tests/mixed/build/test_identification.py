@@ -97,7 +97,7 @@ def test_rows_beyond_the_sample_count(memory):
     assert not judged("y ~ (1 | g)", table.assign(g=np.minimum(rows, 5998)), memory=memory)
 
 
-@pytest.mark.parametrize("ml", [False, True])
+@pytest.mark.parametrize("ml", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_fit_that_is_not_identified_is_never_ok(sleepstudy, ml):
     table = sleepstudy.assign(arm=sleepstudy.Subject % 2)
     summary = pw.fit("Reaction ~ Days + (1 + arm | Subject)", table, ml=ml).summary()

@@ -10,6 +10,7 @@ RNG = np.random.default_rng(0)
 DATA = {"y": RNG.poisson(3, 60), "x": RNG.normal(5, 2, 60), "g": np.arange(60) % 6}
 
 
+@pytest.mark.slow
 def test_the_prior_alone_has_the_given_distributions():
     priors = {
         "Intercept": "student_t(4, 1, 2)",
@@ -39,6 +40,7 @@ def test_prior_predictive_draws_have_the_variance_of_their_parts():
             assert abs(products.mean() - expected) < 5 * products.std() / np.sqrt(2048)
 
 
+@pytest.mark.slow
 def test_the_origin_of_a_year_does_not_decide_whether_its_slopes_vary():
     rng, g = np.random.default_rng(0), np.repeat(np.arange(18), 10)
     x = stats.zscore(rng.normal(size=len(g)))
@@ -54,6 +56,16 @@ def test_the_origin_of_a_year_does_not_decide_whether_its_slopes_vary():
         np.testing.assert_allclose(far.parameters[name], expected, atol=0.2 * expected.sd)
     slopes = far.parameters["sd(year|g)"].estimate
     assert far.parameters["sd(Intercept|g)"].estimate == pytest.approx(2000 * slopes, rel=0.01)
+
+
+def test_the_default_prior_of_group_intercepts_is_at_the_mean_of_a_far_column():
+    near, far = (
+        pw.fit("y ~ x + (x | g)", DATA | {"x": stats.zscore(DATA["x"]) + origin}, prior_only=True)
+        for origin in (0, 2000)
+    )
+    at_mean = np.linalg.norm([1, 2000] @ far.fitted.predictor.loadings, axis=1)
+    np.testing.assert_allclose(at_mean, near.draws()["sd(Intercept|g)"], rtol=1e-6)
+    assert far.summary().notes == []
 
 
 def test_a_given_prior_of_group_intercepts_is_at_zero_however_far_that_is():

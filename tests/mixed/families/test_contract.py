@@ -237,7 +237,10 @@ def real_table(package, name, *columns):
     return table
 
 
-@pytest.mark.parametrize(("name", "link"), REAL)
+@pytest.mark.parametrize(
+    ("name", "link"),
+    [pytest.param(*each, marks=[pytest.mark.slow] * (each[0] != "ordinal")) for each in REAL],
+)
 def test_the_maximum_on_a_real_table_matches_quadrature(name, link):
     table = real_table(*REAL[name, link])
     table["y"] = table.y / 100 if name == "beta" else table.y
@@ -252,7 +255,14 @@ def test_the_maximum_on_a_real_table_matches_quadrature(name, link):
     assert_is_the_maximum(fit, function)
 
 
-@pytest.mark.parametrize("name", sorted(set(families.NAMES) - {name for name, _ in REAL}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("gaussian", "poisson")))
+        for name in families.NAMES
+        if name not in dict(REAL.keys())
+    ],
+)
 def test_the_maximum_of_a_family_with_no_real_table_matches_quadrature_on_its_draws(name):
     family, rng, g = families.named(name), np.random.default_rng(1), np.arange(240) // 6
     x = rng.normal(size=len(g))

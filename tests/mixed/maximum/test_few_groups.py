@@ -38,8 +38,8 @@ def sampling_of(formula, table, **options):
     """REML's search needs no fit, as it can start from where a fit would."""
     model = model_of(formula, table, ml=True, **options)
     start = model.starts[0]
-    shape = Curvature(np.eye(len(start)) / 10)
-    result = SimpleNamespace(centre=start, shape=shape, measure="log_likelihood")
+    curvature = Curvature(np.eye(len(start)) / 10)
+    result = SimpleNamespace(centre=start, curvature=curvature, measure="log_likelihood")
     return model, sampling_distribution.of(model, result, counts_of(model), len(table))
 
 
@@ -233,6 +233,7 @@ def test_five_groups_are_mostly_ok_and_their_intervals_cover():
     assert found[found.ok].mean().min() >= 0.9
 
 
+@pytest.mark.slow
 def test_an_effect_that_few_of_many_groups_have_gets_their_degrees_of_freedom():
     rng, g = np.random.default_rng(0), np.r_[np.repeat(np.arange(4), 25), 4 + np.arange(1100)]
     table = pd.DataFrame({"g": g, "t": 1.0 * (g < 4)})
@@ -272,8 +273,8 @@ def df_at_a_known_sd(moved, rows=40, sd=0.4):
     x, same = model.rows.first.x, g[:, None] == g
     precision = np.linalg.inv(sd**2 * same + np.eye(len(g)))
     covariance = np.linalg.inv(x.T @ precision @ x)
-    shape = Curvature(linalg.block_diag(np.linalg.cholesky(covariance), 0.1))
-    result = SimpleNamespace(centre=np.r_[0, 0, sd], shape=shape, measure="log_likelihood")
+    curvature = Curvature(linalg.block_diag(np.linalg.cholesky(covariance), 0.1))
+    result = SimpleNamespace(centre=np.r_[0, 0, sd], curvature=curvature, measure="log_likelihood")
     record = intervals.coefficients(model, sampling_distribution.of(model, result, [6], len(g)))
     weights = model.parameters.to_coefficients[1] @ covariance @ x.T @ precision
     between = np.sum(np.bincount(g, weights) ** 2) * (sd**2 + 1 / rows)
@@ -299,7 +300,7 @@ def test_groups_count_for_their_sd_by_their_reliability(given_as):
     table = table.loc[table.index.repeat(n)] if given_as == "rows" else table
     model = model_of(formula, table, family=family, ml=True)
     sd, w = 0.35, (0.35**2 / (0.35**2 + 1 / n)) ** 2
-    shape = Curvature(np.diag([0.1, sd / math.sqrt(2 * w.sum())]))
-    result = SimpleNamespace(centre=np.r_[0, sd], shape=shape, measure="log_likelihood")
+    curvature = Curvature(np.diag([0.1, sd / math.sqrt(2 * w.sum())]))
+    result = SimpleNamespace(centre=np.r_[0, sd], curvature=curvature, measure="log_likelihood")
     [stratum] = sampling_distribution.of(model, result, [154], len(table)).effects
     assert stratum.size == pytest.approx(w.sum() ** 2 / np.sum(w**2), rel=1e-3)

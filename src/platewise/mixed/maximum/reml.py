@@ -34,11 +34,11 @@ class Maximum(NamedTuple):
 
     Attributes:
         root: With `slopes`, as in `Coefficients`, but for the orthonormal design. The errors
-            are the axes of `shape`.
+            are the axes of `curvature`.
     """
 
     position: Vector
-    shape: Curvature
+    curvature: Curvature
     root: Float[np.ndarray, "columns columns"]
     slopes: Float[np.ndarray, "errors columns columns"]
     problems: list[Problem]
@@ -69,7 +69,7 @@ def maximise(
         holds_dispersion: Whether the dispersion formula stays at `start`, so that rows can merge.
         is_done: Whether the fit was already restricted.
     """
-    target, size = _Likelihood.of(model, start, holds_dispersion), len(model.parameters.origin)
+    target, size = _RestrictedLikelihood.of(model, start, holds_dispersion), len(model.fixed.names)
     here = target.sweep(start[size : size + len(guess.root)])
     if here.value == -np.inf:
         return None
@@ -77,8 +77,8 @@ def maximise(
     if Policy(target).polishes_reml or not is_done:
         here, guess = bfgs.maximise(target, here, guess)
     root, slopes = target.at(here.position)[2:]
-    slopes = np.tensordot(guess.root.T, slopes, 1)
-    return Maximum(here.position, guess, root, slopes, bfgs.convergence_problems(here, guess))
+    slopes, problems = np.tensordot(guess.root.T, slopes, 1), bfgs.convergence_problems(here, guess)
+    return Maximum(here.position, curvature=guess, root=root, slopes=slopes, problems=problems)
 
 
 def _read(
@@ -123,7 +123,7 @@ def _merged(rows: _ScaledRows) -> _ScaledRows:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Likelihood(DeterministicDensity):
+class _RestrictedLikelihood(DeterministicDensity):
     """A `MarginalDensity` over the entries of L, and then the free coefficients of log sigma.
 
     Attributes:
@@ -138,7 +138,7 @@ class _Likelihood(DeterministicDensity):
     dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(float))
 
     @staticmethod
-    def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _Likelihood:
+    def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _RestrictedLikelihood:
         found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
         pieces, first = [], 0
         for piece, _ in found:
@@ -147,7 +147,7 @@ class _Likelihood(DeterministicDensity):
             first += piece.levels.max() + 1
         rows = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
         factors = zip(rows.levels.T, spans(model.names.widths or [1]), strict=True)
-        return _Likelihood(
+        return _RestrictedLikelihood(
             rows=rows,
             pattern=Pattern([Factor(level, rows.z.T[span]) for level, span in factors]),
             entries=entries(model.parameters.blocks),

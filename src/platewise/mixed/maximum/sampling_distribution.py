@@ -201,7 +201,7 @@ def _satterthwaite(
         return plain._replace(problems=[problem])
     return plain._replace(
         centre=np.r_[plain.centre[:size], found.position, plain.centre[end:]],
-        root=block_diagonal([found.root, found.shape.root, plain.root[end:, end:]]),
+        root=block_diagonal([found.root, found.curvature.root, plain.root[end:, end:]]),
         coefficients=plain.coefficients._replace(root=found.root, slopes=found.slopes),
         errors=np.eye(end - size, len(plain.centre) - size),
         effects=[each._replace(size=each.df) for each in plain.effects],
