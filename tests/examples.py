@@ -89,12 +89,12 @@ def binary_data(sizes, sd, seed=0):
 def binary_log_likelihood(data, mean, sd, nodes=401):
     """Return log p(y | mean, sd) on arrays of both, by the trapezoid rule over z."""
     standard = np.linspace(-8, 8, nodes)
-    log_weights = stats.norm.logpdf(standard) + np.log(standard[1] - standard[0])
+    weights = stats.norm.pdf(standard) * (standard[1] - standard[0])
     z = np.asarray(mean)[..., None] + np.asarray(sd)[..., None] * standard
     pairs = np.column_stack([np.bincount(data.group, data.rows), data.sizes])
     softplus = np.logaddexp(0, z)
     return sum(
-        count * special.logsumexp(successes * z - size * softplus + log_weights, axis=-1)
+        count * np.log(np.exp(successes * z - size * softplus) @ weights)
         for (successes, size), count in zip(
             *np.unique(pairs, axis=0, return_counts=True), strict=True
         )

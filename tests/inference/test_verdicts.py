@@ -8,18 +8,22 @@ from scipy import stats
 from platewise.mixed import families
 from platewise.mixed.families import links
 
+OTHER_PROBLEMS = [
+    "huge variance/0/0",
+    "zero variance/0/0",
+    "separation/2/0",
+    "rare events/2/0",
+    "wrong family/0/0",
+    "three groups/2/0",
+]
+
 
 @pytest.mark.parametrize(
     "name",
     [
-        "huge variance/0/0",
-        "zero variance/0/0",
         "separation/0/0",
-        "separation/2/0",
         "heavy tails/3/0",
-        "rare events/2/0",
-        "wrong family/0/0",
-        "three groups/2/0",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_PROBLEMS),
     ],
 )
 def test_a_hard_problem_is_ok_with_the_means_and_intervals_of_its_reference(name):
@@ -27,6 +31,7 @@ def test_a_hard_problem_is_ok_with_the_means_and_intervals_of_its_reference(name
     assert (outcome.verdict, outcome.is_wrong) == ("ok", False), outcome.scores
 
 
+@pytest.mark.slow
 def test_a_posterior_with_a_mirror_image_is_not_ok():
     outcome = verdicts.judge("own densities/2/4")
     assert (outcome.verdict, outcome.scores.are_right) == ("unreliable", False)

@@ -1,6 +1,6 @@
 """A whole fit: find the modes of theta, refine the integral there, sample, and judge.
 
-Two things can go wrong that another attempt may mend, and a `FitStatus` names each. If the latents
+Two things can go wrong that another attempt may cure, and a `FitStatus` names each. If the latents
 cannot be integrated out, chains sample them with theta. If single precision seems to have spoiled
 the fit, it is done again in double.
 """

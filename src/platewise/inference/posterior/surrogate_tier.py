@@ -52,7 +52,7 @@ def sample(
     log_density = mode.value + target.conditional.forward(origin)[1][0]
     anchor = _Anchor(point=origin[0], value=log_density, gradient=gradient)
     pool = skewed.forward(start, rng.standard_normal((max(_CHAINS, batch), size)))[0]
-    centre, root = pool.mean(axis=0), start.scale[:, None] * start.factor
+    centre, root = pool.mean(axis=0), start.root
     typical, model = np.arange(batch) % 4 > 0, None
     points, gradients = np.empty((0, size)), np.empty((0, size))
     for number in range(target.effort.surrogate_rounds if value > -np.inf else 0):

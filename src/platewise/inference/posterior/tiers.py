@@ -59,7 +59,7 @@ def sample(rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles) -
         target = target._replace(marginal=fresh(rng, target.marginal, 4 * count))
     lost = posterior.diagnostics["failed_share"]
     if posterior.problems and effort.chain_iterations and roles.is_identified and target.is_alive:
-        posterior = _chains(rng, target, proposal, posterior.draws)
+        posterior = _chains(rng, target, proposal, posterior.draws) or posterior
         offset, noise = _particle_error(rng, target.marginal, posterior.draws, mode)
     cause = f"The density could not be computed at {lost:.0%} of the values tried."
     problems = posterior.problems + graded(lost, 0.02, 0.1, cause, NEXT_STEP)
@@ -103,7 +103,7 @@ def _importance(
 ) -> tuple[Posterior, skewed.Skewed]:
     """Adapt the proposal in rounds, weighting all rounds' draws against their mixture.
 
-    Once the bulk is well covered, the proposal leans to the tails that decide the intervals. All
+    Once the bulk is well covered, the proposal shifts to the tails that decide the intervals. All
     values of theta share their local particles, whose number is checked on the final draws.
     """
     target, batch = target.during("Importance sampling"), target.policy.importance_batch
@@ -127,7 +127,7 @@ def _importance(
 
 def _chains(
     rng: np.random.Generator, target: Standardised, proposal: skewed.Skewed, start: Positions
-) -> Posterior:
+) -> Posterior | None:
     """Run chains from the importance draws, and bridge to the proposal for the evidence."""
     target = target.during("Running chains")
 
@@ -148,6 +148,8 @@ def _chains(
         is_enough=is_enough,
         max_iterations=target.effort.chain_iterations,
     )
+    if not target.is_alive:
+        return None
     inside = rng.choice(run.draws, _BRIDGED)
     both = np.concatenate([inside, skewed.sample(rng, run.proposal, _BRIDGED)])
     ratios = target.evaluate(both, gradient=False)[0] - skewed.log_density(run.proposal, both)

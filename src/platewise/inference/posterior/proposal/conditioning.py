@@ -186,7 +186,7 @@ def _centred(
     rng: np.random.Generator, target: ValueAndGradient, conditional: Conditional, proposal: Skewed
 ) -> Skewed:
     """Move towards the scales' marginal mode. Many coefficients put the joint one far from it."""
-    root, here = proposal.scale[:, None] * proposal.factor, proposal.location
+    root, here = proposal.root, proposal.location
     _, [value], [gradient], _ = _measure(rng, target, conditional, here[None])
     step = root.T @ gradient
     for _ in range(_CENTRINGS):
@@ -228,7 +228,7 @@ def _follow_scales(
 
 def _by_gradients(proposal: Skewed, scales: Scales, gradients: Scales) -> Skewed:
     """Take a bounded step towards the Gaussian whose gradient fits these best."""
-    root, centre = proposal.scale[:, None] * proposal.factor, scales.mean(axis=0)
+    root, centre = proposal.root, scales.mean(axis=0)
     standard, slopes = np.linalg.solve(root, (scales - centre).T).T, gradients @ root
     # A few points lie against a wall of the density, and would decide the fit.
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)

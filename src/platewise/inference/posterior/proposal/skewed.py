@@ -26,7 +26,7 @@ _HEAVY_SHARES = 0.2, 0.4
 _DEGREES_OF_FREEDOM = 4
 _TAIL_LEVEL, _TAIL_QUANTILE = 0.05, 1.6448536269514722
 _MAX_SKEW = 0.8
-# With fewer effective draws for each, refitting standard coordinates adds more noise than it mends.
+# With fewer effective draws for each, refitting standard coordinates adds more error than it cures.
 _DRAWS_FOR_A_COORDINATE = 12
 # A proposal that is too narrow is dangerous, and one that is too wide merely wasteful.
 _LOG_SPREAD_LIMITS = (-0.6, 3.0)
@@ -54,21 +54,38 @@ class Skewed(NamedTuple):
     funnel: Matrix
     num_standard: int = 0
 
+    @property
+    def root(self) -> Matrix:
+        """A root of the covariance that it would have with no skew, funnel or heavy tail."""
+        return self.scale[:, None] * self.factor
+
+    def arrays_from(self, first: int) -> dict[str, np.ndarray]:
+        """Return views of the parameters of the coordinates from `first` on."""
+        arrays = {name: x for name, x in self._asdict().items() if name != "num_standard"}
+        return {name: x[(slice(first, None),) * x.ndim] for name, x in arrays.items()}
+
 
 def symmetric(mean: Vector, covariance: Matrix) -> Skewed:
     """Return the proposal with no skew or funnel around a Gaussian."""
-    scale, zeros = np.sqrt(np.diag(covariance)), np.zeros_like(mean)
-    factor = np.linalg.cholesky(covariance / np.outer(scale, scale))
-    return Skewed(mean, scale, zeros, zeros, factor, zeros, 0 * factor)
+    scale, size = np.sqrt(np.diag(covariance)), len(mean)
+    return Skewed(
+        location=mean,
+        scale=scale,
+        skew=np.zeros(size),
+        mean=np.zeros(size),
+        factor=np.linalg.cholesky(covariance / np.outer(scale, scale)),
+        level=np.zeros(size),
+        funnel=np.zeros((size, size)),
+    )
 
 
 def after_standard(count: int, proposal: Skewed) -> Skewed:
     """Put that many standard coordinates before those of a proposal."""
     size = count + len(proposal.mean)
-    whole = [each.copy() for each in symmetric(np.zeros(size), np.eye(size))[:-1]]  # type: ignore
-    for each, part in zip(whole, proposal, strict=False):
-        each[(slice(count, None),) * each.ndim] = part
-    return Skewed(*whole, num_standard=count)
+    whole = symmetric(np.zeros(size), np.eye(size))
+    for name, view in whole.arrays_from(count).items():
+        view[:] = getattr(proposal, name)
+    return whole._replace(num_standard=count)
 
 
 def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Points:
@@ -76,9 +93,8 @@ def sample(rng: np.random.Generator, proposal: Skewed, num_points: int) -> Point
     # A lattice's first coordinates are its best, and the last of a point are the hard ones.
     uniform = uniform_points(rng, num_points, len(proposal.mean) + 2)
     normal, half = ndtri(uniform[:, :1:-1]), _DEGREES_OF_FREEDOM / 2
-    for (block, heavy_share), radial in zip(
-        _blocks(proposal, normal), uniform.T[1::-1], strict=True
-    ):
+    blocks, radials = _blocks(proposal, normal), uniform.T[1::-1]
+    for (block, heavy_share), radial in zip(blocks, radials, strict=True):
         heavy = radial < heavy_share
         block[heavy] /= np.sqrt(gammaincinv(half, radial[heavy] / heavy_share) / half)[:, None]
     return forward(proposal, normal)[0]
@@ -147,7 +163,7 @@ def refit(previous: Skewed, points: Points, weights: Values) -> Skewed:
     """
     size, count = effective_size(weights), previous.num_standard
     if size < _DRAWS_FOR_A_COORDINATE * count:
-        rest = Skewed(*(x[(slice(count, None),) * np.ndim(x)] for x in previous[:-1]))  # type: ignore
+        rest = previous._replace(num_standard=0, **previous.arrays_from(count))
         return after_standard(count, refit(rest, points[:, count:], weights))
     proposal = previous._replace(level=0 * previous.level, funnel=0 * previous.funnel)
     for fit in (_fit_skew, _fit_correlation, _fit_funnel):

@@ -45,7 +45,8 @@ class Smooth(NamedTuple):
 def linear(origin: Float[np.ndarray, " inputs"], slopes: Float[np.ndarray, "inputs _"]) -> Smooth:
     """Return the linear function that is zero at `origin`."""
     ones, no_knots = np.ones_like(origin), np.empty((0, len(origin)))
-    return Smooth(-np.inf * ones, np.inf * ones, ones, no_knots, -origin @ slopes, slopes)
+    far, level = np.inf * ones, -origin @ slopes
+    return Smooth(low=-far, high=far, scale=ones, knots=no_knots, level=level, weights=slopes)
 
 
 def fit(x: Inputs, y: Outputs, *, is_noisy: bool = False) -> Smooth:
@@ -56,8 +57,10 @@ def fit(x: Inputs, y: Outputs, *, is_noisy: bool = False) -> Smooth:
     penalties = _PENALTIES[is_noisy * _MIN_IF_NOISY <= _PENALTIES]
     sd, reach = x.std(axis=0) + 1e-300, x.shape[1] ** 0.7
     # Points lie further apart among more inputs, so the basis functions must be broader.
-    scale, empty = reach * sd, np.empty((0, 0))
-    blank = Smooth(x.min(axis=0) - sd, x.max(axis=0) + sd, scale, x / scale, np.empty(0), empty)
+    low, high, scale, empty = x.min(axis=0) - sd, x.max(axis=0) + sd, reach * sd, np.empty((0, 0))
+    blank = Smooth(
+        low=low, high=high, scale=scale, knots=x / scale, level=np.empty(0), weights=empty
+    )
     # Scaling the linear features up spares them most of the penalty.
     stretch = np.repeat([10.0, 1.0], x.shape[::-1])
     features = np.hstack(blank._features(x)) * stretch

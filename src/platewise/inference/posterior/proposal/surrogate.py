@@ -1,4 +1,4 @@
-"""A cheap stand-in for a log density, fitted to its gradients by least squares.
+"""A cheap surrogate for a log density, fitted to its gradients by least squares.
 
 In standardised coordinates u,
 
@@ -16,10 +16,8 @@ import numpy as np
 from jaxtyping import Float
 
 from platewise.inference.posterior.proposal import skewed
+from platewise.inference.posterior.proposal.skewed import Points, Values
 from platewise.montecarlo import adaptation, weights
-
-Points = Float[np.ndarray, "points dimension"]
-Values = Float[np.ndarray, " points"]
 
 _KNOTS = np.array([-5, -3.5, -2.4, -1.5, -0.75, 0, 0.75, 1.5, 2.4, 3.5, 5])
 _GAPS = np.diff(_KNOTS)
@@ -107,7 +105,14 @@ def fit(centre: np.ndarray, root: np.ndarray, points: Points, gradients: Points)
     hats = np.stack([np.interp(u.T, _KNOTS, unit) for unit in np.eye(len(_KNOTS))], axis=2)
     degree = np.repeat(np.arange(_FEATURES), size)
     expected = 0.03 * 0.1 ** (degree[:, None] + degree)
-    problem = _Regression(hats, *_features(u), np.ones_like(u), expected)
+    features, derivatives = _features(u)
+    problem = _Regression(
+        hats=hats,
+        features=features,
+        derivatives=derivatives,
+        weights=np.ones_like(u),
+        variances=expected,
+    )
     pairs, slopes = np.zeros_like(expected), np.zeros((size, len(_KNOTS)))
     for _ in range(_REWEIGHTINGS):
         pairs, slopes, errors, uncertainty = problem.solve(targets, pairs)
@@ -117,7 +122,7 @@ def fit(centre: np.ndarray, root: np.ndarray, points: Points, gradients: Points)
         problem = problem._replace(weights=1 / (noise + errors**2 / 4), variances=variances)
     # Beyond the data the density must fall.
     slopes[:, 0], slopes[:, -1] = np.maximum(slopes[:, 0], 0.5), np.minimum(slopes[:, -1], -0.5)
-    return Surrogate(centre, root, slopes, pairs)
+    return Surrogate(centre=centre, root=root, slopes=slopes, pairs=pairs)
 
 
 class _Regression(NamedTuple):
@@ -136,8 +141,12 @@ class _Regression(NamedTuple):
             C, the slopes, the errors, and roughly the variance of each entry of C.
         """
         hats, features, derivatives, weights, variances = self
-        bends = np.diff(np.diff(np.eye(len(_KNOTS)), axis=0) / _GAPS[:, None], axis=0)
-        penalty = _SMOOTHNESS * weights.mean(axis=0)[:, None, None] * (bends.T @ bends)
+        second_differences = np.diff(np.diff(np.eye(len(_KNOTS)), axis=0) / _GAPS[:, None], axis=0)
+        penalty = (
+            _SMOOTHNESS
+            * weights.mean(axis=0)[:, None, None]
+            * (second_differences.T @ second_differences)
+        )
         weighted = hats.transpose(0, 2, 1) * weights.T[:, None]
         smoother = np.linalg.solve(weighted @ hats + penalty, weighted)
         owner, by_feature = np.tile(np.arange(len(hats)), _FEATURES), np.tile(weights, _FEATURES)

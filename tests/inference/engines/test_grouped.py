@@ -36,11 +36,11 @@ def assert_matches_quadrature(model, data):
     result = driver.run(model, data)
     rows = np.asarray(model.row_likelihood(data.rows[:, None], Z[None], 0), float)
     log_likelihood = np.eye(len(data.sizes))[data.group].T @ rows
-    peaks = log_likelihood.max(axis=1, keepdims=True)
-    likelihood = np.exp(log_likelihood - peaks) * np.gradient(Z)
+    largest = log_likelihood.max(axis=1, keepdims=True)
+    likelihood = np.exp(log_likelihood - largest) * np.gradient(Z)
     prior = np.exp(np.asarray(model.local_prior(Z[None], MEANS[:, None]), float))
     by_group = prior @ likelihood.T
-    log_density = stats.norm.logpdf(MEANS) + np.log(by_group).sum(axis=1) + peaks.sum()
+    log_density = stats.norm.logpdf(MEANS) + np.log(by_group).sum(axis=1) + largest.sum()
     weights = special.softmax(log_density)
     mean, sd = weights @ MEANS, np.sqrt(np.cov(MEANS, aweights=weights, ddof=0))
     assert result.problems == []

@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import examples
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from scipy import optimize, special
 
 import platewise as pw
 from platewise.inference import driver, policy
+from platewise.inference.engines.grouped import GroupedEngine
 from platewise.inference.optimise import mode_search
 from platewise.inference.policy import Effort
-from platewise.inference.verdict import verdict
+from platewise.inference.result import FitStatus
+from platewise.inference.verdict import Problem, verdict
 
 SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
 HARD_GROUPS = examples.binary_data([20] * 20_000, 30.0)
@@ -41,7 +44,11 @@ def test_the_evidence_and_posterior_of_a_linear_gaussian_model_are_exact():
 
 
 @pytest.mark.parametrize(
-    ("tier", "effort"), [("importance", None), ("mcmc", Effort(importance_draws=1))]
+    ("tier", "effort"),
+    [
+        ("importance", None),
+        pytest.param("mcmc", Effort(importance_draws=1), marks=pytest.mark.slow),
+    ],
 )
 def test_a_skewed_posterior_matches_quadrature(tier, effort):
     result = driver.run(BINARY, SHORT_GROUPS, effort=effort)
@@ -76,9 +83,19 @@ def test_the_fit_raises_the_particle_count_until_it_matches_quadrature():
     [
         (HARD_GROUPS, {"ml": True, "effort": Effort(steps=1, particles=16)}, "did not converge"),
         (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=0)}, "Pareto k"),
-        (SHORT_GROUPS, {"effort": Effort(importance_draws=1, chain_iterations=8)}, "mixed poorly"),
+        pytest.param(
+            SHORT_GROUPS,
+            {"effort": Effort(importance_draws=1, chain_iterations=8)},
+            "mixed poorly",
+            marks=pytest.mark.slow,
+        ),
         (SHORT_GROUPS, {"method": pw.LocalIW(16)}, "not the Gaussian"),
-        (examples.binary_data([3] * 300, 4.0), {"ml": True, "method": pw.LocalIW(1)}, "optimum"),
+        pytest.param(
+            examples.binary_data([3] * 300, 4.0),
+            {"ml": True, "method": pw.LocalIW(1)},
+            "optimum",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_verdict_turns_on_a_fit_made_bad_on_purpose(data, options, cause):
@@ -102,7 +119,7 @@ def test_a_parameter_that_nothing_identifies_is_unreliable():
 
 
 @pytest.mark.slow
-def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
+def test_a_proposal_that_misses_its_target_is_adapted_or_else_reported():
     model = dataclasses.replace(
         BINARY,
         # A narrow spike at the mode hides a far wider posterior.
@@ -110,8 +127,8 @@ def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
             -0.5 * (z / 1e-3) ** 2, -0.5 * (z - theta[0]) ** 2
         ),
     )
-    unscouted = driver.run(model, SHORT_GROUPS, effort=Effort(particles=256), log_concave=True)
-    assert verdict(unscouted.problems) != "ok"
+    unadapted = driver.run(model, SHORT_GROUPS, effort=Effort(particles=256), log_concave=True)
+    assert verdict(unadapted.problems) != "ok"
 
     means, result = np.linspace(-3, 3, 301), driver.run(model, SHORT_GROUPS)
     log_density = examples.binary_log_likelihood(SHORT_GROUPS, means, 1.0) - means**2 / 2
@@ -122,22 +139,28 @@ def test_a_proposal_that_misses_its_target_is_mended_or_else_reported():
     )
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_fit():
     first, again, other = (driver.run(BINARY, SHORT_GROUPS, seed=seed).draws for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)
 
 
-@pytest.mark.parametrize(("log_odds", "expected"), [(1.0, "unreliable"), (20.0, "ok")])
-def test_a_second_peak_is_reported_unless_it_is_negligible(log_odds, expected):
-    def two_peaks(theta):
-        peaks = jnp.array([0, log_odds]) - 0.5 * (theta[2] - jnp.array([-50, 50])) ** 2
-        return BINARY.global_prior(theta[:2]) + jnp.logaddexp(*peaks)
+@pytest.mark.parametrize(
+    ("log_odds", "other_starts", "expected"),
+    [(1.0, [49.0], "unreliable"), (20.0, [49.0], "ok"), (20.0, [], "ok")],
+)
+def test_a_second_mode_is_reported_unless_it_is_negligible(log_odds, other_starts, expected):
+    def two_modes(theta):
+        modes = jnp.array([0, log_odds]) - 0.5 * (theta[2] - jnp.array([-50, 50])) ** 2
+        return BINARY.global_prior(theta[:2]) + jnp.logaddexp(*modes)
 
     model = dataclasses.replace(
-        BINARY, global_start=np.array([0, 0, -49.0]), global_prior=two_peaks
+        BINARY, global_start=np.array([0, 0, -49.0]), global_prior=two_modes
     )
-    result = driver.run(model, SHORT_GROUPS, other_starts=[np.array([0, 0, 49.0])])
+    result = driver.run(
+        model, SHORT_GROUPS, other_starts=[np.array([0, 0, x]) for x in other_starts]
+    )
     assert result.centre[2] == pytest.approx(50, abs=0.1)
     assert verdict(result.problems) == expected
 
@@ -149,3 +172,32 @@ def test_a_density_that_often_cannot_be_computed_is_reported():
     model = dataclasses.replace(BINARY, global_prior=broken)
     problems = driver.run(model, SHORT_GROUPS, effort=Effort(chain_iterations=0)).problems
     assert any("could not be computed" in problem.cause for problem in problems)
+
+
+@pytest.mark.parametrize(
+    ("status", "problems", "after_any_problem", "is_refitted"),
+    [
+        (FitStatus.NOT_CONVERGED, [], False, True),
+        (FitStatus.SUCCESSFUL, [Problem("caution", "", "")], False, False),
+        (FitStatus.SUCCESSFUL, [Problem("caution", "", "")], True, True),
+        (FitStatus.SUCCESSFUL, [], True, False),
+    ],
+)
+def test_a_fit_that_single_precision_may_have_spoiled_is_done_again(
+    status, problems, after_any_problem, is_refitted, monkeypatch
+):
+    def fit(rng, engine, *_, **__):
+        return types.SimpleNamespace(status=status, problems=problems, data=engine.job.data)
+
+    monkeypatch.setattr(driver, "_default_fit", fit)
+    single = pw.Groups(SHORT_GROUPS.rows.astype(np.float32), SHORT_GROUPS.group)
+    in_double = driver.InDouble(lambda: (BINARY, SHORT_GROUPS), after_any_problem)
+    found = driver.run(BINARY, single, in_double=in_double)
+    assert found.data is (SHORT_GROUPS if is_refitted else single)
+
+
+@pytest.mark.parametrize("stage", ["find_modes", "refine", "judge"])
+def test_a_stage_that_gives_up_leads_to_joint_chains(stage, monkeypatch):
+    monkeypatch.setattr(GroupedEngine, stage, lambda *_: FitStatus.NOT_INTEGRABLE)
+    monkeypatch.setattr(GroupedEngine, "sample_jointly", lambda *_: "joint")
+    assert driver.run(BINARY, SHORT_GROUPS, ml=True, log_concave=True) == "joint"

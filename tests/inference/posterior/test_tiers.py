@@ -11,9 +11,12 @@ from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
 from platewise.inference.posterior import tiers
-from platewise.integrate.marginal_density import DeterministicDensity, Sweep
+from platewise.inference.verdict import verdict
+from platewise.integrate.marginal_density import DeterministicDensity, Status, Sweep
 
 SIZE, FOLLOWING, SCALE = 14, 3, 0.5
+MODE = np.r_[np.zeros(SIZE - 1), -FOLLOWING * SCALE**2]
+SD = np.r_[np.full(FOLLOWING, np.exp(MODE[-1])), np.ones(SIZE - FOLLOWING - 1), SCALE]
 
 
 class Exact(DeterministicDensity):
@@ -52,10 +55,8 @@ def funnel(x):
 @pytest.mark.parametrize("tier", ["importance", "surrogate", "mcmc"])
 def test_a_funnel_has_its_exact_spreads_and_evidence(tier, monkeypatch):
     monkeypatch.setattr(tiers, "_suits", lambda *_: tier != "surrogate")
-    mode = np.r_[np.zeros(SIZE - 1), -FOLLOWING * SCALE**2]
-    sd = np.r_[np.full(FOLLOWING, np.exp(mode[-1])), np.ones(SIZE - FOLLOWING - 1), SCALE]
     effort = Effort(importance_draws=1) if tier == "mcmc" else Effort()
-    found = Exact(funnel).posterior(mode, sd, Roles(SIZE - 1), effort)
+    found = Exact(funnel).posterior(MODE, SD, Roles(SIZE - 1), effort)
     assert (found.tier, found.problems) == (tier, [])
     assert abs(found.value) < 4 * found.error + 0.005
     scales = np.exp(SCALE * stats.norm.ppf((np.arange(2000) + 0.5) / 2000))
@@ -63,14 +64,12 @@ def test_a_funnel_has_its_exact_spreads_and_evidence(tier, monkeypatch):
     covered = 2 * stats.norm.cdf(np.outer(widths[:FOLLOWING] / 2, 1 / scales)).mean(axis=1) - 1
     # Widths are known to 3%, which here is 0.004 of the mass.
     np.testing.assert_allclose(covered, 0.95, atol=0.012)
-    expected = np.r_[np.full(FOLLOWING, np.exp(SCALE**2)), sd[FOLLOWING:]]
+    expected = np.r_[np.full(FOLLOWING, np.exp(SCALE**2)), SD[FOLLOWING:]]
     np.testing.assert_allclose(found.draws.std(axis=0), expected, rtol=0.1)
 
 
 def test_scales_are_found_where_no_front_end_names_them():
-    mode = np.r_[np.zeros(SIZE - 1), -FOLLOWING * SCALE**2]
-    sd = np.r_[np.full(FOLLOWING, np.exp(mode[-1])), np.ones(SIZE - FOLLOWING - 1), SCALE]
-    found = Exact(funnel).posterior(mode, sd, Roles(), Effort())
+    found = Exact(funnel).posterior(MODE, SD, Roles(), Effort())
     assert found.problems == []
     np.testing.assert_allclose(found.draws.std(axis=0)[:FOLLOWING], np.exp(SCALE**2), rtol=0.1)
 
@@ -85,6 +84,28 @@ def test_a_gaussian_core_with_heavy_tails_is_not_taken_for_a_gaussian():
     assert (found.tier != "gaussian", found.problems) == (True, [])
     variance = np.average(grid**2, weights=np.exp(huber(grid[:, None])))
     assert found.draws.std() == pytest.approx(np.sqrt(variance), rel=0.1)
+
+
+@pytest.mark.parametrize("tier", ["surrogate", pytest.param("mcmc", marks=pytest.mark.slow)])
+def test_a_density_that_stops_converging_ends_the_samplers_with_a_problem(tier, monkeypatch):
+    class Failing(Exact):
+        status, stage, calls = Status.OK, "", 0
+
+        def during(self, stage):
+            self.stage = stage
+            return self
+
+        def evaluate(self, points, **options):
+            self.calls += self.stage in ("Fitting a surrogate", "Running chains")
+            if self.calls < 3:
+                return super().evaluate(points, **options)
+            self.status = Status.NOT_CONVERGED
+            return np.full(len(points), -np.inf), 0 * points
+
+    monkeypatch.setattr(tiers, "_suits", lambda *_: tier != "surrogate")
+    effort = Effort(importance_draws=1, chain_iterations=8)
+    found = Failing(funnel).posterior(MODE, SD, Roles(SIZE - 1), effort)
+    assert verdict(found.problems) == "unreliable"
 
 
 @pytest.mark.slow
