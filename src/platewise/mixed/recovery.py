@@ -11,7 +11,7 @@ from platewise.inference.result import CORRECTED, Result
 from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import Parameters
+from platewise.mixed.build.parameters import Parameterisation
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded, LazyEffects
 from platewise.mixed.formula.design import spans
 from platewise.montecarlo.streams import stream
@@ -84,7 +84,7 @@ def _is_vague(loadings: np.ndarray) -> bool:
     return bool(np.any(sd.std(axis=0) > _VAGUE * sd.mean(axis=0)))
 
 
-def _compact(values: np.ndarray, parameters: Parameters) -> np.ndarray:
+def _compact(values: np.ndarray, parameters: Parameterisation) -> np.ndarray:
     """Halve the memory, unless single precision could not hold the squares of the response."""
     return values.astype(np.float32 if 1e-15 < parameters.unit < 1e15 else float, copy=False)
 
@@ -97,7 +97,9 @@ def _once(effects: LazyEffects, cluster: Cluster) -> LazyEffects:
     return effects
 
 
-def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, seed: int) -> Effects:
+def _of_one_factor(
+    result: Result, target: Marginal, parameters: Parameterisation, seed: int
+) -> Effects:
     """Draw the effects if they are few, unless that is slow and theta is Gaussian anyway."""
     draws = result.draws[:NUM_DRAWS]
     size, corrected = target.totals.groups * sum(parameters.blocks), result.tier in CORRECTED
@@ -132,7 +134,7 @@ def _of_one_factor(result: Result, target: Marginal, parameters: Parameters, see
 def _expand(
     target: Marginal,
     axes: np.ndarray,
-    parameters: Parameters,
+    parameters: Parameterisation,
     centre: np.ndarray,
     count: int,
     seed: int,

@@ -12,7 +12,7 @@ from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel, Names
-from platewise.mixed.build.parameters import Parameters, block_diagonal, joined, pairs
+from platewise.mixed.build.parameters import Parameterisation, block_diagonal, joined, pairs
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.build.pooled import PooledFit
 from platewise.mixed.build.standard import Standard
@@ -85,9 +85,9 @@ def _extras(
 
 def _parameters(
     standard: Standard, pooled: PooledFit, extras: list[ExtraPredictor], *, ml: bool
-) -> Parameters:
+) -> Parameterisation:
     inverse = np.linalg.inv(standard.fixed.triangle)
-    return Parameters(
+    return Parameterisation(
         origin=inverse @ pooled.subtracted,
         to_coefficients=pooled.unit * inverse,
         extra_origin=joined(extra.origin for extra in extras),
@@ -100,7 +100,10 @@ def _parameters(
 
 
 def _names(
-    standard: Standard, factors: list[str], parameters: Parameters, extras: list[ExtraPredictor]
+    standard: Standard,
+    factors: list[str],
+    parameters: Parameterisation,
+    extras: list[ExtraPredictor],
 ) -> Names:
     columns = ([name for block in each for name in block.names] for each in standard.factors)
     effects = dict(zip(factors, columns, strict=True))

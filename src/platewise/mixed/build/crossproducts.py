@@ -1,20 +1,10 @@
 """Sums of products of columns, group by group."""
 
-from collections.abc import Callable
-
 import numpy as np
 from jaxtyping import Float
 lazy from scipy import sparse
 
-from platewise.io.pieces import Pieces
 from platewise.mixed.formula.groupings import Levels
-
-
-def totals[Piece](
-    pieces: Pieces[Piece], sums: Callable[[Piece], list[np.ndarray]]
-) -> list[np.ndarray]:
-    """Add up each of some arrays over all the pieces."""
-    return [np.add.reduce(each) for each in zip(*pieces.over(sums), strict=True)]
 
 
 def by_level(

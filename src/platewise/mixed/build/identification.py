@@ -37,7 +37,7 @@ class _Component(NamedTuple):
     entries: tuple[np.ndarray, np.ndarray]
 
 
-class _Design(NamedTuple):
+class _Components(NamedTuple):
     x: Float[np.ndarray, "rows columns"]
     factors: list[_Component]
 
@@ -85,7 +85,7 @@ def _sample(rows: ModelRows) -> np.ndarray:
 
 def _design(
     model: MixedModel, has_noise: bool, rows: ModelRows, chosen: np.ndarray | slice = slice(None)
-) -> _Design:
+) -> _Components:
     """If the residual noise can pass for a group effect, it is a factor with a level for each."""
     z, factors = np.hstack([x[chosen] for x in rows.blocks]), []
     first, second = _by_factor(model)
@@ -98,7 +98,7 @@ def _design(
     if has_noise and (count := noise.shape[1]):
         free, columns = (np.arange(count), np.full(count, count)), np.hstack([noise, ones])
         factors.append(_Component(level=np.arange(len(z)), z=columns, entries=free))
-    return _Design(rows.x[chosen], factors)
+    return _Components(rows.x[chosen], factors)
 
 
 def _by_factor(model: MixedModel) -> tuple[np.ndarray, np.ndarray]:
@@ -129,10 +129,11 @@ def _noise(columns: np.ndarray, offset: np.ndarray) -> Float[np.ndarray, "rows p
     return columns * np.exp(2 * log_sigma)[:, None]
 
 
-def _null_spaces(designs: Pieces[_Design]) -> tuple[np.ndarray, np.ndarray]:
+def _null_spaces(designs: Pieces[_Components]) -> tuple[np.ndarray, np.ndarray]:
     """Return the changes of the v that leave P V P as it is, and those that leave V itself."""
     basis = crossproducts.whitening(designs.total(lambda each: each.x.T @ each.x))
-    gram, crossed, fixed, sizes = crossproducts.totals(designs, functools.partial(_sums, basis))
+    sums = designs.over(functools.partial(_sums, basis))
+    gram, crossed, fixed, sizes = map(np.add.reduce, zip(*sums, strict=True))
     scale = 1 / np.sqrt(np.where(sizes > 0, sizes, 1))
 
     def null_space(matrix: np.ndarray) -> np.ndarray:
@@ -142,7 +143,7 @@ def _null_spaces(designs: Pieces[_Design]) -> tuple[np.ndarray, np.ndarray]:
     return null_space(gram - 2 * crossed + fixed @ fixed.T), null_space(gram)
 
 
-def _sums(basis: np.ndarray, design: _Design) -> list[np.ndarray]:
+def _sums(basis: np.ndarray, design: _Components) -> list[np.ndarray]:
     """Return tr(B_t B_s), tr(X' B_t B_s X) and X' B_t X for an orthonormal X, and B_t's scale."""
     x, factors = design.x @ basis, design.factors
     with_x = [crossproducts.by_level(each.level, each.z, x) for each in factors]

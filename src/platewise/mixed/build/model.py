@@ -14,7 +14,7 @@ from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
-from platewise.mixed.build.parameters import Parameters, pairs
+from platewise.mixed.build.parameters import Parameterisation, pairs
 from platewise.mixed.families import Family
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.formula.design import spans
@@ -57,7 +57,7 @@ class MixedModel:
 
     family: Family
     rows: Pieces[ModelRows]
-    parameters: Parameters
+    parameters: Parameterisation
     names: Names
     terms: list[priors.Term]
     fixed: Basis
@@ -79,7 +79,7 @@ class MixedModel:
             # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
             local_start=(0.0,) * max(sum(self.parameters.blocks), 1),
             global_prior=self.log_prior(),
-            derive=Partial(Parameters.for_groups, self.parameters),
+            derive=Partial(Parameterisation.for_groups, self.parameters),
             local_prior=likelihood.standard_normal,
             row_likelihood=likelihood.of_grouped_row(self.family),
         )
@@ -113,7 +113,7 @@ class MixedModel:
             allows_single=self.is_single,
         )
         space = unconstrain(self.starts[0], None, "global")[0]
-        derive = Partial(Parameters.for_factors, self.parameters)
+        derive = Partial(Parameterisation.for_factors, self.parameters)
         return model, Globals(GlobalDensity(space, self.log_prior(), derive), self.starts)
 
     @property

@@ -68,7 +68,7 @@ def log_cosh(x: Vector) -> Vector:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Parameters:
+class Parameterisation:
     """The map from the unconstrained vector. It works on NumPy and JAX arrays alike.
 
     Attributes:
@@ -158,3 +158,6 @@ class Parameters:
             middles = [(log_sd, below), (log_sd + math.log(stretch), below), (expected, zeros)]
         vectors = [np.concatenate([fixed, *each, extras]) for each in middles]
         return [vectors[0], *(each for each in vectors[1:] if not np.allclose(each, vectors[0]))]
+
+
+Parameters = Parameterisation

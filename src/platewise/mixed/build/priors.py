@@ -18,7 +18,7 @@ from platewise.errors import ModelError, nearest
 from platewise.mixed.build import distributions
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.distributions import Distribution, HalfStudent, Lkj, Normal, Truncated
-from platewise.mixed.build.parameters import Parameters, log_cosh, pairs
+from platewise.mixed.build.parameters import Parameterisation, log_cosh, pairs
 from platewise.mixed.build.standard import Standard
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.formula.design import spans
@@ -200,7 +200,7 @@ class Prior:
     places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(terms: list[Term], parameters: Parameters) -> Prior:
+    def of(terms: list[Term], parameters: Parameterisation) -> Prior:
         matrix, shift = _linear_map(terms, parameters)
         (precision, half_student, shape), others = np.zeros((3, len(terms))), {}
         constant = np.linalg.slogdet(matrix)[1]
@@ -246,7 +246,7 @@ class Prior:
         return total
 
 
-def _linear_map(terms: list[Term], parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
+def _linear_map(terms: list[Term], parameters: Parameterisation) -> tuple[np.ndarray, np.ndarray]:
     matrix, origin = parameters.linear_map()
     combinations = np.zeros((len(terms), len(origin)))
     for row, term in zip(combinations, terms, strict=True):
@@ -255,7 +255,7 @@ def _linear_map(terms: list[Term], parameters: Parameters) -> tuple[np.ndarray, 
 
 
 def starts(
-    terms: list[Term], parameters: Parameters, first: np.ndarray, num_rows: int
+    terms: list[Term], parameters: Parameterisation, first: np.ndarray, num_rows: int
 ) -> list[np.ndarray]:
     """Move the first start to the centre of each heavy-tailed prior that is far from it.
 
@@ -282,7 +282,7 @@ def starts(
 
 
 def draws(
-    rng: np.random.Generator, terms: list[Term], parameters: Parameters, count: int
+    rng: np.random.Generator, terms: list[Term], parameters: Parameterisation, count: int
 ) -> np.ndarray:
     """Draw the unconstrained vector from the prior."""
     forward = {name: link.forward for name, link in LINKS.items()} | {"correlation": np.arctanh}
