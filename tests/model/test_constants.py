@@ -6,7 +6,7 @@ from scipy import special, stats
 
 from platewise.inference.posterior.proposal import surrogate
 from platewise.mixed.build import distributions, priors
-from platewise.mixed.build.parameters import Parameters
+from platewise.mixed.build.parameters import Parameterisation
 
 pytestmark = pytest.mark.usefixtures("double_precision")
 
@@ -21,7 +21,16 @@ pytestmark = pytest.mark.usefixtures("double_precision")
 )
 def test_a_given_prior_has_its_links_jacobian(text, link, inverse, expected):
     none, empty = np.empty(0), np.empty((0, 0))
-    parameters = Parameters(none, empty, np.zeros(1), np.eye(1), empty, 1.0, (), False)
+    parameters = Parameterisation(
+        origin=none,
+        to_coefficients=empty,
+        extra_origin=np.zeros(1),
+        to_extras=np.eye(1),
+        group_triangle=empty,
+        unit=1.0,
+        blocks=(),
+        ml=False,
+    )
     term = priors.Term("p", {0: 1}, distributions.read(text, "p", link), link=link)
     found = priors.Prior.of([term], parameters).log_density(np.array([0.7]))
     slope = (expected.cdf(inverse(0.7001)) - expected.cdf(inverse(0.6999))) / 0.0002

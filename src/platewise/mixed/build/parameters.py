@@ -67,7 +67,7 @@ def log_cosh(x: Vector) -> Vector:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Parameterisation:
     """The map from the unconstrained vector. It works on NumPy and JAX arrays alike.
 
@@ -158,6 +158,3 @@ class Parameterisation:
             middles = [(log_sd, below), (log_sd + math.log(stretch), below), (expected, zeros)]
         vectors = [np.concatenate([fixed, *each, extras]) for each in middles]
         return [vectors[0], *(each for each in vectors[1:] if not np.allclose(each, vectors[0]))]
-
-
-Parameters = Parameterisation
