@@ -9,13 +9,14 @@ from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 
 import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals
 from platewise.deep.scaling import Scaling
-from platewise.deep.train.recipe import Recipe, Task
+from platewise.deep.train.recipe import DeepTraining, Task
 from platewise.inference.budget import Budget
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.model import layout
@@ -54,26 +55,38 @@ def of_deep(cluster, memory=None):
     scaling = Scaling.of(spec, *cells)
     data, theta = scaling.apply(*cells, memory), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
-    task = Task(spec, scaling, joint, theta, data, np.arange(99), False, memory, cluster)
-    ascent = Recipe.of(rng, task, pw.MCMCEM(), 64, Budget(epochs=3)).ascent
-    ascent.advance(1)
+    task = Task(
+        spec=spec,
+        scaling=scaling,
+        joint=joint,
+        theta=theta,
+        data=data,
+        rows=np.arange(99),
+        memory=memory,
+        cluster=cluster,
+    )
+    estimator = DeepTraining.of(rng, task, pw.MCMCEM(), 64, Budget(epochs=3)).estimator
+    trainer = estimator.trainer
+    estimator.advance(1)
     # After one step, Adam's mean is a tenth of the gradient.
-    gradient = 10 * np.asarray(ascent.state.moments[0].network.layers[0].weights.mean).ravel()
-    while ascent.done < 1:
-        ascent.advance()
+    mean = optax.tree.get(trainer.state.optimiser, "mu").theta
+    gradient = 10 * np.asarray(mean.network.layers[0].weights).ravel()
+    while estimator.done < 1:
+        estimator.advance()
 
     def total(theta, batches, z):
         batch = stacks.read(batches, 0)
         return (joint.log_joint(batch, theta, z[0][:, None])[0] * batch.filled).sum()
 
-    (theta, *_, chains), place = ascent.state.carried, ascent.placement
+    theta, chains = trainer.state.parameters.theta, trainer.state.local.chains
+    place = trainer.placement
     return {
-        "value": float(jax.jit(total)(theta, *place.cut((ascent.batches, chains.position)))),
+        "value": float(jax.jit(total)(theta, *place.sharded((trainer.batches, chains.position)))),
         "gradient": gradient,
-        "chains": ascent.whole_state.carried.own.position,
+        "chains": place.all_slots(chains.position),
         "slots": np.shape(chains.position)[-1],
         "devices": len(place.devices),
-        "window": ascent.window,
+        "window": trainer.window,
     }
 
 

@@ -16,7 +16,7 @@ PACKAGES = tuple(
     for name in (
         *("montecarlo.", "model.", "inference.posterior.proposal.", "inference.posterior.chains"),
         *(f"integrate.grouped.{x}" for x in ("importance", "laplace", "matrices", "mixture")),
-        *(f"inference.stochastic.{x}" for x in ("proposal", "encoder", "local_bounds", "persist")),
+        *(f"inference.stochastic.{x}" for x in ("proposals.", "bounds.local", "persist")),
     )
 )
 

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from platewise.inference.stochastic.ascent import State
 
 import platewise as pw
 from benchmarks.common import digits
@@ -25,7 +26,6 @@ from platewise.deep import examples, model, networks
 from platewise.deep.scaling import Scaling
 from platewise.deep.train.recipe import Recipe, Task
 from platewise.inference.budget import Budget
-from platewise.inference.stochastic.ascent import State
 
 SIZES, LEAPFROG_STEPS, STEPS_A_TURN = (100, 800, 800, 784), 10, 6
 WEIGHTS = sum(rows * columns for rows, columns in itertools.pairwise(SIZES))

@@ -5,11 +5,11 @@ import time
 
 import jax
 import numpy as np
+from platewise.inference.stochastic.learner import Learner, Plan
 
 import platewise as pw
 from benchmarks.common import regression
 from benchmarks.harness import header, print_row
-from platewise.inference.stochastic.learner import Learner, Plan
 from platewise.model.hierarchy import densities
 from platewise.runtime.stacks import SEGMENT
 

@@ -15,7 +15,7 @@ import platewise as pw
 from platewise.deep import examples, model
 from platewise.deep.model import Marginals
 from platewise.deep.scaling import Scaling
-from platewise.deep.train.recipe import Recipe, Task
+from platewise.deep.train.recipe import DeepTraining, Task
 from platewise.inference.budget import Budget
 from platewise.io import arrays
 
@@ -154,16 +154,19 @@ def one_epoch(count, batch_size, padding=None):
     data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, Marginals.of(scaling, data), theta)
     options = pw.MCMCEM(step_size=0.01), batch_size, Budget(epochs=1)
-    task = Task(spec, scaling, joint, theta, data, np.arange(count))
-    ascent = Recipe.of(rng, task, *options).ascent
-    before, filled = ascent.state.carried.own.position.copy(), np.asarray(ascent.batches.filled)
+    task = Task(
+        spec=spec, scaling=scaling, joint=joint, theta=theta, data=data, rows=np.arange(count)
+    )
+    estimator = DeepTraining.of(rng, task, *options).estimator
+    trainer = estimator.trainer
+    before, filled = trainer.state.local.chains.position.copy(), np.asarray(trainer.batches.filled)
     if padding is not None:
-        x = np.where(filled[:, None], ascent.batches.x, np.float32(padding))
-        ascent.batches = ascent.batches._replace(x=x)
-    while ascent.done < 1:
-        ascent.advance()
-    moved = (np.asarray(ascent.state.carried.own.position) != before).all(axis=1)
-    return moved, filled, ascent.theta.network.layers[0].weights
+        x = np.where(filled[:, None], trainer.batches.x, np.float32(padding))
+        trainer.batches = trainer.batches._replace(x=x)
+    while estimator.done < 1:
+        estimator.advance()
+    moved = (np.asarray(trainer.state.local.chains.position) != before).all(axis=1)
+    return moved, filled, estimator.theta.network.layers[0].weights
 
 
 @pytest.mark.parametrize("count", [1, 39, 40, 41])

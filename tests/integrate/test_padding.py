@@ -12,11 +12,12 @@ import platewise as pw
 from platewise.deep import model
 from platewise.deep.examples import for_training
 from platewise.deep.scaling import Data, Scaling
-from platewise.deep.train.kl_warm_up import Opening
-from platewise.inference.stochastic.ascent import Carried
-from platewise.inference.stochastic.encoder import Encoder
-from platewise.inference.stochastic.local_steps import ByChains, ByEncoder
-from platewise.inference.stochastic.proposals import Context
+from platewise.deep.train.amortised_bound import AmortisedBound
+from platewise.deep.train.kl_warm_up import KLWarmUp
+from platewise.inference.stochastic.persistent_chains import CompleteDataObjective
+from platewise.inference.stochastic.proposals import amortised
+from platewise.inference.stochastic.proposals.gaussian import Context
+from platewise.inference.stochastic.trainer import Plan
 from platewise.model import batches
 from platewise.model.hierarchy import densities
 from platewise.runtime.placement import Placement
@@ -26,7 +27,7 @@ quickly_compiled = functools.partial(
 )
 
 
-@pytest.mark.parametrize("name", ["chains", "opening", "iwae", "ais"])
+@pytest.mark.parametrize("name", ["chains", "warm-up", "iwae", "ais"])
 def test_a_deep_step_ignores_the_empty_slots(name):
     rng, spec = np.random.default_rng(0), pw.DeepLatent(2, ())
     cells = for_training(rng.normal(size=(5, 3)), None, ())
@@ -35,19 +36,22 @@ def test_a_deep_step_ignores_the_empty_slots(name):
     joint = model.model_of(scaling, model.Marginals.of(scaling, data), theta)
     encoder = model.first_encoder(rng, spec, scaling, data)
     if name == "chains":
-        rule = ByChains(joint, pw.MCMCEM(1))
-        carried = rule.first(theta, rng.standard_normal((1, 2, 8), np.float32))
-        carried = carried._replace(own=jax.tree.map(lambda leaf: leaf[0], carried.own))
-    elif name == "opening":
-        rule, carried = Opening(joint), Carried(theta, (encoder, None))
+        objective = CompleteDataObjective(joint, pw.MCMCEM(1))
+        state = objective.initial_state(theta, rng.standard_normal((1, 2, 8), np.float32))
+        state = state._replace(local=jax.tree.map(lambda leaf: leaf[0], state.local))
     else:
-        rule = ByEncoder(joint, pw.LocalIW(2) if name == "iwae" else pw.LocalAIS(2))
-        carried = rule.first(theta, encoder, 2)
+        bound = AmortisedBound(joint, pw.LocalAIS(2) if name == "ais" else pw.LocalIW(2))
+        objective = KLWarmUp(joint) if name == "warm-up" else bound
+        state = bound.initial_state(theta, encoder, 2)
 
     @quickly_compiled
     def step(batch):
-        found = rule(jax.random.key(0), carried, batch, jnp.float32(1))
-        return found.gradient, found.shared, found.tally
+        def value(parameters):
+            at = jax.device_put(state)._replace(parameters=parameters)
+            return objective(jax.random.key(0), at, batch, Plan(setting=jnp.float32(1)))
+
+        gradient, found = jax.grad(value, has_aux=True)(state.parameters)
+        return gradient, found.tuning, found.info
 
     batch = model.DeepBatch.of(data, np.arange(5), 8)
     altered = (batch._replace(x=batch.x + np.float32(np.arange(8) == slot)) for slot in (4, 5))
@@ -68,14 +72,14 @@ def test_each_example_fills_one_slot_of_the_deep_batches():
 def test_an_encoder_ignores_the_rows_that_pad_a_short_group():
     rng, data = np.random.default_rng(0), examples.binary_data([3, 4, 4], 1.0)
     local = densities(examples.BINARY, ml=True).local_density
-    encoder = Encoder.first(rng, data, np.zeros(1, np.float32))
-    encoder = jax.device_put(jax.tree.map(lambda x: x + np.float32(0.1), encoder))
-    batch = jax.tree.map(lambda leaf: np.asarray(leaf)[0], batches.deal(rng, data, 3))
+    encoder = amortised.initial(rng, data, np.zeros(1), 2)
+    encoder = jax.device_put(jax.tree.map(lambda x: np.float32(x + 0.1), encoder))
+    batch = jax.tree.map(lambda leaf: np.asarray(leaf)[0], batches.deal(rng, data, 3, local))
     present = np.asarray(batch.present)
 
     @quickly_compiled
     def means(rows):
-        return encoder.given(Context(local, batch._replace(rows=rows), None, None)).mean
+        return encoder.given(Context(local, None, batch._replace(rows=rows), None, None)).mean
 
     assert not np.array_equal(means(batch.rows), means(batch.rows + present))
     np.testing.assert_array_equal(means(batch.rows), means(batch.rows + ~present))

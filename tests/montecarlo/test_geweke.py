@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 from platewise.inference.posterior import chains, nuts
 from platewise.inference.posterior.proposal import skewed
 from platewise.inference.stochastic import persistent_chains
-from platewise.inference.stochastic.batch_density import Target
+from platewise.inference.stochastic.batch_density import BatchDensity
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.propagation import Propagation, Tolerance
 from platewise.model.crossed import Crossed, Factor, Theta
@@ -99,10 +99,12 @@ def test_persistent_chains_with_a_dense_mass():
         def log_joint(scale, z):
             return scale * geweke.log_joint(y, z[:, 0].T)[None]
 
-        target = Target(log_joint, 1.0, jnp.ones(len(y), bool), 0.8)
-        own = persistent_chains.Chains(z, jnp.linspace(-0.3, 0.3, len(y)))
-        tuning = persistent_chains.Tuning(jnp.log(0.8), jnp.array([[0.8, 0.2], [-0.3, 1.0]]))
-        return persistent_chains.advance(key, target, own, tuning, 3, jnp.float32(0))[0].position
+        target = BatchDensity(log_joint, 1.0, jnp.ones(len(y), bool), 0.8)
+        own = persistent_chains.PersistentChains(z, jnp.linspace(-0.3, 0.3, len(y)))
+        tuning = persistent_chains.ChainTuning(jnp.log(0.8), jnp.array([[0.8, 0.2], [-0.3, 1.0]]))
+        return persistent_chains.persistent_chain_update(
+            key, target, own, tuning, 3, jnp.float32(0)
+        )[0].position
 
     geweke.assert_exact(compiled(move))
 

@@ -1,19 +1,31 @@
 """Steps, batches, chains and purposes each get random numbers of their own."""
 
+import dataclasses
+
 import examples
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.tree_util import Partial
 
 import platewise as pw
 from platewise.deep.model import DeepBatch
 from platewise.inference.job import Roles
 from platewise.inference.posterior import nuts
-from platewise.inference.stochastic import minibatch
-from platewise.inference.stochastic.ascent import Ascent, Carried, State, Step, Tally
-from platewise.inference.stochastic.learner import Learner
+from platewise.inference.stochastic.bounds import training
+from platewise.inference.stochastic.bounds.draws import resampled
+from platewise.inference.stochastic.point_estimate import (
+    PointEstimator,
+    PointOptimiser,
+    PointParameters,
+)
+from platewise.inference.stochastic.trainer import (
+    Evaluation,
+    Objective,
+    StepInfo,
+    Trainer,
+    TrainingState,
+)
 from platewise.model.hierarchy import densities
 from platewise.montecarlo.streams import stream
 from platewise.runtime.executor import Executor
@@ -24,35 +36,42 @@ def test_each_purpose_has_a_stream_of_its_own():
     assert firsts[0] == firsts[2] != firsts[1] != np.random.default_rng(0).random()
 
 
-def test_each_step_of_an_ascent_has_a_key_of_its_own():
-    def record(key, carried, batch, setting):
-        drawn = jnp.roll(carried.shared, 1).at[0].set(jax.random.uniform(key))
-        return Step((carried.theta, None), drawn, None, Tally())
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Recorder(Objective):
+    def __call__(self, key, state, batch, plan):
+        drawn = jnp.roll(state.tuning, 1).at[0].set(jax.random.uniform(key))
+        return state.parameters.theta.sum(), Evaluation(StepInfo(), tuning=drawn)
 
-    state = State.first(Carried(np.zeros(1, "f4"), shared=np.zeros(12, "f4")), np.float32)
-    ascent = Ascent(
-        Partial(record), DeepBatch(None, None, np.ones((3, 1), bool)), state, 0, 0.1, 12
+
+def test_each_step_of_a_point_estimate_has_a_key_of_its_own():
+    trainer = Trainer(
+        objective=Recorder(),
+        optimiser=PointOptimiser(),
+        batches=DeepBatch(None, None, np.ones((3, 1), bool)),
+        state=TrainingState(PointParameters(np.zeros(1, "f4")), tuning=np.zeros(12, "f4")),
     )
-    while ascent.done < 1:
-        ascent.advance(5)
-    assert len(np.unique(ascent.state.carried.shared)) == 12
+    estimator = PointEstimator(trainer=trainer, seed=0, learning_rate=0.1, steps=12)
+    while estimator.done < 1:
+        estimator.advance(5)
+    assert len(np.unique(trainer.state.tuning)) == 12
 
 
 @pytest.fixture
 def twins(double_precision):
     """A bound of two equal groups, each a batch, whose theta is a point."""
     model, data = densities(examples.BINARY, ml=True), pw.Groups(np.zeros(2), np.arange(2))
-    return Learner.of(np.random.default_rng(0), model, data, pw.ELBO(), 1)
+    return training.initial_trainer(np.random.default_rng(0), model, data, pw.ELBO(), 1)
 
 
 def test_each_draw_of_a_bound_has_fresh_particles(twins):
-    assert len(set(minibatch._draws_of_bound(np.random.default_rng(0), twins, 4, None))) == 4
+    assert len(set(training._draws_of_bound(np.random.default_rng(0), twins, 4, Executor()))) == 4
 
 
 def test_each_batch_and_draw_of_z_has_fresh_particles(twins):
     with jax.debug_key_reuse(True):
         try:
-            z = twins.draw(np.zeros((4, 1, 2)), np.arange(4), with_z=True)[1]
+            z = resampled(twins, np.zeros((4, 1, 2)), np.arange(4), with_z=True)[1]
         except jax.errors.KeyReuseError as error:
             raise AssertionError("A key is used twice.") from error
     assert len(np.unique(z)) == 8

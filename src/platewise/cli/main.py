@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 lazy from importlib.metadata import version
 
 import typer
@@ -89,7 +89,9 @@ def fit(
     ] = None,
     proposal: Annotated[
         str | None,
-        typer.Option(help="The method's: diagonal (default), full, affine, amortised or laplace."),
+        typer.Option(
+            help=f"The method's (default: diagonal): {', '.join(get_args(methods.ProposalName))}."
+        ),
     ] = None,
     covariance: Annotated[
         str | None,

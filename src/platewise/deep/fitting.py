@@ -20,9 +20,8 @@ from platewise.deep.spec import DeepLatent, method_of
 from platewise.deep.storage import TrainedModel
 from platewise.deep.train import checkpoint as checkpoints
 from platewise.deep.train import held_out
-from platewise.deep.train.checkpoint import Run
 from platewise.deep.train.held_out import HeldOut
-from platewise.deep.train.recipe import Recipe, Task
+from platewise.deep.train.recipe import DeepTraining, Task
 from platewise.errors import DataError, ModelError, listed, require_positive, require_whole_number
 from platewise.inference.budget import Budget
 from platewise.inference.verdict import Problem
@@ -76,23 +75,33 @@ def fit(
     digest, earlier = fingerprint({}, data), start.fitted.split if start else None
     kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
     size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
-    task = Task(spec, scaling, joint, theta, data, rows, start is not None, memory, cluster)
-    recipe = Recipe.of(rng, task, chosen, size, budget, options.regularisation)
-    checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
-    run, ascent = Run(recipe, checks, budget.started), recipe.ascent
+    task = Task(
+        spec=spec,
+        scaling=scaling,
+        joint=joint,
+        theta=theta,
+        data=data,
+        rows=rows,
+        is_trained=start is not None,
+        memory=memory,
+        cluster=cluster,
+    )
+    run = DeepTraining.of(rng, task, chosen, size, budget, options.regularisation)
+    run.held_out = checks = HeldOut(data.take(kept_out), seed) if len(kept_out) else None
+    estimator = run.estimator
     if file is not None or cluster.processes > 1:
-        rate = ascent.learning_rate
+        rate = estimator.learning_rate
         rates = [float(rate(10**power)) for power in range(6)] if callable(rate) else rate
-        settings = {"method": repr(chosen), "run": [ascent.steps, budget.minutes, rates, size]}
+        settings = {"method": repr(chosen), "run": [estimator.steps, budget.minutes, rates, size]}
         settings |= spec.settings() | {"seed": seed, "held_out": len(kept_out), "data": digest}
-        settings |= {"decay": ascent.decay, "opening": recipe.ramp}
-        identity = fingerprint(settings, (scaling.units, ascent.state.carried[:2]))
+        settings |= {"optimiser": estimator.trainer.optimiser, "kl_warm_up": run.kl_schedule}
+        identity = fingerprint(settings, (scaling.units, estimator.trainer.state.parameters))
         cluster.require_same(identity)
         if file is not None:
             checkpoints.resume(file, run, identity)
     _train(run, Decoder(joint, theta, spec.latent), size, file, progress, budget)
 
-    theta = ascent.theta if checks is None else checks.kept(ascent.theta).theta
+    theta = estimator.theta if checks is None else checks.kept(estimator.theta).theta
     decoder = Decoder(joint, theta, spec.latent)
     typical, spectrum = examined(decoder, scaling, data.covariates, seed)
     report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
@@ -158,33 +167,33 @@ def _begin(
 
 
 def _train(
-    run: Run,
+    run: DeepTraining,
     decoder: Decoder,
     batch_size: int,
     file: Checkpoint | None,
     progress: Progress | None,
     budget: Budget,
 ) -> None:
-    ascent, checks, deadline = run.ascent, run.held_out, run.ascent.deadline
-    recipe = run.recipe
+    estimator, checks, deadline = run.estimator, run.held_out, run.estimator.deadline
     may_stop = budget.epochs is None and budget.minutes is None
-    while ascent.done < 1 and not (may_stop and checks and checks.is_hopeless):
+    while estimator.done < 1 and not (may_stop and checks and checks.is_hopeless):
         if progress is not None:
-            progress("Training", round(1000 * ascent.done), 1000)
-        first = math.inf if recipe.opened is None else max(recipe.opened, ascent.head_start)
+            progress("Training", round(1000 * estimator.done), 1000)
+        first = math.inf if run.warm_up_end is None else max(run.warm_up_end, estimator.head_start)
         due = checks.due(decoder, batch_size, first) if checks else math.inf
         # A stop at half way makes the late counts the same however fast the machine was.
-        half = math.inf if ascent.steps is None else -(-ascent.steps // 2)
-        stop, late = min(x for x in (due, half, math.inf) if x > ascent.step), ascent.done >= 0.5
-        tally = recipe.advance(int(min(stop - ascent.step, SEGMENT)))
-        run.total, run.late = run.total.plus(tally), run.late.plus(tally) if late else run.late
-        if checks is not None and (ascent.step > first or ascent.done == 1):
+        half = math.inf if estimator.steps is None else -(-estimator.steps // 2)
+        stop = min(x for x in (due, half, math.inf) if x > estimator.step)
+        run.advance(int(min(stop - estimator.step, SEGMENT)))
+        if checks is not None and (estimator.step > first or estimator.done == 1):
             # Under a deadline, one early check tells how long to leave for the last.
-            early = ascent.steps is None and not checks.history and ascent.done > _FIRST_CHECK_BY
-            if ascent.step >= due or ascent.done == 1 or early:
+            early = (
+                estimator.steps is None and not checks.history and estimator.done > _FIRST_CHECK_BY
+            )
+            if estimator.step >= due or estimator.done == 1 or early:
                 started = time.monotonic()
-                checks.check(ascent.step, dataclasses.replace(decoder, theta=ascent.theta))
-                ascent.deadline = deadline - 1.3 * (time.monotonic() - started)
+                checks.check(estimator.step, dataclasses.replace(decoder, theta=estimator.theta))
+                estimator.deadline = deadline - 1.3 * (time.monotonic() - started)
         if file is not None:
             checkpoints.write(file, run)
     if file is not None and file.cluster.agreed(os.path.exists(file.path)):

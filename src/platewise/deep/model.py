@@ -14,8 +14,8 @@ from platewise.deep.likelihoods import LIKELIHOODS, Likelihood
 from platewise.deep.networks import MLP, Module, Network
 from platewise.deep.scaling import ColumnSummary, Data, Scaling
 from platewise.deep.spec import DeepLatent
-from platewise.inference.stochastic.batch_density import Points, Target
-from platewise.inference.stochastic.proposals import Gaussian
+from platewise.inference.stochastic.batch_density import BatchDensity, Points
+from platewise.inference.stochastic.proposals.gaussian import Gaussian
 from platewise.montecarlo.hmc import AnyArray
 from platewise.montecarlo.logistic import log_standard_normal
 from platewise.runtime.placement import Placement
@@ -46,10 +46,12 @@ def deal(data: Data, rows: np.ndarray, batch_size: int, placement: Placement) ->
     parts = np.array_split(rows, -(-len(rows) // batch_size))
     slots = len(parts[0])
     slots = placement.padded(slots + (-slots % _VECTOR if slots > _VECTOR else 0))
-    filled = placement.own(np.arange(slots) < np.array([len(part) for part in parts])[:, None])
+    filled = placement.local_slots(
+        np.arange(slots) < np.array([len(part) for part in parts])[:, None]
+    )
     x, covariates = (placement.empty((len(parts), each.shape[1], len(filled.T))) for each in data)
     for index, part in enumerate(parts):
-        local = data.take(placement.own(np.resize(part, slots)))
+        local = data.take(placement.local_slots(np.resize(part, slots)))
         x[index], covariates[index] = local.x.T, local.covariates.T
     return DeepBatch(x, covariates, filled)
 
@@ -142,10 +144,12 @@ class DeepModel:
         eta = self.eta(theta.two_way("float32"), batch.covariates, z)
         return self.log_likelihood(theta, batch, eta)
 
-    def target(self, theta: DeepTheta, batch: DeepBatch) -> Target:
+    def target(self, theta: DeepTheta, batch: DeepBatch) -> BatchDensity:
         rough = None if self.force_type == "float32" else theta.two_way(self.force_type)
         log_joint = functools.partial(self.log_joint, batch)
-        return Target(log_joint, theta.two_way("float32"), batch.filled, rough)
+        return BatchDensity(
+            log_joint=log_joint, theta=theta.two_way("float32"), filled=batch.filled, rough=rough
+        )
 
     def log_prior(self, theta: DeepTheta) -> float:
         return 0.0

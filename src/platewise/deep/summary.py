@@ -13,7 +13,7 @@ from platewise.deep.postfit.spectrum import Spectrum
 from platewise.deep.scaling import Scaling
 from platewise.deep.spec import DeepLatent
 from platewise.deep.train import held_out
-from platewise.deep.train.checkpoint import Run
+from platewise.deep.train.recipe import DeepTraining
 from platewise.inference.verdict import Problem, Verdict, graded, verdict
 from platewise.report.summary import json_ready
 from platewise.report.text import one_line
@@ -88,7 +88,7 @@ class DeepSummary:
 def of(
     spec: DeepLatent,
     method: str,
-    run: Run,
+    run: DeepTraining,
     decoder: Decoder,
     scaling: Scaling,
     spectrum: Spectrum,
@@ -98,14 +98,14 @@ def of(
     """Sum up a finished run, whose chosen decoder this is."""
     total = run.total
     late = run.late if run.late.visits else total
-    acceptance, skipped = late.accepted / late.visits, late.skipped / late.visits
+    acceptance, skipped = late.acceptance, float(late.skipped / late.visits)
     cause = f"Only {acceptance:.0%} of the chains' moves were accepted."
     problems = graded(1 - acceptance, 0.7, 0.95, cause, _SMALLER_STEPS)
     cause = f"In {skipped:.0%} of the later steps, the gradient was not finite."
     problems += graded(skipped, 0.01, 0.2, cause, _SMALLER_STEPS)
     # Under a deadline, compiling the method can take all the time that the KL warm-up left.
-    steps = max(run.ascent.step - run.ascent.head_start, 0)
-    by_method = steps - (run.recipe.opened or 0)
+    steps = max(run.estimator.step - run.estimator.head_start, 0)
+    by_method = steps - (run.warm_up_end or 0)
     if steps < _MIN_STEPS or by_method < _MIN_STEPS / 2:
         cause = f"The method took only {by_method} steps, too few to settle."
         problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
@@ -115,24 +115,24 @@ def of(
         method=method,
         examples=examples,
         shape=list(scaling.form.shape),
-        epochs=run.ascent.epochs_by(run.ascent.step),
+        epochs=run.estimator.epochs_by(run.estimator.step),
         seconds=time.monotonic() - run.started,
         used=spectrum.used,
         held_out=checks,
         diagnostics={
             "acceptance": acceptance,
-            "visits": total.visits,
-            "divergent": total.divergent,
-            "skipped": total.skipped,
+            "visits": float(total.visits),
+            "divergent": float(total.divergent),
+            "skipped": float(total.skipped),
         },
         problems=problems + unfit,
     )
 
 
 def _held_out(
-    run: Run, decoder: Decoder, scaling: Scaling, trained_on: int
+    run: DeepTraining, decoder: Decoder, scaling: Scaling, trained_on: int
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
-    checks, epochs_by = run.held_out, run.ascent.epochs_by
+    checks, epochs_by = run.held_out, run.estimator.epochs_by
     if checks is None:
         few = trained_on < held_out.MIN_EXAMPLES
         step = f"The check needs {held_out.MIN_EXAMPLES} examples." if few else "Evaluate it."

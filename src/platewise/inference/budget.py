@@ -1,11 +1,14 @@
 """How long, and how fast, a point estimate is trained."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsFloat
 
 from platewise.errors import ModelError, require_positive, require_whole_number
+
+type LearningRate = float | Callable[[int], SupportsFloat]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +17,7 @@ class Budget:
 
     epochs: int | None = None
     minutes: float | None = None
-    learning_rate: float | Callable[[int], Any] | None = None
+    learning_rate: LearningRate | None = None
     started: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -31,8 +34,12 @@ class Budget:
     def is_given(self) -> bool:
         return any(each is not None for each in (self.epochs, self.minutes, self.learning_rate))
 
-    def of_run(self, epoch: int, usual_steps: int) -> dict[str, Any]:
-        """Return the length of an `Ascent` that has `epoch` steps in an epoch."""
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.minutes is None else self.started + 60 * self.minutes
+
+    def steps(self, epoch: int, usual: int) -> int | None:
+        """Return the length of a run with `epoch` steps in an epoch, or None under a deadline."""
         if self.minutes is not None:
-            return {"steps": None, "deadline": self.started + 60 * self.minutes}
-        return {"steps": usual_steps if self.epochs is None else int(self.epochs) * epoch}
+            return None
+        return usual if self.epochs is None else int(self.epochs) * epoch

@@ -5,7 +5,7 @@ pairs of chains at the same theta from different starts, and lengthens them unti
 Every draw is the end of a chain of that length.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,21 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from platewise.errors import ModelError
-from platewise.inference.engines import joint_grouped
 from platewise.inference.methods import LocalIW
-from platewise.inference.stochastic import minibatch
-from platewise.inference.stochastic.bounds import Bound, Parameters
-from platewise.inference.stochastic.learner import Learner, at_batch
-from platewise.inference.stochastic.proposals import Gaussian
-from platewise.inference.stochastic.variational import Variational
+from platewise.inference.stochastic.bounds import training
+from platewise.inference.stochastic.bounds.bound import Bound, BoundParameters
+from platewise.inference.stochastic.bounds.draws import at_batch
+from platewise.inference.stochastic.bounds.variational import Variational
+from platewise.inference.stochastic.proposals.gaussian import Gaussian
+from platewise.inference.stochastic.proposals.per_group import proposal_for
 from platewise.integrate.grouped.marginal import Positions
-from platewise.model.batches import Batch, log_joint
+from platewise.model.batches import Batch
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.montecarlo import hmc
 from platewise.montecarlo.adaptation import adapt_step_size
 from platewise.runtime.compilation import jit
+from platewise.runtime.executor import Executor
 from platewise.runtime.threads import in_parallel
 
 # The numbers, over all groups, that dense proposals may have.
@@ -45,14 +46,14 @@ _NEGLIGIBLE = 7.0
 class _Start(NamedTuple):
     """Chains start at `sign` times a draw of their Gaussian, whose sd is multiplied by `spread`."""
 
-    sign: Any
-    spread: Any
+    sign: float
+    spread: float
 
 
 _USUAL, _WIDE, _REFLECTED = _Start(1.0, 1.0), _Start(1.0, 2.0), _Start(-1.0, 1.0)
 
 
-class _Chains(NamedTuple):
+class _ChainEnds(NamedTuple):
     """Where chains ended, and their moments. The log density is those moments' last coordinate."""
 
     end: Float[np.ndarray, "chains size groups"]
@@ -64,18 +65,18 @@ def draw(
     rng: np.random.Generator, model: Densities, positions: Positions, num_draws: int, data: Groups
 ) -> Float[np.ndarray, "draws size groups"]:
     """Draw z for the first `num_draws` positions, or refuse a group whose chains do not mix."""
-    learner = _proposals(rng, model, positions, data)
-    parameters, batch = at_batch(learner.parameters, learner.batches, 0)
+    trainer = _proposals(rng, model, positions, data)
+    parameters, batch = at_batch(trainer.state, trainer.batches, 0)
     groups, count = np.asarray(batch.group), -(-num_draws // _CHAINS_AT_ONCE)
     blocks = np.resize(positions, (count, _CHAINS_AT_ONCE, positions.shape[1]))
 
-    def run(length: tuple[int, int], tasks: list[tuple[Positions, _Start]]) -> list[_Chains]:
-        def of_block(task: tuple) -> _Chains:
+    def run(length: tuple[int, int], tasks: list[tuple[Positions, _Start]]) -> list[_ChainEnds]:
+        def of_block(task: tuple) -> _ChainEnds:
             with jax.enable_x64():
                 found = jit(_advance, static_argnums=0)(
-                    length, learner.bound, parameters, batch, *task
+                    length, trainer.objective, parameters, batch, *task
                 )
-            return _Chains(*map(np.asarray, found))
+            return jax.device_get(found)
 
         return list(in_parallel(of_block, [(rng.integers(2**63), *task) for task in tasks]))
 
@@ -93,24 +94,25 @@ def draw(
 
 def _proposals(
     rng: np.random.Generator, model: Densities, positions: Positions, data: Groups
-) -> Learner:
+) -> training.BoundTrainer:
     """Learn each group's Gaussian, with q(theta) held at the moments of the draws."""
-    method = LocalIW(4, proposal=joint_grouped.proposal_for(model, data, _MAX_DENSE))
-    learner = Learner.of(rng, model, data, method, len(data.sizes))
+    method = LocalIW(4, proposal=proposal_for(model, data, _MAX_DENSE))
+    trainer = training.initial_trainer(rng, model, data, method, len(data.sizes))
     q = Variational(positions.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(positions.T))))
-    learner.parameters = learner.parameters._replace(shared=learner.parameters.shared._replace(q=q))
-    learner.held = True
-    minibatch.train(rng, learner, None, None)
-    return learner
+    trainer.state = trainer.state._replace(parameters=trainer.state.parameters._replace(q=q))
+    training.train(rng, trainer, Executor(), held=True)
+    return trainer
 
 
-def _between(usual: _Chains, wide: _Chains, reflected: _Chains) -> Float[np.ndarray, " groups"]:
+def _between(
+    usual: _ChainEnds, wide: _ChainEnds, reflected: _ChainEnds
+) -> Float[np.ndarray, " groups"]:
     """Return the share of variance that is between two chains, in each group's worst coordinate.
 
     A chain that starts at the reflection of z finds a symmetric model's other mode, if it has one.
     """
 
-    def share(other: _Chains) -> np.ndarray:
+    def share(other: _ChainEnds) -> np.ndarray:
         between = (usual.mean - other.mean) ** 2
         return between / (between + usual.variance + other.variance)
 
@@ -124,25 +126,24 @@ def _between(usual: _Chains, wide: _Chains, reflected: _Chains) -> Float[np.ndar
 def _advance(
     length: tuple[int, int],
     bound: Bound,
-    parameters: Parameters,
+    parameters: BoundParameters,
     batch: Batch,
     seed: Array,
     positions: Array,
     start: _Start,
-) -> tuple[Array, Array, Array]:
+) -> _ChainEnds:
     """Run a chain at each position. Each adapts its own step size, which suits only its theta."""
     (num_transitions, num_steps), (q, _, proposal) = length, parameters
-    (size, slots), dtype = proposal.mean.shape, proposal.mean.dtype
+    size, slots, dtype = len(bound.local_start), len(batch.group), bound.local_start.dtype
 
-    def chain(key: Array, position: Array) -> tuple[Array, Array, Array]:
-        given = bound.global_density(position)[0], q.standardise(position)
-        theta, standard = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
-        gaussian, (key, start_key) = proposal.at(standard), jax.random.split(key)
+    def chain(key: Array, position: Array) -> _ChainEnds:
+        _, joint, gaussian = bound.given(proposal, batch, position, q.standardise(position))
+        key, start_key = jax.random.split(key)
         noise = start.spread * jax.random.normal(start_key, (size, 1, slots), dtype)
         place = Gaussian(start.sign * gaussian.place(noise)[:, 0], gaussian.root).place
 
         def log_density(shift: Array) -> Array:
-            return log_joint(bound.local_density, batch, theta, place(shift[:, None]))[0]
+            return joint.log_joint(joint.theta, place(shift[:, None]))[0]
 
         density = hmc.differentiated(log_density)
 
@@ -165,7 +166,8 @@ def _advance(
         )
         (state, _, sums), _ = lax.scan(transition, first, jnp.arange(2 * num_transitions))
         mean, square = sums / num_transitions
-        return place(state.position[:, None])[:, 0], mean, square - mean**2
+        end = place(state.position[:, None])[:, 0]
+        return _ChainEnds(end=end, mean=mean, variance=square - mean**2)  # type: ignore[arg-type]
 
     keys = jax.random.split(jax.random.key(seed), len(positions))
     return jax.vmap(chain)(keys, positions)

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, get_args
 from platewise.errors import ModelError, require_choice, require_positive, require_whole_number
 
 ProposalName = Literal["diagonal", "full", "affine", "amortised", "laplace"]
+"""The registry of proposals: each is the module of that name in `stochastic.proposals`."""
+
 Covariance = Literal["full", "diagonal"]
 
 

@@ -5,13 +5,13 @@ Where a chunk loops over its rows, a batch takes them all at once. That costs me
 be differentiated any number of times, as annealing needs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from platewise.model import layout
 from platewise.model.groups import Groups
@@ -37,12 +37,12 @@ class Batch(NamedTuple):
     """
 
     rows: PyTree
-    length: Any
-    slot: Any
-    first_lane: Any
+    length: Int[Array, "*batches lanes"]
+    slot: Int[Array, "*batches lanes"] | None
+    first_lane: Int[Array, "*batches slots"]
     covariates: PyTree
-    group: Any
-    filled: Any
+    group: Int[Array, "*batches slots"]
+    filled: Bool[Array, "*batches slots"]
 
     @property
     def present(self) -> Array:
@@ -67,8 +67,9 @@ class Batch(NamedTuple):
         return Chunk(self.rows, covariates, jnp.int32(0), None, self.length, group, leads, leader)
 
 
-def deal(rng: np.random.Generator, data: Groups, batch_size: int) -> Batch:
+def deal(rng: np.random.Generator, data: Groups, batch_size: int, density: LocalDensity) -> Batch:
     """Deal the groups at random into stacked batches, evenly in groups and in rows."""
+    data = data.whole() if density.whole_groups else data
     depth = _depth(data.sizes)
     widths = -(-data.sizes // depth)
     # Every batch is padded to the longest group, so more batches than this would save nothing.
@@ -92,11 +93,17 @@ def deal(rng: np.random.Generator, data: Groups, batch_size: int) -> Batch:
     order, starts = data.order()
     first_row = starts[np.take_along_axis(group, lane_slot, axis=1)] + offset
     step = np.minimum(np.arange(depth)[:, None], np.maximum(length, 1)[:, None] - 1)
-    rows = layout.lanes_last(data.rows, order[first_row[:, None] + step], data.dtype)
-    covariates = layout.lanes_last(data.covariates, group, data.dtype)
-    spread = lane_slot if widths.max() > 1 else None
-    first_lane = np.where(filled, first_lane, 0).astype(np.int32)
-    return jax.device_put(Batch(rows, length, spread, first_lane, covariates, group, filled))
+    return Batch(
+        rows=jax.device_put(
+            layout.lanes_last(data.rows, order[first_row[:, None] + step], data.dtype)
+        ),
+        length=jax.device_put(length),
+        slot=jax.device_put(lane_slot) if widths.max() > 1 else None,
+        first_lane=jax.device_put(np.where(filled, first_lane, 0).astype(np.int32)),
+        covariates=jax.device_put(layout.lanes_last(data.covariates, group, data.dtype)),
+        group=jax.device_put(group),
+        filled=jax.device_put(filled),
+    )
 
 
 def _depth(sizes: np.ndarray) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from platewise.runtime.cluster import ALONE, Cluster
 from platewise.runtime.pytrees import PyTree
@@ -30,7 +31,7 @@ class Placement:
         empty: Makes an array of float32 of a shape, on disk if it is large.
     """
 
-    devices: tuple[Any, ...] = ()
+    devices: tuple[jax.Device, ...] = ()  # type: ignore[valid-type]
     cluster: Cluster = dataclasses.field(default_factory=lambda: ALONE)
     empty: Callable[[tuple[int, ...]], np.ndarray] = functools.partial(np.empty, dtype=np.float32)  # noqa: RUF009
 
@@ -44,31 +45,37 @@ class Placement:
     def padded(self, slots: int) -> int:
         return slots + -slots % max(len(self.devices), 1)
 
-    def own(self, whole: np.ndarray) -> np.ndarray:
+    def local_slots(self, whole: np.ndarray) -> np.ndarray:
         """Return this process's slots of an array that has them all."""
         return np.split(whole, self.cluster.processes, axis=-1)[self.cluster.process_id]
 
-    def whole(self, own: Any) -> np.ndarray:
-        """Invert `own`."""
-        parts = self.cluster.gather(np.asarray(own))
+    def all_slots(self, local: ArrayLike) -> np.ndarray:
+        """Invert `local_slots`."""
+        parts = self.cluster.gather(np.asarray(local))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
-    def copied(self, tree: PyTree) -> PyTree:
+    def stored(self, whole: np.ndarray) -> np.ndarray:
+        """Copy this process's slots, to disk if they are large."""
+        room = self.empty((local := self.local_slots(whole)).shape)
+        room[...] = local
+        return room
+
+    def replicated(self, tree: PyTree) -> PyTree:
         """Put the same arrays on every device."""
         return self._placed(tree, lambda _: PartitionSpec())
 
-    def cut(self, tree: PyTree) -> PyTree:
+    def sharded(self, tree: PyTree) -> PyTree:
         """Put this process's slots on its devices."""
         return self._placed(tree, lambda x: PartitionSpec(*[None] * (x.ndim - 1), "slots"))
 
-    def held(self, tree: PyTree) -> PyTree:
-        """Invert `cut`, as far as NumPy needs."""
+    def addressable(self, tree: PyTree) -> PyTree:
+        """Invert `sharded`, as far as NumPy needs."""
 
         def slots(array: jax.Array) -> np.ndarray:
             shards = sorted(array.addressable_shards, key=lambda shard: shard.index[-1].start)
             return np.concatenate([np.asarray(shard.data) for shard in shards], axis=-1)
 
-        return tree if self.cluster.processes == 1 else jax.tree.map(slots, self.cut(tree))
+        return tree if self.cluster.processes == 1 else jax.tree.map(slots, self.sharded(tree))
 
     def _placed(self, tree: PyTree, layout: Callable[[Any], PartitionSpec]) -> PyTree:
         if len(self.devices) <= 1:

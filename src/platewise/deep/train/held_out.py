@@ -2,11 +2,12 @@
 
 import dataclasses
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from platewise.deep.decoder import Decoder
+from platewise.deep.model import DeepTheta
 from platewise.deep.postfit.evaluation import Annealer, standard_error
 from platewise.deep.scaling import Data
 from platewise.errors import DataError, ModelError
@@ -15,7 +16,7 @@ from platewise.inference.verdict import Problem
 MIN_EXAMPLES = 50
 
 _SHARE = 0.1
-_MOST = 256
+_MAX_EXAMPLES = 256
 _TEMPERATURES = 32
 # A check costs as much as some 60 training visits to each of its examples.
 _VISITS_BETWEEN = {"large": 200, "small": 50}
@@ -50,7 +51,7 @@ def split(
 def _count(share: float | None, examples: int) -> int:
     """Return how many examples to hold out."""
     if share is None:
-        return min(round(_SHARE * examples), _MOST) if examples >= MIN_EXAMPLES else 0
+        return min(round(_SHARE * examples), _MAX_EXAMPLES) if examples >= MIN_EXAMPLES else 0
     if not (isinstance(share, numbers.Real) and 0 <= share <= 0.5):
         raise ModelError(f"held_out must be a share from 0 to 0.5, not {share!r}.")
     if share and round(share * examples) < 2:
@@ -58,14 +59,14 @@ def _count(share: float | None, examples: int) -> int:
     return round(share * examples)
 
 
-def _limited(values: np.ndarray) -> np.ndarray:
+def _winsorised(values: np.ndarray) -> np.ndarray:
     """Raise the worst 2% of scores to the next, so that an outlier or two decide nothing."""
     return np.maximum(values, np.sort(values)[-(-len(values) // 50) * (len(values) >= 10)])
 
 
 def is_clearly_below(values: np.ndarray, others: np.ndarray) -> bool:
     """Compare two scores of the same examples."""
-    loss = _limited(others) - _limited(values)
+    loss = _winsorised(others) - _winsorised(values)
     return bool(loss.mean() > 2 * standard_error(loss))
 
 
@@ -73,7 +74,7 @@ class Check(NamedTuple):
     """The step at which a theta was checked, and each example's value under it."""
 
     step: int
-    theta: Any
+    theta: DeepTheta
     values: np.ndarray
 
 
@@ -93,8 +94,8 @@ class HeldOut:
     data: Data
     seed: int
     history: list[tuple[int, float]] = dataclasses.field(default_factory=list)
-    best: Any = None
-    last: Any = None
+    best: tuple[DeepTheta, np.ndarray] | None = None
+    last: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
     falls: int = 0
 
     def due(self, decoder: Decoder, batch_size: int, first: float) -> float:
@@ -109,18 +110,19 @@ class HeldOut:
         typical = decoder.typical_curvature(rng, self.data.covariates)
         inference = Annealer(decoder, typical, 2 if decoder.is_large else 4, _TEMPERATURES)
         self.last = inference.evaluate(rng, self.data).values
-        score = float(_limited(self.last).mean())
-        if self.best is None or score > _limited(self.best[1]).mean():
+        score = float(_winsorised(self.last).mean())
+        if self.best is None or score > _winsorised(self.best[1]).mean():
             self.best = decoder.theta, self.last
         self.history.append((step, score))
-        fell = _limited(self.best[1]).mean() - score > _PLAIN_LOSS
+        fell = _winsorised(self.best[1]).mean() - score > _PLAIN_LOSS
         self.falls = self.falls + 1 if fell or is_clearly_below(self.last, self.best[1]) else 0
 
-    def kept(self, last_theta: Any) -> Check:
+    def kept(self, last_theta: DeepTheta) -> Check:
         """Return the last check, or the best one if that was clearly better."""
-        if self.falls:
-            return Check(self.best_step, *self.best)
-        return Check(self.history[-1][0], last_theta, self.last)
+        assert self.best is not None
+        theta, values = self.best if self.falls else (last_theta, self.last)
+        step = self.best_step if self.falls else self.history[-1][0]
+        return Check(step=step, theta=theta, values=values)
 
     @property
     def is_hopeless(self) -> bool:

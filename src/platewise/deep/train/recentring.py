@@ -6,32 +6,33 @@ better. That is the same model as a standard prior with an affine map in the dec
 
 import numpy as np
 
-from platewise.inference.stochastic.ascent import Carried
+from platewise.inference.stochastic.trainer import TrainingState
 from platewise.runtime.placement import Placement
 from platewise.runtime.stacks import in_blocks
 
 # Few chains say little of their covariance, so this many standard ones join them for each latent.
 _STANDARD_CHAINS = 20
 _MAX_VARIANCE = 4.0
-_OUTLYING = 8.0
+_MAX_Z = 8.0
 
 
-def recentred(carried: Carried, filled: np.ndarray, share: float, placement: Placement) -> Carried:
+def recentred(
+    state: TrainingState, filled: np.ndarray, share: float, placement: Placement
+) -> TrainingState:
     """Standardise the chains by a `share` of the way, and leave what each decodes to unchanged.
 
     `theta.after(shift, matrix)` must be the theta that takes z for `shift + matrix @ z`.
     """
-    theta, chains, tuning = carried.theta, carried.own, carried.shared
+    theta, chains, tuning = state.parameters.theta, state.local.chains, state.tuning
     position = np.asarray(chains.position)
-    size, sums = position.shape[1], [0, 0, 0]
+    size = position.shape[1]
+    count, total, squares = 0, np.zeros(size), np.zeros((size, size))
     for rows in in_blocks(position):
-        z = np.clip(position[rows].transpose(0, 2, 1)[filled[rows]], -_OUTLYING, _OUTLYING)
-        sums = [
-            sums[0] + len(z),
-            sums[1] + z.sum(axis=0, dtype=float),
-            sums[2] + z.T @ z.astype(float),
-        ]
-    count, total, squares = placement.cluster.total(*sums)
+        z = np.clip(position[rows].transpose(0, 2, 1)[filled[rows]], -_MAX_Z, _MAX_Z)
+        count += len(z)
+        total += z.sum(axis=0, dtype=float)
+        squares += z.T @ z.astype(float)
+    count, total, squares = placement.cluster.total(count, total, squares)
     trust, mean = count / (count + _STANDARD_CHAINS * size), total / count
     variances, axes = np.linalg.eigh(squares / count - np.outer(mean, mean))
     # Narrowing too would hasten the end of weak directions, which may yet find a use.
@@ -41,8 +42,8 @@ def recentred(carried: Carried, filled: np.ndarray, share: float, placement: Pla
     moved = placement.empty(position.shape)
     for rows in in_blocks(position):
         moved[rows] = inverse @ (position[rows] - shift[:, None])
-    return carried._replace(
-        theta=theta.after(shift, root),
-        own=chains._replace(position=moved),
-        shared=tuning._replace(root=inverse @ np.asarray(tuning.root)),
+    return state._replace(
+        parameters=state.parameters._replace(theta=theta.after(shift, root)),
+        local=state.local._replace(chains=chains._replace(position=moved)),
+        tuning=tuning._replace(root=inverse @ np.asarray(tuning.root)),
     )

@@ -51,7 +51,8 @@ class GroupedEngine:
         pilot = (rng, size) if num_groups >= 3 * size else None
         plain = Marginal.of(job.model, job.source, job.executor, pilot)
         if job.batch_size is not None:
-            start = bound_fit.trained(rng, job, LocalIW(4, proposal="laplace", steps=400))[0].q.mean
+            trainer, _ = bound_fit.trained(rng, job, LocalIW(4, proposal="laplace", steps=400))
+            start = np.array(trainer.state.parameters.q.mean)
         if job.log_concave:
             return [find_mode(rng, plain, each, effort) for each in (start, *self.other_starts)]
 

@@ -1,19 +1,17 @@
-"""A fit of a `Hierarchy` by `MCMCEM`: find the maximum with chains, and judge it by sweeps.
+"""A fit of a `Hierarchy` by `MCMCEM`: find the maximum with chains, and check it by sweeps.
 
 Left to itself, the fit runs in stages. After each, a sweep measures the distance to the maximum,
 and the curvature, in whose coordinates the next stage moves. The chains alone give every gradient.
 """
 
 import dataclasses
-import functools
 import math
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from platewise.inference.budget import LearningRate
 from platewise.inference.job import Job
 from platewise.inference.methods import MCMCEM
 from platewise.inference.optimise import hessian
@@ -21,10 +19,16 @@ from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import first_count, fresh
 from platewise.inference.posterior import gaussian
 from platewise.inference.result import Posterior, Result
-from platewise.inference.stochastic import diagnosis
-from platewise.inference.stochastic.ascent import Ascent, Carried, State, Tally, fading
-from platewise.inference.stochastic.batch_density import Target
-from platewise.inference.stochastic.local_steps import ByChains
+from platewise.inference.stochastic import diagnostics
+from platewise.inference.stochastic.batch_density import BatchDensity
+from platewise.inference.stochastic.persistent_chains import CompleteDataObjective
+from platewise.inference.stochastic.point_estimate import (
+    PointEstimator,
+    PointOptimiser,
+    PointParameters,
+    diminishing_adaptation,
+)
+from platewise.inference.stochastic.trainer import StepInfo, Trainer
 from platewise.integrate.grouped.marginal import Marginal, Matrix, Vector
 from platewise.model import batches
 from platewise.model.batches import Batch
@@ -32,8 +36,8 @@ from platewise.model.hierarchy import GlobalDensity, LocalDensity
 from platewise.runtime.stacks import SEGMENT
 
 _BATCH_SIZE = 512
-_FIRST_STEPS = 400
-_FIRST_VISITS = 50
+_MIN_STEPS = 400
+_MIN_EPOCHS = 50
 _PLAIN_RATE = 0.03
 _RATE = 0.1
 _MAX_STAGES = 14
@@ -43,136 +47,143 @@ _FAR = 3.0
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Joint:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Preconditioned:
     """A model whose theta is at `centre + root u`, as a function of u."""
 
     global_density: GlobalDensity
     local_density: LocalDensity
-    centre: Any
-    root: Any
+    centre: Vector
+    root: Matrix
     num_batches: int = dataclasses.field(metadata={"static": True})
     dtype: type = dataclasses.field(metadata={"static": True})
 
-    def target(self, theta: Array, batch: Batch) -> Target:
+    def target(self, theta: Array, batch: Batch) -> BatchDensity:
         derived = self.global_density(self.centre + self.root @ theta)[0]
-        derived = jax.tree.map(lambda x: jnp.asarray(x, self.dtype), derived)
-        log_joint = functools.partial(batches.log_joint, self.local_density, batch)
-        return Target(log_joint, derived, batch.filled)
+        return BatchDensity.of(self.local_density, batch, derived, self.dtype)
 
     def log_prior(self, theta: Array) -> Array:
         return self.global_density(self.centre + self.root @ theta)[1] / self.num_batches
 
 
-@dataclasses.dataclass
 class _Search:
-    """The chains, kept from stage to stage."""
+    """The chains, kept from stage to stage, with the steps so far and the last stage's counts."""
 
-    job: Job
-    rule: ByChains
-    batches: Batch
-    carried: Carried
-    steps: int = 0
-    tally: Tally = Tally()  # noqa: RUF009
-
-    @staticmethod
-    def of(rng: np.random.Generator, job: Job, method: MCMCEM) -> _Search:
+    def __init__(self, rng: np.random.Generator, job: Job, method: MCMCEM) -> None:
         model, data = job.model, job.data
-        whole = data.whole() if model.local_density.whole_groups else data
-        dealt = batches.deal(rng, whole, job.batch_size or _BATCH_SIZE)
+        dealt = batches.deal(rng, data, job.batch_size or _BATCH_SIZE, model.local_density)
         count, slots = dealt.group.shape
-        rule = ByChains(_Joint(*model[:2], None, None, count, data.dtype), method)
+        self.model = _Preconditioned(
+            global_density=model.global_density,
+            local_density=model.local_density,
+            centre=model.global_start,
+            root=np.eye(len(model.global_start)),
+            num_batches=count,
+            dtype=data.dtype,
+        )
+        objective = CompleteDataObjective(self.model, method)
         z = np.tile(model.local_start.astype(data.dtype)[:, None], (count, 1, slots))
-        return _Search(job, rule, dealt, rule.first(None, z))
+        state = objective.initial_state(model.global_start, z)
+        self.trainer = Trainer(
+            objective=objective, optimiser=PointOptimiser(), batches=dealt, state=state
+        )
+        self.rng, self.job, self.steps, self.counts = rng, job, 0, StepInfo()
 
     def stage(
-        self, rng: np.random.Generator, centre: Vector, root: Matrix, averaged: float, **run: Any
+        self,
+        centre: Vector,
+        root: Matrix,
+        rate: LearningRate,
+        steps: int | None,
+        *,
+        adaptation: float = 1.0,
+        averaged: float = 0.0,
     ) -> Vector:
         """Return the mean of theta over the last `averaged` share of a run."""
-        model = jax.device_put(dataclasses.replace(self.rule.model, centre=centre, root=root))  # type: ignore[type-var]
-        state = State.first(self.carried._replace(theta=np.zeros(len(centre))), np.float64)
-        rule, seed = dataclasses.replace(self.rule, model=model), int(rng.integers(2**63))
-        ascent, path, self.tally = Ascent(rule, self.batches, state, seed, **run), [], Tally()
-        while ascent.done < 1:
-            stride = 16 if averaged else SEGMENT
-            self.tally = self.tally.plus(ascent.advance(stride - ascent.step % stride))
-            if ascent.done == 1 or (ascent.done > 1 - averaged and ascent.step % stride == 0):
-                path.append(ascent.theta)
-            if self.job.progress is not None:
-                self.job.progress("Training", round(1000 * ascent.done), 1000)
-        self.carried, self.steps = ascent.state.carried, self.steps + ascent.step
+        trainer, model = self.trainer, dataclasses.replace(self.model, centre=centre, root=root)
+        trainer.objective = dataclasses.replace(trainer.objective, model=jax.device_put(model))
+        trainer.state = trainer.state._replace(parameters=PointParameters(np.zeros(len(centre))))
+        trainer.reset_optimiser()
+        run = PointEstimator(
+            trainer=trainer,
+            seed=int(self.rng.integers(2**63)),
+            learning_rate=rate,
+            steps=steps,
+            deadline=self.job.budget.deadline,
+            schedule=diminishing_adaptation(adaptation),
+        )
+        path, stride, self.counts = [], 16 if averaged else SEGMENT, StepInfo()
+        while run.done < 1:
+            self.counts = self.counts.plus(run.advance(stride - run.step % stride))
+            if run.done == 1 or (run.done > 1 - averaged and run.step % stride == 0):
+                path.append(run.theta)
+            self.job.executor.during("Training").report(round(1000 * run.done), 1000)
+        self.steps += run.step
         return centre + root @ np.mean(path, axis=0)
 
 
 def fit(rng: np.random.Generator, job: Job, method: MCMCEM) -> Result:
     """Return the maximum, with the Gaussian around it. With priors, that is the marginal mode."""
-    target, search = diagnosis.marginal(rng, job), _Search.of(rng, job, method)
-    start, budget, epoch = job.model.global_start, job.budget, len(search.batches.group)
-    length = epoch * max(-(-_FIRST_STEPS // epoch), _FIRST_VISITS)
+    density, search = diagnostics.marginal(rng, job), _Search(rng, job, method)
+    start, budget, epoch = job.model.global_start, job.budget, search.trainer.num_batches
+    length = epoch * max(-(-_MIN_STEPS // epoch), _MIN_EPOCHS)
     if budget.is_given:
-        rate = _PLAIN_RATE if budget.learning_rate is None else budget.learning_rate
-        run = budget.of_run(epoch, 8 * length)
-        centre = search.stage(rng, start, np.eye(len(start)), 0, learning_rate=rate, **run)
-        shape = _survey(rng, target, centre, None)[0]
+        rate, steps = budget.learning_rate or _PLAIN_RATE, budget.steps(epoch, 8 * length)
+        centre = search.stage(start, np.eye(len(start)), rate, steps)
+        curvature = _distance_to_maximum(rng, density, centre, None)[0]
     else:
-        centre, shape = _in_stages(rng, search, target, length)
+        centre, curvature = _in_stages(rng, search, density, length)
 
-    density, shape, height, of_theta, of_z = diagnosis.judge(
-        rng, job, target, centre, shape, "Train for longer"
-    )
-    draws, value = gaussian.draws(rng, centre, shape), height.value
-    if not job.ml:
-        value += shape.log_volume
+    found = diagnostics.check(rng, job, density, centre, curvature, "Train for longer")
     posterior = Posterior(
-        draws=draws,
-        value=float(value),
-        error=height.error,
+        draws=gaussian.draws(rng, centre, found.curvature),
+        value=float(found.log_density.value + (0 if job.ml else found.curvature.log_volume)),
+        error=found.log_density.error,
         tier="maximum" if job.ml else "mode",
-        diagnostics={
-            "steps": search.steps,
-            "acceptance": search.tally.accepted / search.tally.visits,
-        },
-        problems=of_theta + of_z,
+        diagnostics={"steps": search.steps, "acceptance": search.counts.acceptance},
+        problems=found.of_theta + found.of_z,
         centre=centre,
-        density=density,
+        density=found.density,
     )
-    return Result.of(posterior, shape, ml=job.ml, model=job.model)
+    return Result.of(posterior, found.curvature, ml=job.ml, model=job.model)
 
 
 def _in_stages(
-    rng: np.random.Generator, search: _Search, target: Marginal, length: int
+    rng: np.random.Generator, search: _Search, density: Marginal, length: int
 ) -> tuple[Vector, Curvature]:
-    centre, shape, distance, doublings = search.job.model.global_start, None, math.inf, 0
+    centre, curvature, distance, doublings = search.job.model.global_start, None, math.inf, 0
     for _ in range(_MAX_STAGES):
         unit = np.maximum(np.abs(centre), 1)
-        if shape is None or not math.isfinite(distance):
+        if curvature is None or not math.isfinite(distance):
             root = np.diag(0.3 * unit)
         else:
-            root = shape.root * max(distance / _FAR, 1)
+            root = curvature.root * max(distance / _FAR, 1)
             # A flat direction has an enormous sd, which is no guide to a step.
             root = root / np.maximum(2 * np.abs(root / unit[:, None]).max(axis=0), 1)
         if distance > _FAR:
-            centre = search.stage(rng, centre, root, 0, learning_rate=_RATE, steps=length)
+            centre = search.stage(centre, root, _RATE, length)
         else:
             rate, doublings = _RATE * 0.85**doublings, doublings + 1
-            run = {"learning_rate": lambda _, rate=rate: rate, "steps": length << doublings}
-            centre = search.stage(rng, centre, root, 0.85, dial=fading(0.5**doublings), **run)
-        shape, distance = _survey(rng, target, centre, shape)
+            steps, adaptation = length << doublings, 0.5**doublings
+            centre = search.stage(
+                centre, root, lambda _, rate=rate: rate, steps, adaptation=adaptation, averaged=0.85
+            )
+        curvature, distance = _distance_to_maximum(rng, density, centre, curvature)
         if distance < _CLOSE or doublings == _MAX_DOUBLINGS:
             break
-    assert shape is not None
-    return centre, shape
+    assert curvature is not None
+    return centre, curvature
 
 
-def _survey(
-    rng: np.random.Generator, target: Marginal, centre: Vector, guess: Curvature | None
+def _distance_to_maximum(
+    rng: np.random.Generator, density: Marginal, centre: Vector, guess: Curvature | None
 ) -> tuple[Curvature, float]:
     """Return the curvature at `centre`, and how many sd away the maximum is."""
-    target = fresh(rng, target.during("Checking the answer"), 4 * first_count(target))
-    here = target.sweep(centre)
+    density = fresh(rng, density.during("Checking the answer"), 4 * first_count(density))
+    here = density.sweep(centre)
     if here.value == -np.inf:
         return guess or Curvature(np.eye(len(centre))), math.inf
-    target.warm_start(here)
+    density.warm_start(here)
     guess = guess or hessian.from_precision(here.outer + np.eye(len(centre)))
-    shape = hessian.measure(target, centre, guess)
-    return shape, max(shape.distance(here.gradient), _FAR * (shape.ascent is not None))
+    curvature = hessian.measure(density, centre, guess)
+    return curvature, max(curvature.distance(here.gradient), _FAR * (curvature.ascent is not None))

@@ -7,8 +7,8 @@ from examples import LINEAR, assert_standard, linear_data, linear_posterior
 
 import platewise as pw
 from platewise.inference.stochastic import persistent_chains
-from platewise.inference.stochastic.batch_density import Target
-from platewise.inference.stochastic.persistent_chains import Chains, Tuning
+from platewise.inference.stochastic.batch_density import BatchDensity
+from platewise.inference.stochastic.persistent_chains import ChainTuning, PersistentChains
 
 ROOT = np.array([[1, 0, 0], [1, 0.5, 0], [-1, 0.5, 0.5]], np.float32)
 WHITEN = np.linalg.inv(ROOT)
@@ -22,11 +22,14 @@ def run_chains(rough, adaptation, step_size, count):
         return -0.5 * scale * jnp.sum(jnp.tensordot(WHITEN, z, 1) ** 2, axis=0)
 
     def visit(state, key):
-        target = Target(log_joint, 1.0, jnp.ones(count, bool), rough)
-        *state, info = persistent_chains.advance(key, target, *state, 5, adaptation)
+        target = BatchDensity(log_joint, 1.0, jnp.ones(count, bool), rough)
+        *state, info = persistent_chains.persistent_chain_update(key, target, *state, 5, adaptation)
         return tuple(state), info.acceptance.mean()
 
-    first = Chains(ROOT @ standard, jnp.zeros(count)), Tuning.first(3, step_size, np.float32)
+    first = (
+        PersistentChains(ROOT @ standard, jnp.zeros(count)),
+        ChainTuning.initial(3, step_size, np.float32),
+    )
     (chains, tuning), accepted = jax.lax.scan(
         visit, first, jax.random.split(jax.random.key(0), 150)
     )

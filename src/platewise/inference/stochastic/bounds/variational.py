@@ -1,25 +1,26 @@
 """The Gaussian q(theta) that a bound learns."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from platewise.inference.stochastic.proposals import FIRST_SCALE, stride
+from platewise.inference.stochastic.proposals.gaussian import INITIAL_SCALE, step_unit
+from platewise.montecarlo.hmc import AnyArray
 
 
 class Variational(NamedTuple):
     """theta = mean + root e, for standard normal e. `root` is lower triangular, or a diagonal."""
 
-    mean: Any
-    root: Any
+    mean: Float[AnyArray, " theta"]
+    root: Float[AnyArray, "*theta_twice_or_once"]
 
     @staticmethod
-    def first(start: np.ndarray, *, full: bool, spread: float) -> Variational:
-        scale = np.full(len(start), FIRST_SCALE * spread)
+    def initial(start: np.ndarray, *, full: bool, spread: float) -> Variational:
+        scale = np.full(len(start), INITIAL_SCALE * spread)
         return Variational(start, np.diag(scale) if full else scale)
 
     @property
@@ -33,7 +34,8 @@ class Variational(NamedTuple):
         return jnp.sum(jnp.log(self.root if self.root.ndim == 1 else jnp.diagonal(self.root)))
 
     def place(self, standard: Array) -> Array:
-        return self.mean + (self.root * standard if self.root.ndim == 1 else self.root @ standard)
+        scaled = standard * self.root if self.root.ndim == 1 else jnp.matmul(self.root, standard)
+        return scaled + self.mean
 
     def standardise(self, position: Array) -> Array:
         """Invert `place`, with this Gaussian held constant."""
@@ -54,5 +56,6 @@ class Variational(NamedTuple):
             below = jnp.tril(change.root, -1) * (0.3 / math.sqrt(len(self.mean)))
             sd = jnp.linalg.norm(self.root, axis=1)
             root = self.root @ (below + jnp.diag(jnp.exp(0.5 * jnp.diagonal(change.root))))
-        shift = self._replace(mean=0.0).place(change.mean) / sd
-        return Variational(self.mean + shift * stride(self.mean, sd / spread, burn_in_weight), root)
+        shift = self._replace(mean=0.0).place(jnp.asarray(change.mean)) / sd
+        unit = step_unit(self.mean, sd / spread, burn_in_weight)
+        return Variational(self.mean + shift * unit, root)

@@ -74,6 +74,13 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_alone(begun, changes, m
     assert begun.read_bytes() == before
 
 
+def test_a_checkpoint_with_an_earlier_layout_is_refused(begun, tmp_path):
+    contents = container.read(begun)
+    container.write(tmp_path / "run", contents.document | {"tallies": []}, contents.arrays)
+    with pytest.raises(pw.FileError, match="earlier version of platewise"):
+        pw.fit(MODULES, CELLS, checkpoint=tmp_path / "run", **OPTIONS)
+
+
 @pytest.mark.slow
 def test_a_run_whose_checkpoint_cannot_be_written_still_finishes(begun, tmp_path, monkeypatch):
     def full_disk(_):
@@ -112,7 +119,7 @@ def test_a_run_keeps_the_precision_that_it_began_with(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_whose_checks_are_not_finite_is_still_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(held_out, "_limited", lambda values: values * np.nan)
+    monkeypatch.setattr(held_out, "_winsorised", lambda values: values * np.nan)
     model, options = pw.DeepLatent(2, (8,)), {"epochs": 30, "checkpoint": tmp_path / "run"}
     for _ in ("written", "read"):
         assert np.isnan(pw.fit(model, CELLS, **options).summary().held_out["history"][-1][1])

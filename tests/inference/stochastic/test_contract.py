@@ -1,5 +1,7 @@
 """What every method must do with every proposal, on a model whose evidence is exact."""
 
+from typing import NamedTuple, get_args
+
 import examples
 import jax
 import jax.numpy as jnp
@@ -9,24 +11,24 @@ from examples import LINEAR
 from scipy import stats
 
 import platewise as pw
+from platewise.inference.methods import ProposalName
 from platewise.inference.stochastic import bound_fit
-from platewise.inference.stochastic.bounds import Noise
-from platewise.inference.stochastic.learner import at_batch
+from platewise.inference.stochastic.bounds.bound import Noise
+from platewise.inference.stochastic.bounds.draws import at_batch
 from platewise.runtime import compilation
 
 DATA = examples.linear_data([1, 3])
 LOG_EVIDENCE = examples.linear_posterior(DATA)[0]
 DRAWS, STEP = 50_000, 1e-7
 METHODS = [
-    kind(1 if kind is pw.ELBO else 3, proposal=proposal, covariance=covariance, steps=400)
+    kind(
+        1 if kind is pw.ELBO else 3,
+        proposal=proposal,
+        covariance="diagonal" if proposal in ("diagonal", "full") else "full",
+        steps=400,
+    )
     for kind in (pw.ELBO, pw.LocalIW, pw.LocalAIS, pw.GlobalIW, pw.GlobalAIS)
-    for proposal, covariance in [
-        ("diagonal", "diagonal"),
-        ("full", "diagonal"),
-        ("affine", "full"),
-        ("amortised", "full"),
-        ("laplace", "full"),
-    ]
+    for proposal in get_args(ProposalName)
 ]
 
 pytestmark = pytest.mark.usefixtures("double_precision")
@@ -50,31 +52,41 @@ def train(method, seed):
 
 
 @pytest.fixture(scope="module")
-def learner(method):
+def trainer(method):
     return train(method, 0)
+
+
+class Widened(NamedTuple):
+    proposal: object
+
+    def given(self, context):
+        gaussian = self.proposal.given(context)
+        return gaussian._replace(root=1.5 * gaussian.root)
+
+    def moved(self, change, burn_in_weight):
+        return Widened(self.proposal.moved(change.proposal, burn_in_weight))
 
 
 def moved_from_the_optimum(parameters):
     """Widen every Gaussian, so that weights have a variance and gradients a mean."""
     q, schedule, proposal = parameters
-    if hasattr(proposal, "log_scale"):
-        proposal = proposal._replace(log_scale=proposal.log_scale + 0.4)
     if schedule is not None:
         schedule = schedule._replace(log_step=schedule.log_step - 0.7)
-    return type(parameters)(q._replace(mean=q.mean + 0.4, root=1.5 * q.root), schedule, proposal)
+    q = q._replace(mean=q.mean + 0.4, root=1.5 * q.root)
+    return parameters._replace(q=q, schedule=schedule, proposal=Widened(proposal))
 
 
 @pytest.fixture(scope="module")
-def draws(learner):
+def draws(trainer):
     """Draws of the bound, and of its plain and its trained derivative in three directions.
 
     The directions are random changes of q(theta), of the schedule and of the proposal. The plain
     derivative is a finite difference.
     """
-    rng, (of_theta, of_z) = np.random.default_rng(1), learner.bound.num_draws
+    rng, (of_theta, of_z) = np.random.default_rng(1), trainer.objective.num_draws
     noise = Noise(rng.normal(size=(DRAWS, of_theta, 2)), rng.normal(size=(DRAWS, 2, of_z, 2)))
     with jax.enable_x64():
-        parameters, batch = at_batch(learner.parameters, learner.batches, 0)
+        parameters, batch = at_batch(trainer.state, trainer.batches, 0)
         parameters = moved_from_the_optimum(parameters)
         changes = jax.tree.map(lambda leaf: rng.uniform(size=np.shape(leaf)), parameters)
 
@@ -83,7 +95,7 @@ def draws(learner):
                 part and part.moved(jax.tree.map(lambda x, at=at: x * at, change), jnp.zeros(()))
                 for part, change, at in zip(parameters, changes, lengths, strict=True)
             ]
-            found = learner.bound(type(parameters)(*moved), batch, noise, 1)
+            found = trainer.objective.draw(parameters._make(moved), batch, noise)
             return found.surrogate, found.value
 
         program = compilation.jit(jax.vmap(jax.grad(outcome, has_aux=True), (None, 0)))
@@ -99,8 +111,8 @@ def draws(learner):
     return values, np.transpose(plain), trained
 
 
-def test_the_bound_is_below_the_exact_evidence_and_not_far_below(learner):
-    bound, error = bound_fit.measure(np.random.default_rng(2), examples.job(LINEAR, DATA), learner)
+def test_the_bound_is_below_the_exact_evidence_and_not_far_below(trainer):
+    bound, error = bound_fit.measure(np.random.default_rng(2), examples.job(LINEAR, DATA), trainer)
     # Untrained, every one of these bounds is at least ten nats too low.
     assert LOG_EVIDENCE - 2 < bound < LOG_EVIDENCE + 4 * error
 
@@ -118,10 +130,10 @@ def test_the_trained_gradient_has_the_mean_of_the_plain_one(draws):
     assert np.any(np.abs(plain.mean(axis=0)) > 10 * error)
 
 
-def test_the_same_seed_gives_the_same_result(method, learner):
+def test_the_same_seed_gives_the_same_result(method, trainer):
     first, again, other = (
-        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each.parameters)])
-        for each in (learner, train(method, 0), train(method, 1))
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each.state)])
+        for each in (trainer, train(method, 0), train(method, 1))
     )
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)

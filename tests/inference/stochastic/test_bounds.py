@@ -14,32 +14,33 @@ from scipy import stats
 import platewise as pw
 from platewise.inference import driver
 from platewise.inference.stochastic import bound_fit
-from platewise.inference.stochastic.bounds import Noise
-from platewise.inference.stochastic.learner import Learner, Plan, at_batch
+from platewise.inference.stochastic.bounds import training
+from platewise.inference.stochastic.bounds.bound import Noise
+from platewise.inference.stochastic.bounds.draws import at_batch
 from platewise.model.hierarchy import densities
 
 RAGGED = examples.linear_data([1, 2, 3, 30] * 5 + [4])
 
 
-def learner_of(method, batch_size, data=RAGGED):
-    return Learner.of(
+def trainer_of(method, batch_size, data=RAGGED):
+    return training.initial_trainer(
         np.random.default_rng(0), densities(LINEAR, ml=False), data, method, batch_size
     )
 
 
-def draw(learner, index, theta, z, weight=1):
+def draw(trainer, index, theta, z, weight=1):
     """Draw the bound with noise that belongs to each group, wherever it was dealt."""
-    parameters, batch = at_batch(learner.parameters, learner.batches, index)
+    parameters, batch = at_batch(trainer.state, trainer.batches, index)
     noise = Noise(theta, z[..., batch.group])
     return jax.value_and_grad(
-        lambda q: learner.bound(parameters._replace(q=q), batch, noise, weight).value
+        lambda q: trainer.objective.draw(parameters._replace(q=q), batch, noise, weight).value
     )(parameters.q)
 
 
 @pytest.mark.parametrize("method", [pw.ELBO(), pw.LocalIW(4), pw.LocalAIS(3)], ids=str)
 def test_minibatch_objectives_average_to_the_full_one(method, double_precision):
-    whole, batched, rng = learner_of(method, 21), learner_of(method, 5), np.random.default_rng(1)
-    noise = rng.normal(size=(1, 2)), rng.normal(size=(2, whole.bound.num_draws[1], 21))
+    whole, batched, rng = trainer_of(method, 21), trainer_of(method, 5), np.random.default_rng(1)
+    noise = rng.normal(size=(1, 2)), rng.normal(size=(2, whole.objective.num_draws[1], 21))
     count, some = (
         batched.num_batches,
         jax.jit(lambda index: draw(batched, index, *map(jnp.asarray, noise), count)),
@@ -63,17 +64,22 @@ def test_one_particle_gives_the_elbo(method, double_precision):
     expected = stats.norm.logpdf(RAGGED.rows["y"], means, NOISE).sum()
     expected += np.sum(stats.norm.logpdf(theta) - stats.norm.logpdf(theta, 0, 0.1))
     expected += np.sum(stats.norm.logpdf(z, theta) - stats.norm.logpdf(z, 0, 0.1))
-    learner = learner_of(method, 21)
-    found = jax.jit(lambda: draw(learner, 0, jnp.asarray(standard), jnp.asarray(points))[0])()
+    trainer = trainer_of(method, 21)
+    found = jax.jit(lambda: draw(trainer, 0, jnp.asarray(standard), jnp.asarray(points))[0])()
     assert found == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_step_changes_only_the_groups_that_it_visits(double_precision):
-    learner, one = learner_of(pw.LocalIW(4), 5), np.ones(1)
-    learner.run(Plan(np.array([0]), np.ones((1, 1, 2)), np.array([0]), 0.1 * one, one))
-    before = jax.tree.map(np.array, (learner.parameters.own, learner.moments.own))
-    learner.run(Plan(np.array([2]), np.ones((1, 1, 2)), np.array([1]), 0.1 * one, one))
-    after = learner.parameters.own, learner.moments.own
+    trainer, rng = trainer_of(pw.LocalIW(4), 5), np.random.default_rng(0)
+
+    def visit(batch):
+        plan = training._plan(rng, np.array([batch]), np.ones((1, 1, 2)))
+        trainer.run(plan._replace(rate=np.float32([0.1]), setting=np.float32([1])))
+        return jax.tree.map(np.array, trainer.state.local)
+
+    before, after = visit(0), visit(2)
+    assert jax.tree.leaves(after.parameters)
+    assert jax.tree.leaves(after.optimiser)
     for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
         assert np.flatnonzero([np.any(a != b) for a, b in zip(old, new, strict=True)]) == [2]
 
@@ -172,7 +178,7 @@ def test_an_error_that_is_spread_over_many_parameters_turns_the_verdict():
 
 @pytest.mark.parametrize("kind", [pw.LocalAIS, pw.GlobalAIS])
 def test_annealing_in_single_precision_recovers_from_steps_that_diverge(kind, monkeypatch):
-    monkeypatch.setattr("platewise.inference.stochastic.learner._FIRST_STEP", 6.0)
+    monkeypatch.setattr("platewise.inference.stochastic.bounds.training._INITIAL_STEP_SIZE", 6.0)
     data, rng = examples.linear_data([2, 3, 5] * 2), np.random.default_rng(0)
     single = pw.Groups({name: x.astype(np.float32) for name, x in data.rows.items()}, data.group)
     method, job = kind(8, proposal="affine", steps=1500), examples.job(LINEAR, single)

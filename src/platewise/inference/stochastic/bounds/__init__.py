@@ -1,0 +1,1 @@
+"""The variational bounds on the evidence, and their training."""
