@@ -17,12 +17,12 @@ from platewise.runtime.compilation import jit
 from platewise.runtime.pytrees import PyTree
 
 MAX_BLOCK = 64
-_MAX_JACOBIAN_ENTRIES = 2**18
+_MAX_JACOBIAN_ENTRIES = 2**16
 _CONSTRAINED_BLOCK = 1024
 
 
 def map_first(function: Callable[..., PyTree], count: Array, *blocks: Array) -> PyTree:
-    """Map over the first `count` rows of some arrays, and leave the other results uninitialised.
+    """Map over the first `count` rows of some arrays, and leave the other results zero.
 
     A call costs more than a small model's arithmetic, so it should do many values of theta.
     Since the count is not part of the program, one value still costs only one.
@@ -38,8 +38,8 @@ def map_first(function: Callable[..., PyTree], count: Array, *blocks: Array) -> 
         return jax.tree.map(functools.partial(lax.dynamic_update_index_in_dim, **at), results, new)
 
     shapes = function.eval_shape(*(block[0] for block in blocks))
-    empty = jax.tree.map(lambda x: lax.empty((size, *x.shape), x.dtype), shapes)
-    return lax.fori_loop(np.int32(0), count, step, empty)
+    zeros = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(np.int32(0), count, step, zeros)
 
 
 def padded(rows: np.ndarray, size: int) -> np.ndarray:

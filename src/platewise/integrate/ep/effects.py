@@ -8,8 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from platewise.errors import ModelError
-from platewise.integrate.ep import correction
-from platewise.integrate.ep import rows
+from platewise.integrate.ep import correction, rows
 from platewise.integrate.ep.density import Density
 from platewise.integrate.ep.elimination import Pattern, inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance

@@ -104,6 +104,8 @@ def _contribution(
     def at(theta: Array, seed: Array) -> Contribution:
         found = estimator(density, chunk, theta, seed, modes, fallback, request)
         terms = jnp.concatenate([found.log_evidence[None], found.score.astype(np.float64)])
-        return Contribution(jnp.where(chunk.leads[None], terms, 0).sum(axis=1), found)
+        # XLA would compile a long sum as three kernels, and a product as one.
+        total = jnp.where(chunk.leads[None], terms, 0) @ np.ones(len(chunk.leads))
+        return Contribution(total=total, by_lane=found)
 
     return programs.map_first(at, count, thetas, seeds)
