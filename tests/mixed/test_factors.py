@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 import platewise as pw
 from platewise.inference.engines import crossed as crossed_engine
 from platewise.inference.result import FitStatus
-from platewise.integrate.ep.elimination import Gaussian, Pattern
+from platewise.integrate.ep.elimination import Factorisation, Pattern
 from platewise.model.crossed import Factor
 
 
@@ -36,7 +36,7 @@ def test_elimination_agrees_with_dense_algebra(seed):
     ]
     pattern, precision = Pattern(factors), rng.random(rows)
     a = np.concatenate([each.columns for each in factors])
-    gaussian, dense = Gaussian(pattern, a, precision), np.zeros((pattern.size, rows))
+    gaussian, dense = Factorisation(pattern, a, precision), np.zeros((pattern.size, rows))
     dense[pattern.index, np.arange(rows)] = a
     identity = np.eye(pattern.size)
     inverse, root = np.linalg.inv(identity + dense * precision @ dense.T), gaussian.place(identity)

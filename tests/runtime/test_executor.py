@@ -1,9 +1,12 @@
 """The executor runs any function over chunks, and keeps the journal and the progress."""
 
+import threading
+import time
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from platewise.runtime import executor
 from platewise.runtime.executor import Executor
@@ -37,6 +40,15 @@ def test_a_small_batch_is_cut_so_that_every_core_has_work(monkeypatch):
     monkeypatch.setattr(executor, "num_cores", lambda: 2)
     [blocks] = Executor().over_chunks(lambda _, points: points, [Chunk(0)], 16, 64)
     assert blocks == (slice(0, 8), slice(8, 16))
+
+
+def test_a_callback_that_raises_leaves_no_thread_at_work():
+    running, before = Executor(progress=mock.Mock(side_effect=KeyError)), threading.active_count()
+    with pytest.raises(KeyError) as caught:
+        running.over_chunks(lambda *_: time.sleep(0.001), [Chunk(0)], 1000, 1)
+    # The traceback is still held, as it would be by a notebook.
+    assert caught.tb is not None
+    assert threading.active_count() == before
 
 
 def test_a_sum_that_the_journal_has_is_not_worked_out_again():

@@ -12,7 +12,6 @@ from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities
 from platewise.model.shards import Shards
 from platewise.runtime.executor import Executor
-from platewise.runtime.progress import Progress
 
 # The Laplace proposal's cost grows with the cube of this, and its weights degenerate.
 _MAX_LAPLACE_SIZE = 32
@@ -47,10 +46,6 @@ class Job(NamedTuple):
     log_concave: bool = False
     budget: Budget = Budget()
     roles: Roles = Roles()
-
-    @property
-    def progress(self) -> Progress | None:
-        return self.executor.progress
 
     @property
     def data(self) -> Groups:

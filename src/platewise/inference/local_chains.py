@@ -21,7 +21,7 @@ from platewise.inference.stochastic.bounds.draws import at_batch
 from platewise.inference.stochastic.bounds.variational import Variational
 from platewise.inference.stochastic.proposals.gaussian import Gaussian
 from platewise.inference.stochastic.proposals.per_group import proposal_for
-from platewise.integrate.grouped.marginal import Positions
+from platewise.integrate.marginal_density import Positions
 from platewise.model.batches import Batch
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities

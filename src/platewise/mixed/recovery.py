@@ -15,9 +15,9 @@ from platewise.mixed.build.parameters import Parameterisation
 from platewise.mixed.effects import NUM_DRAWS, Drawn, Effects, Expanded, LazyEffects
 from platewise.mixed.formula.design import spans
 from platewise.montecarlo.streams import stream
-from platewise.runtime.cluster import ALONE, Cluster
+from platewise.runtime.executor import Executor
 lazy from platewise.integrate.ep import effects as crossed_effects
-lazy from platewise.integrate.ep.density import Density
+lazy from platewise.integrate.ep.density import EPDensity
 
 # The draws of this many effects take 16 MB.
 _MAX_DRAWN = 2000
@@ -35,9 +35,10 @@ def plan(
     target, size = result and result.density, int(np.dot(counts, widths))
     if not size:
         return NUM_DRAWS, list
-    cluster = target.cluster if isinstance(target, Marginal) else ALONE
+    executor = target.executor if isinstance(target, Marginal) else Executor()
     if result is not None and isinstance(target, Marginal) and not target.is_split:
-        return NUM_DRAWS, _once(lambda: [_of_one_factor(result, target, parameters, seed)], cluster)
+        effects = functools.partial(_of_one_factor, result, target, parameters, seed)
+        return NUM_DRAWS, _once(lambda: [effects()], executor)
     count = int(np.clip(2 ** math.floor(math.log2(_MAX_NUMBERS / size)), _MIN_DRAWS, NUM_DRAWS))
 
     def drawn() -> list[Effects]:
@@ -51,10 +52,11 @@ def plan(
         elif result.factor_effects is not None:
             found = result.factor_effects(seed, count)
         else:
-            found = [np.concatenate(cluster.gather((loadings @ result.local_draws(seed, count)).T))]
+            local = loadings @ result.local_draws(seed, count)
+            found = [np.concatenate(executor.gather(local.T))]
         return [Drawn(_compact(parameters.unit * each, parameters)) for each in found]
 
-    return count, _once(drawn, cluster)
+    return count, _once(drawn, executor)
 
 
 def takes_any_draws(result: Result) -> bool:
@@ -66,7 +68,7 @@ def takes_any_draws(result: Result) -> bool:
 def _of_maximum(result: Result, loadings: np.ndarray, seed: int, count: int) -> list[np.ndarray]:
     """Draw several factors' effects, with the mean that they have at the maximum."""
     target = result.density
-    assert isinstance(target, Density)
+    assert isinstance(target, EPDensity)
     halvings = Policy(target).effect_halvings(is_nonlinear=_is_vague(loadings))
     found = crossed_effects.draws(target, result.draws, halvings, seed, count)
     if (at := target.approximate(result.centre)[1]) is None:
@@ -89,10 +91,10 @@ def _compact(values: np.ndarray, parameters: Parameterisation) -> np.ndarray:
     return values.astype(np.float32 if 1e-15 < parameters.unit < 1e15 else float, copy=False)
 
 
-def _once(effects: LazyEffects, cluster: Cluster) -> LazyEffects:
+def _once(effects: LazyEffects, executor: Executor) -> LazyEffects:
     """Wait until they are needed, unless other processes have to take part."""
     effects = functools.cache(effects)
-    if cluster.processes > 1 and cluster.wants_groups:
+    if executor.gathers_groups:
         effects()
     return effects
 
@@ -108,7 +110,7 @@ def _of_one_factor(
     if size <= _MAX_DRAWN and not parameters.ml and is_worth_drawing:
         z = latents.joint_draws(seed, target, draws, target.num_particles)
         local = _compact((loadings @ z).transpose(2, 1, 0), parameters)
-        return Drawn(np.concatenate(target.cluster.gather(local)))
+        return Drawn(np.concatenate(target.executor.gather(local)))
 
     # The effects are far from linear in a scale that the data leave uncertain.
     is_curved = _is_vague(loadings) if parameters.ml else corrected
@@ -125,7 +127,7 @@ def _of_one_factor(
             # The effects are estimated at the maximum, and only their spread is from the draws.
             at_maximum = _expand(shard, axes, parameters, result.centre, count, seed)[0]
             local[-1][0] += at_maximum - local[-1][0].mean(axis=0)
-    every = itertools.chain.from_iterable(target.cluster.gather(local))
+    every = itertools.chain.from_iterable(target.executor.gather(local))
     mean, slope, root, skew = (np.concatenate(each, axis=1) for each in zip(*every, strict=True))
     deviations = np.linalg.solve(result.curvature.root, (draws - centres[regions]).T).T
     return Expanded(mean, slope=slope, root=root, skew=skew, regions=regions, deviations=deviations)

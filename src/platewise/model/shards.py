@@ -15,31 +15,29 @@ class Shards(NamedTuple):
     """Each shard is a random sample of the groups. They are numbered through all processes' shards.
 
     Attributes:
-        own: This process's, to be read once.
+        shards: This process's, to be read once.
         first: The number of its first group.
         num_groups: That of all processes' groups.
         keep: Where the rows wait between sweeps, if not on the devices.
     """
 
-    own: Iterable[Groups]
+    shards: Iterable[Groups]
     first: int
     num_groups: int
     keep: Keep | None = None
 
     @staticmethod
     def of(data: Groups | Shards) -> Shards:
-        return (
-            data
-            if isinstance(data, Shards)
-            else Shards(own=[data], first=0, num_groups=len(data.sizes))
-        )
+        if isinstance(data, Shards):
+            return data
+        return Shards(shards=[data], first=0, num_groups=len(data.sizes))
 
     def pack(
         self, model: Densities, rng: np.random.Generator | None, pilot_size: int
     ) -> tuple[list[Part], list[Part], type]:
         """Return all the chunks, those of a random sample of `pilot_size` groups, and the dtype."""
         parts, pilot, first, dtype = [], [], self.first, np.float64
-        for shard in self.own:
+        for shard in self.shards:
             every = np.arange(len(shard.sizes))
             batches = np.split(
                 rng.permutation(every) if rng and pilot_size else every, [pilot_size]

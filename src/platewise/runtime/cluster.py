@@ -152,9 +152,9 @@ class Cluster:
             # Each length is a program to compile, so there are few of them.
             rests = self._all_gather(message[room:], 1 << (rest - 1).bit_length())
             messages = list(map(bytes.__add__, messages, rests, strict=False))
-        messages = [each[: own["length"]] for each, own in zip(messages, headers, strict=True)]
-        for number, own in enumerate(headers):
-            if own["failed"] and not failed:
+        messages = [each[: x["length"]] for each, x in zip(messages, headers, strict=True)]
+        for number, header in enumerate(headers):
+            if header["failed"] and not failed:
                 self._reported = ClusterError(f"Process {number}: {messages[number].decode()}")
                 raise self._reported
         return messages

@@ -1,9 +1,10 @@
 """How a pure function is run over chunks of data: on which threads and in which processes."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -69,7 +70,8 @@ class Executor:
         self, function: Callable[[Task], Outcome], tasks: Sequence[Task], *, threads: bool = True
     ) -> Iterator[Outcome]:
         """Map over this process's tasks, in order."""
-        return self._counted((in_parallel if threads else map)(function, tasks), len(tasks))
+        outcomes = in_parallel(function, tasks) if threads else (function(x) for x in tasks)
+        return self._counted(outcomes, len(tasks))
 
     def over_chunks[Chunk: Fetched, Outcome](
         self,
@@ -77,20 +79,22 @@ class Executor:
         chunks: Sequence[Chunk],
         count: int,
         block: int,
-    ) -> Iterator[tuple[Outcome, ...]]:
-        """Yield each chunk's outcomes for `count` points, of which a call takes up to `block`."""
+    ) -> list[tuple[Outcome, ...]]:
+        """Return each chunk's outcomes for `count` points, of which a call takes up to `block`."""
         # Smaller blocks are better than an idle core.
         block = min(block, -(-count * len(chunks) // num_cores()))
         blocks = [slice(first, min(first + block, count)) for first in range(0, count, block)]
 
-        def of_shard(shard: list[Chunk]) -> Iterator[Outcome]:
-            rows = shard[0].fetch and shard[0].fetch()
-            tasks = list(itertools.product([chunk.loaded(rows) for chunk in shard], blocks))
-            return in_parallel(lambda task: function(*task), tasks)
+        def run() -> Generator[Outcome]:
+            for shard in by_fetch(chunks):
+                rows = shard[0].fetch and shard[0].fetch()
+                tasks = list(itertools.product([chunk.loaded(rows) for chunk in shard], blocks))
+                yield from in_parallel(lambda task: function(*task), tasks)
+                # The next shard should not have to fit in memory beside this one.
+                del rows, tasks
 
-        results = itertools.chain.from_iterable(map(of_shard, by_fetch(chunks)))
-        results = self._counted(results, len(chunks) * len(blocks))
-        return itertools.batched(results, len(blocks), strict=True)
+        outcomes = self._counted(run(), len(chunks) * len(blocks))
+        return list(itertools.batched(outcomes, len(blocks), strict=True))
 
     def reduce(
         self,
@@ -104,12 +108,14 @@ class Executor:
         """
 
         def answer() -> np.ndarray:
-            own = functools.reduce(combine, terms()).ravel()
-            return functools.reduce(combine, self.gather(own))
+            local = functools.reduce(combine, terms()).ravel()
+            return functools.reduce(combine, self.gather(local))
 
         return answer() if self.journal is None else self.journal.recall(question, answer)
 
-    def _counted[Outcome](self, outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
-        for done, outcome in enumerate(outcomes, 1):
-            self.report(done, total)
-            yield outcome
+    def _counted[Outcome](self, outcomes: Generator[Outcome], total: int) -> Iterator[Outcome]:
+        """The user's callback may raise, and the threads must then drop the tasks that are left."""
+        with contextlib.closing(outcomes):
+            for done, outcome in enumerate(outcomes, 1):
+                self.report(done, total)
+                yield outcome

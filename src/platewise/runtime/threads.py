@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from platewise.runtime import cgroups
@@ -18,7 +18,7 @@ def num_cores() -> int:
 
 def in_parallel[Task, Outcome](
     function: Callable[[Task], Outcome], tasks: Sequence[Task]
-) -> Iterator[Outcome]:
+) -> Generator[Outcome]:
     """Map over tasks, in order. This pays when they release the interpreter, as XLA does."""
     workers = min(num_cores(), len(tasks), _MAX_THREADS)
     if workers <= 1:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
-from platewise.integrate.ep.density import Density
+from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status
 from platewise.model.crossed import Crossed, Factor, Theta
 from platewise.model.hierarchy import GlobalDensity
@@ -40,7 +40,7 @@ def density():
     )
     space, start = unconstrain(np.ones(3), None, "global")
     prior = GlobalDensity(space=space, prior=None, derive=Partial(derive))
-    return Density.of(model, prior, start, restricted=False, executor=Executor())
+    return EPDensity.of(model, prior, start, restricted=False, executor=Executor())
 
 
 def exact(position):

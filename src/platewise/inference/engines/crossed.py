@@ -18,7 +18,7 @@ from platewise.inference.policy import FACTORISING, Policy
 from platewise.inference.result import CORRECTED, FitStatus, Posterior, Result
 from platewise.inference.verdict import Problem, graded
 from platewise.integrate.ep import effects
-from platewise.integrate.ep.density import Density
+from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status, Sweep, Vector
 from platewise.model.crossed import Crossed, Globals
 from platewise.runtime.executor import Executor
@@ -40,7 +40,7 @@ class CrossedEngine:
         self, rows: Crossed, model: Globals, roles: Roles, executor: Executor, *, restricted: bool
     ) -> None:
         self.model, self.roles, self.executor = model, roles, executor
-        self.plain = Density.of(
+        self.plain = EPDensity.of(
             rows, model.density, model.starts[0], restricted=restricted, executor=executor
         )
         self.ml, self.is_exact = model.density.prior is None, rows.is_gaussian
@@ -121,7 +121,9 @@ class CrossedEngine:
         return self.plain.status is not Status.OK or (self.has_chains and bool(problems))
 
 
-def _find_mode(density: Density, start: Vector, guess: Curvature | None = None) -> Mode | FitStatus:
+def _find_mode(
+    density: EPDensity, start: Vector, guess: Curvature | None = None
+) -> Mode | FitStatus:
     policy = Policy(density)
     rough = density.during("Finding the peak").to_within(policy.mode_tolerance, 0.1)
 

@@ -10,7 +10,7 @@ from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
 from platewise.inference.verdict import Problem, graded
 from platewise.integrate.ep import correction
-from platewise.integrate.ep.density import Density, QuadraticCorrection
+from platewise.integrate.ep.density import EPDensity, QuadraticCorrection
 from platewise.integrate.marginal_density import BLOCK, Particles, Positions, Vector
 
 NEXT_STEP = "Fit the posterior of at most 20,000 rows, which can turn to MCMC, or drop a factor."
@@ -49,7 +49,7 @@ class MeasuredCorrection(NamedTuple):
         return problems + graded(self.series_move, 0.5, 1.5, cause, NEXT_STEP)
 
 
-def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection:
+def measure(rng: np.random.Generator, mode: Mode[EPDensity]) -> MeasuredCorrection:
     """Take differences of the correction, with more particles until two sets agree on them."""
     density, root = mode.density.during("Correcting for short groups"), mode.curvature.root
     failed = MeasuredCorrection(density.correction, error=math.inf, noise=math.inf)
@@ -88,7 +88,7 @@ def measure(rng: np.random.Generator, mode: Mode[Density]) -> MeasuredCorrection
     )
 
 
-def check(density: Density, measured: MeasuredCorrection, draws: Positions) -> list[Problem]:
+def check(density: EPDensity, measured: MeasuredCorrection, draws: Positions) -> list[Problem]:
     """Compare the quadratic with the correction itself, at a few draws of the posterior."""
     if measured.particles is None or measured.correction.slope <= _NEGLIGIBLE:
         return []
@@ -99,11 +99,11 @@ def check(density: Density, measured: MeasuredCorrection, draws: Positions) -> l
     return graded(spread, 0.2, 0.5, cause, NEXT_STEP)
 
 
-def _corrections(density: Density, particles: Particles, positions: Positions) -> np.ndarray:
+def _corrections(density: EPDensity, particles: Particles, positions: Positions) -> np.ndarray:
     return np.array(density.over(functools.partial(_parts, density, particles), positions))
 
 
-def _parts(density: Density, particles: Particles, position: Vector) -> np.ndarray:
+def _parts(density: EPDensity, particles: Particles, position: Vector) -> np.ndarray:
     """Return two estimates of the part within groups, its variance, and the part between them."""
     at, propagation = density.approximate(position)[1], density.propagation
     if at is None:

@@ -11,7 +11,7 @@ from platewise.inference.policy import Effort
 from platewise.inference.posterior import nuts
 from platewise.inference.result import Result
 from platewise.integrate.ep import effects, rows
-from platewise.integrate.ep.density import Density
+from platewise.integrate.ep.density import EPDensity
 from platewise.model.crossed import Globals
 from platewise.model.hierarchy import GlobalDensity
 from platewise.runtime.executor import Executor
@@ -22,7 +22,11 @@ _SCATTER = 0.3
 
 
 def fit(
-    rng: np.random.Generator, density: Density, of_theta: Globals, roles: Roles, executor: Executor
+    rng: np.random.Generator,
+    density: EPDensity,
+    of_theta: Globals,
+    roles: Roles,
+    executor: Executor,
 ) -> Result:
     """Return the posterior, which has no evidence."""
     propagation, start = density.propagation, of_theta.starts[0]

@@ -11,7 +11,8 @@ from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import first_count, fresh
 from platewise.inference.posterior import probes
 from platewise.inference.verdict import Problem, graded
-from platewise.integrate.grouped.marginal import Marginal, Replicated, Vector
+from platewise.integrate.grouped.marginal import Marginal, Replicated
+from platewise.integrate.marginal_density import Vector
 
 LEAVE_OUT = "Leave out the method to get the corrected fit."
 

@@ -29,7 +29,8 @@ from platewise.inference.stochastic.point_estimate import (
     diminishing_adaptation,
 )
 from platewise.inference.stochastic.trainer import StepInfo, Trainer
-from platewise.integrate.grouped.marginal import Marginal, Matrix, Vector
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.integrate.marginal_density import Matrix, Vector
 from platewise.model import batches
 from platewise.model.batches import Batch
 from platewise.model.hierarchy import GlobalDensity, LocalDensity

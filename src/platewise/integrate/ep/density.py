@@ -10,7 +10,7 @@ import numpy as np
 
 from platewise.integrate import programs
 from platewise.integrate.ep.elimination import inverse_root
-from platewise.integrate.ep.propagation import Approximation, Propagation, Start, Tolerance
+from platewise.integrate.ep.propagation import Approximation, Propagation, SiteStart, Tolerance
 from platewise.integrate.ep.rows import Sites
 from platewise.integrate.marginal_density import (
     DeterministicDensity,
@@ -61,14 +61,14 @@ class _WarmStarts:
     """
 
     origin: Vector | None = None
-    start: Start | None = None
+    start: SiteStart | None = None
     slopes: np.ndarray | None = None
     visited: list[tuple[Vector, Sites]] | None = None
     tries: int = 0
     failures: int = 0
     status: Status = Status.OK
 
-    def start_for(self, position: Vector) -> Start | None:
+    def start_for(self, position: Vector) -> SiteStart | None:
         if self.start is None or self.slopes is None:
             return self.start
         (centre, shift, precision), step = self.start.sites, position - self.origin
@@ -90,7 +90,7 @@ class _WarmStarts:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Density(DeterministicDensity):
+class EPDensity(DeterministicDensity):
     """Expectation propagation's estimate, plus a `correction`. Its views share their warm starts.
 
     Attributes:
@@ -111,8 +111,8 @@ class Density(DeterministicDensity):
     @staticmethod
     def of(
         model: Crossed, prior: GlobalDensity, start: Vector, *, restricted: bool, executor: Executor
-    ) -> Density:
-        return Density(
+    ) -> EPDensity:
+        return EPDensity(
             propagation=Propagation(model),
             derive=programs.compile_global(prior),
             correction=QuadraticCorrection(origin=start, direction=0 * start),
@@ -132,13 +132,13 @@ class Density(DeterministicDensity):
     def status(self) -> Status:
         return self._starts.status
 
-    def during(self, stage: str) -> Density:
+    def during(self, stage: str) -> EPDensity:
         return dataclasses.replace(self, executor=self.executor.during(stage))
 
-    def to_within(self, move: float, share: float = 0.0) -> Density:
+    def to_within(self, move: float, share: float = 0.0) -> EPDensity:
         return dataclasses.replace(self, tolerance=Tolerance(move, share))
 
-    def corrected(self, correction: QuadraticCorrection) -> Density:
+    def corrected(self, correction: QuadraticCorrection) -> EPDensity:
         return dataclasses.replace(self, correction=correction)
 
     def warm_start(self, sweep: Sweep) -> None:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from platewise.errors import ModelError
 from platewise.integrate.ep import correction, rows
-from platewise.integrate.ep.density import Density
+from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.ep.elimination import Pattern, inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance
 from platewise.integrate.grouped import latents
@@ -24,7 +24,7 @@ _WIDTHS = 1.0, 2.0, 1.5, 2.0, 1.5, 1.0, 2.0, 1.5
 
 
 def draws(
-    target: Density, positions: Positions, halvings: int, seed: int, count: int
+    target: EPDensity, positions: Positions, halvings: int, seed: int, count: int
 ) -> list[np.ndarray]:
     """Draw each factor's effects as (level, effect, draw), for the first `count` positions.
 

@@ -134,7 +134,7 @@ def _totals(numbers: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(numbers.ravel(), values.ravel(), count)
 
 
-class Gaussian:
+class Factorisation:
     """A factorisation of H. It raises `LinAlgError` if H is not positive definite.
 
     Attributes:

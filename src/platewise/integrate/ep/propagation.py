@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.integrate.ep import rows
-from platewise.integrate.ep.elimination import Gaussian, Pattern
+from platewise.integrate.ep.elimination import Factorisation, Pattern
 from platewise.integrate.ep.rows import Nodes, Sites
 from platewise.integrate.ep.runner import Runner
 from platewise.model.crossed import Crossed, Theta
@@ -36,7 +36,7 @@ class Tolerance(NamedTuple):
     share: float = 0.0
 
 
-class Start(NamedTuple):
+class SiteStart(NamedTuple):
     """Where an iteration carries on from."""
 
     sites: Sites
@@ -56,14 +56,14 @@ class Approximation(NamedTuple):
     """
 
     theta: Theta
-    gaussian: Gaussian
+    gaussian: Factorisation
     u: np.ndarray
     sites: Sites
     sd: np.ndarray
     with_eta: np.ndarray
     log_means: np.ndarray
     moments: list[np.ndarray]
-    following: Start
+    following: SiteStart
     converged: bool
 
     @property
@@ -97,7 +97,7 @@ class Propagation:
     def approximate(
         self,
         theta: Theta,
-        start: Start | None,
+        start: SiteStart | None,
         tolerance: Tolerance,
         added: np.ndarray | float = 0.0,
     ) -> Approximation | None:
@@ -109,7 +109,7 @@ class Propagation:
         offset = self.model.fixed @ theta.fixed + self.model.offset + added
         for each in [None] if start is None or self.model.is_gaussian else [start, None]:
             with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-                first = each or Start(self._at_mode(theta, a, offset), 3)
+                first = each or SiteStart(self._at_mode(theta, a, offset), 3)
                 found = self._iterate(theta, a, offset, first, tolerance)
             if found is not None and found.converged:
                 break
@@ -131,7 +131,7 @@ class Propagation:
         u, eta = np.zeros(self.pattern.size), offset
         values, shift, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
         for _ in range(0 if self.model.is_gaussian else _MAX_ITERATIONS):
-            gaussian = Gaussian(self.pattern, a, np.maximum(precision, 0))
+            gaussian = Factorisation(self.pattern, a, np.maximum(precision, 0))
             slope, objective = gaussian.gather(shift) - u, values.sum() - u @ u / 2
             step = gaussian.solve(slope)
             for length in 0.4 ** np.arange(40):
@@ -145,21 +145,26 @@ class Propagation:
         return Sites(eta, shift, np.maximum(precision, 0))
 
     def _iterate(
-        self, theta: Theta, a: np.ndarray, offset: np.ndarray, start: Start, tolerance: Tolerance
+        self,
+        theta: Theta,
+        a: np.ndarray,
+        offset: np.ndarray,
+        start: SiteStart,
+        tolerance: Tolerance,
     ) -> Approximation | None:
         (sites, count), moves, damping, found = start, [], 1.0, None
         # Rounding would hide the likelihood's curvature over a narrower variance.
         narrowest = 1e-4 if self.run.dtype == np.float32 else 1e-8
         for _ in range(_MAX_ITERATIONS):
             try:
-                gaussian = Gaussian(self.pattern, a, sites.precision)
+                gaussian = Factorisation(self.pattern, a, sites.precision)
             except np.linalg.LinAlgError:
                 # A likelihood that is not log-concave has sites of negative precision.
                 sites, damping = (
                     sites._replace(precision=np.maximum(sites.precision, 0)),
                     damping / 2,
                 )
-                gaussian = Gaussian(self.pattern, a, sites.precision)
+                gaussian = Factorisation(self.pattern, a, sites.precision)
             u = gaussian.solve(gaussian.gather(sites.moved(offset).shift))
             sites, with_eta = sites.moved(offset + gaussian.spread(u)), gaussian.with_eta()
             size = np.abs(sites.precision)
@@ -194,7 +199,7 @@ class Propagation:
                 with_eta=with_eta,
                 log_means=log_means,
                 moments=moments,
-                following=Start(following, count),
+                following=SiteStart(following, count),
                 converged=done,
             )
             sites = following

@@ -15,7 +15,6 @@ from platewise.integrate.grouped.density import ChunkDensity, Contribution
 from platewise.integrate.marginal_density import (
     BLOCK,
     Evaluations,
-    Matrix,  # noqa: F401
     Particles,
     Positions,
     Seeds,
@@ -48,8 +47,8 @@ class Totals(NamedTuple):
     @staticmethod
     def of(parts: list[Part], executor: Executor) -> Totals:
         sizes = [part.sizes.astype(float) for part in parts]
-        own = sum((np.array([len(x), x.sum(), x @ x]) for x in sizes), np.zeros(3))
-        groups, rows, squares = np.sum(executor.gather(own), axis=0)
+        local = sum((np.array([len(x), x.sum(), x @ x]) for x in sizes), np.zeros(3))
+        groups, rows, squares = np.sum(executor.gather(local), axis=0)
         return Totals(groups=int(groups), rows=int(rows), typical_size=squares / max(rows, 1))
 
 
@@ -129,10 +128,6 @@ class Marginal:
     def groups(self) -> np.ndarray:
         """This process's groups, in the order of the layout."""
         return np.concatenate([part.groups for part in self.parts])
-
-    @property
-    def cluster(self):  # noqa: ANN201
-        return self.executor.cluster
 
     @property
     def num_rows(self) -> int:

@@ -95,7 +95,7 @@ class MixedModel:
         counts = cluster.gather(sum(self.rows.map(lambda x: int(x.units.max()) + 1).each()))
         first = sum(counts[: cluster.process_id])
         return Shards(
-            own=self.rows.map(groups).each(), first=first, num_groups=sum(counts), keep=keep
+            shards=self.rows.map(groups).each(), first=first, num_groups=sum(counts), keep=keep
         )
 
     def crossed(self) -> tuple[Crossed, Globals]:

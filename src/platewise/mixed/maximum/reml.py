@@ -18,7 +18,7 @@ from platewise.inference.optimise import bfgs
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import Policy
 from platewise.inference.verdict import Problem
-from platewise.integrate.ep.elimination import Gaussian, Pattern, inverse_root
+from platewise.integrate.ep.elimination import Factorisation, Pattern, inverse_root
 from platewise.integrate.marginal_density import DeterministicDensity, Sweep, Vector
 from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
@@ -180,7 +180,7 @@ class _RestrictedLikelihood(DeterministicDensity):
         loadings, extras = np.zeros((z.shape[1],) * 2), position[count:]
         loadings[self.entries] = position[:count]
         a, precision = z @ loadings, np.exp(-2 * side @ extras)[:, None]
-        gaussian, design = Gaussian(pattern, a.T, precision[:, 0]), self._sparse(a)
+        gaussian, design = Factorisation(pattern, a.T, precision[:, 0]), self._sparse(a)
         effects = gaussian.solve(design.T @ (precision * values))
         rest = values - design @ effects
         products = rest.T @ (precision * rest) + effects.T @ effects

@@ -14,7 +14,7 @@ from scipy.special import chdtri, ndtr, stdtr
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.verdict import Problem
-from platewise.integrate.grouped.marginal import Positions, Vector
+from platewise.integrate.marginal_density import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import block_diagonal, entries
