@@ -91,49 +91,12 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
 ) -> MixedFit | HierarchyFit | DeepFit:
     """Fit a model. With no options it chooses its own effort, and ends with a verdict.
 
-    Args:
-        model: A formula such as `"y ~ x + (1 + x | g)"`, a `Hierarchy`, the result of
-            `from_numpyro`, or a `DeepLatent`.
-        data: For a formula, a pandas, Polars or Arrow table, a dictionary of columns, or the
-            path of a file or a Parquet folder. For a `Hierarchy`, its `Groups`. For NumPyro,
-            a dictionary or a tuple of its arguments, or a data frame with them as columns. For
-            a `DeepLatent`, an array whose first axis is the example, a table, or a file of either.
-        family: For a formula: a name such as `bernoulli`, or a `Family`. By default, `gaussian`.
-        link: For the same: `probit` or `cloglog`, in place of `logit`.
-        dispersion: For the same: a formula such as `"~ x"`, for the log of `sigma` or the like.
-        zero_inflation: For the same: one for the log odds of an extra zero, or of a hurdle's zero.
-        weights: For the same: the column of row weights.
-        weight_type: `frequency` if they count rows, or `precision` if they divide a row's
-            variance. Weights whose mean is far from 1 need it.
-        priors: For the same: text or a NumPyro distribution, by parameter name.
-        prior_only: For the same: draw from the priors, to see what they predict.
-        ml: Maximise the marginal likelihood, with no priors, instead of finding the posterior.
-        reml: For a Gaussian formula: maximise the restricted likelihood.
-        method: A bound such as `LocalIW(16)`, or `MCMCEM()`, or a name. The fit maximises it and
-            stops there, with no correction. A `DeepLatent` takes `mcmc-em` (the default), `vae`,
-            `iwae` or `ais`.
-        batch_size: The most groups or examples in a minibatch. Without a `method`, minibatches
-            only find the starting point of the default fit.
-        epochs: For `MCMCEM` or a `DeepLatent`: the number of passes over the data.
-        minutes: Or the time to train for.
-        learning_rate: For the same: the peak of the cosine schedule, or a function from the
-            step's number to its rate, such as an Optax schedule.
-        covariates: For a `DeepLatent`: what the decoder is conditioned on, as an array, a table,
-            or a list of the data's columns.
-        drop: For the same: columns of the table to leave out.
-        held_out: For the same: the share of the examples that checks for overfitting. By default,
-            a tenth, up to 256.
-        regularisation: For the same: a multiple of the usual weight decay. 0 turns it off.
-        start: For the same: a fit whose decoder to start from.
-        checkpoint: For a `DeepLatent`, or a formula with one grouping factor: a file that keeps
-            the run. If it exists, the run carries on.
-        memory: For the same: the gigabytes beyond which the data wait on disk. By default, 2.
-        cluster: For the same: what `Cluster.join` returned, to share the fit between processes.
-        encoding: For a file of text: its encoding, such as `cp1251`. By default it is detected.
-        sheet: For a workbook: the name of the sheet to read.
-        seed: Seeds every draw. The same seed gives the same fit.
-        progress: True for a bar on standard error. Or a function, which is called with a stage's
-            name, the work done in its current pass, and the total.
+    A formula such as `"y ~ x + (1 + x | g)"` takes a table or its path, a `Hierarchy` its `Groups`,
+    the result of `from_numpyro` the model's arguments, and a `DeepLatent` an array or a table.
+    docs/api.md says what each option means, and which of those take it.
+
+    By default, `family` is `gaussian`, a `DeepLatent` is trained by `mcmc-em` with a tenth of its
+    examples `held_out`, up to 256, and data beyond 2 gigabytes of `memory` wait on disk.
 
     Raises:
         PlatewiseError: If the model, the data or an option cannot be used.
@@ -283,13 +246,7 @@ def load(
     """Read a fit that `save` wrote. Nothing in the file is run as code.
 
     A file never holds your own code, so pass that again. It is run at a few points that the file
-    keeps, and refused if it gives other values than it did.
-
-    Args:
-        path: The file.
-        model: The `Hierarchy`, or the result of `from_numpyro`, that was fitted.
-        decoder: A deep model's Equinox module. Its weights are replaced by the file's.
-        family: A mixed model's own `Family`.
+    keeps, and refused if it gives other values than it did. A `decoder` gets the file's weights.
 
     Raises:
         FileError: If the file is foreign, damaged, newer or over a limit.

@@ -126,9 +126,7 @@ def _flat(space: Space, point: Any) -> Any:
 class _Leaves:
     """Reads the engine's draws as the pytrees of a `Hierarchy`.
 
-    Attributes:
-        synthetic: Made-up rows and covariates, for the probes.
-        longest: The size of the longest group.
+    The probes use the `synthetic` rows and covariates, and the size of the `longest` group.
     """
 
     model: Densities

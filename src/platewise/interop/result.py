@@ -68,12 +68,8 @@ class HierarchyFit(Fit):
         For a `Hierarchy` the leaves have shape (draw, group, ...). For a NumPyro model the result
         is a dictionary of the groups' sites, deterministic ones included, in the model's shapes.
 
-        Args:
-            num_draws: How many, at most as many as `draws` gives. By default 1,000, or as many as
-                the file of a loaded fit kept.
-            data: New groups, in the form that the fit took. Their z is drawn given their own
-                rows and the fitted theta, which they do not update.
-            seed: Seeds the draws. A loaded fit's own groups keep those that were saved.
+        There are 1,000 by default, or as many as the file of a loaded fit kept, which no `seed`
+        changes. New groups in `data` are drawn given the fitted theta, which they do not update.
         """
         count, source = self._count(num_draws, data), self._source
         require_whole_number("seed", seed, least=0)
@@ -95,12 +91,7 @@ class HierarchyFit(Fit):
         """Return joint draws of theta and every z, as one chain in a `posterior` group.
 
         A NumPyro fit that holds up to 20,000 observations also has their `log_likelihood`.
-
-        Args:
-            num_draws: How many, as for `local_draws`.
-            coords: Labels for some dimensions. The groups' is their plate's name, or `group`.
-            dims: For some variables, a name for each axis of one draw.
-            seed: Seeds the draws of z.
+        The groups' dimension has their plate's name, or `group`.
         """
         count = self._count(num_draws, None)
         z = dict(named_leaves(self.local_draws(count, seed=seed), "z"))

@@ -19,10 +19,7 @@ AT_ONCE = 2
 class Pieces[Piece]:
     """This process's pieces, which can be gone through any number of times.
 
-    Attributes:
-        each: Makes or reads them, in order.
-        is_resident: Whether there is only one, which stays in memory.
-        cluster: The processes that have the others.
+    `each` makes or reads them, in order. If it `is_resident`, there is one, which stays in memory.
     """
 
     each: Callable[[], Iterator[Piece]]

@@ -70,16 +70,9 @@ class MixedFit(Fit):
     ) -> pd.DataFrame:
         """Return the `mean` of each row's expected response, and its `lower` and `upper` limits.
 
-        Args:
-            data: A table or a path, as for `platewise.fit`. A row with a missing value gets
-                missing predictions.
-            groups: With `known`, a group that the fit saw has its own effects, and any other
-                is averaged over the population. `new` treats every group as unseen, and `zero`
-                sets the effects to zero. Neither of those needs the grouping columns.
-            scale: `response`, or `link` for the linear predictor.
-            observation: Give the limits of a new observation, and not of its expectation.
-            seed: Seeds the draws of effects.
-            progress: As for `platewise.fit`.
+        With `known` groups, one that the fit saw has its own effects, and any other is averaged
+        over the population. `new` and `zero` need no grouping columns. With `observation`, the
+        limits are those of a new observation. A row with a missing value gets missing predictions.
         """
         batches = self.predict_batches(
             data, groups=groups, scale=scale, observation=observation, seed=seed, progress=progress
@@ -258,14 +251,9 @@ class MixedFit(Fit):
     ) -> xarray.DataTree:
         """Return joint draws of the parameters and the groups' effects, as one chain.
 
-        Args:
-            num_draws: How many, at most 2,048. By default, 1,000.
-            data: The training table, for `log_likelihood`, `posterior_predictive` and
-                `observed_data`. A fit that holds up to 20,000 rows adds them by itself.
-            unit: What the `log_likelihood` is of, as for `loo`.
-            coords: Other labels for some dimensions.
-            dims: For some variables, a name for each axis of one draw.
-            seed: Seeds the draws of effects.
+        There are 1,000 by default, and at most 2,048. Given the training table, or if the fit holds
+        up to 20,000 rows, the tree also has `observed_data`, `posterior_predictive` and the
+        `log_likelihood` of each `unit`, as for `loo`.
         """
         most = self.fitted.predictor.num_draws
         num_draws = min(1000, most) if num_draws is None else num_draws
@@ -293,11 +281,8 @@ def compare(fits: Mapping[str, MixedFit] | Sequence[MixedFit], data: Any = None)
     """Compare mixed models of the same response in the same rows.
 
     Posteriors are ranked by leaving out rows, and also get the same for groups, and their log
-    evidence. Maxima are listed by size, with AIC, BIC and likelihood-ratio tests.
-
-    Args:
-        fits: A dictionary of fits by name, or a list.
-        data: The table that they were fitted to, for posteriors that were loaded from files.
+    evidence. Maxima are listed by size, with AIC, BIC and likelihood-ratio tests. Only posteriors
+    that were loaded need their `data`.
     """
     names = list(fits) if isinstance(fits, Mapping) else None
     every = list(fits.values()) if isinstance(fits, Mapping) else fits

@@ -52,11 +52,8 @@ def from_numpyro(
     The latent sites inside the plate are each group's z, and the others are theta. The fit
     checks that the groups are independent given theta, and names the site if they are not.
 
-    Args:
-        model: The model function. It must get its data as arguments.
-        plate: The name of the plate of groups.
-        index: For a flat table, the argument that holds each row's group, numbered from 0.
-        rows: For a flat table, the other arguments whose first axis is the row.
+    For a flat table, `index` names the argument that holds each row's group, numbered from 0, and
+    `rows` the others whose first axis is the row.
     """
     if not callable(model):
         raise ModelError(f"The model must be a NumPyro function, not {type(model).__name__}.")

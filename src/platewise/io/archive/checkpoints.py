@@ -36,12 +36,7 @@ def fingerprint(settings: dict[str, Any], arrays: Any) -> str:
 class Checkpoint:
     """The file of one run. It is written often enough to lose little, for 1% of the time.
 
-    Attributes:
-        path: The file.
-        cluster: The processes of the run.
-        found: What it held at the start, until the run has taken that over.
-        fingerprint: The run's.
-        due: When it is next written.
+    `found` is what it held at the start, until the run has taken that over.
     """
 
     path: Path

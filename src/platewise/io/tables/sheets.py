@@ -27,8 +27,6 @@ class Source(NamedTuple):
 
     Attributes:
         names: The names of all its columns, wanted or not.
-        columns: The wanted ones.
-        num_rows: Its number of rows.
         written: The columns that are the text of a file, so that their type is ours to decide.
         decimal: The decimal mark that the file's style implies, if it implies one.
         stored_as_numbers: The columns of text that a workbook held as numbers, with no spelling.

@@ -26,12 +26,9 @@ _INVISIBLE = "\0\u200b\ufeff"
 
 
 class Labels(NamedTuple):
-    """A column as codes into its levels.
+    """A column as codes into the levels in use, in their declared order or else sorted.
 
-    Attributes:
-        codes: Each row's level.
-        levels: The levels in use, in their declared order or else sorted.
-        numeric: Whether the column's own type was a number.
+    It is `numeric` if the column's own type was a number.
     """
 
     codes: np.ndarray
