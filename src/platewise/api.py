@@ -136,7 +136,14 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
             result = _fit_formula(model, texts, data, mixed, resources, inference)
         else:
             resources.refuse()
-            return _fit_functions(model, data, inference)
+            if isinstance(model, Hierarchy):
+                return hierarchy.fit(model, data, **inference)
+            if isinstance(model, NumPyroModel):
+                return numpyro_model.fit(model, data, **inference)
+            raise ModelError(
+                "The model must be a formula, a Hierarchy, a DeepLatent or the result of "
+                f"from_numpyro, not {type(model).__name__}."
+            )
     result.input_files = inputs
     return result
 
@@ -146,7 +153,7 @@ def _chosen(options: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def _require_types(options: dict[str, Any]) -> None:
-    """Refuse an option of the wrong type. Whatever uses an option checks its value."""
+    """Refuse an option of the wrong type that would otherwise pass until the data are read."""
     flag, none = bool | np.bool, type(None)
     kinds: list[tuple[str, Any, str]] = [
         ("prior_only ml reml", flag, "True or False"),
@@ -155,8 +162,7 @@ def _require_types(options: dict[str, Any]) -> None:
         ("dispersion zero_inflation", str | none, "a formula such as '~ x'"),
         ("priors", Mapping | none, "a dictionary such as {'x': 'Normal(0, 1)'}"),
         ("seed", numbers.Integral, "a whole number"),
-        ("batch_size epochs", numbers.Integral | none, "a whole number"),
-        ("minutes memory", numbers.Real | none, "a number above 0"),
+        ("batch_size", numbers.Integral | none, "a whole number"),
         ("held_out regularisation", numbers.Real | none, "a number of at least 0"),
         ("drop", Iterable | none, "a list of columns"),
         ("checkpoint", str | os.PathLike | none, "a file's path"),
@@ -174,11 +180,10 @@ def _require_types(options: dict[str, Any]) -> None:
                 raise ModelError(f"{name} must be {wanted}, not {options[name]!r:.80}.")
 
 
-class _Boundary:
+class _Boundary(contextlib.AbstractContextManager):
     """Turns another library's exception into ours, and lets those of the user's callbacks pass."""
 
-    def __init__(self) -> None:
-        self._users_error: Exception | None = None
+    _users_error: Exception | None = None
 
     def admitted(self, callback: Any) -> Any:
         def call(*arguments: Any) -> Any:
@@ -189,9 +194,6 @@ class _Boundary:
                 raise
 
         return call if callable(callback) else callback
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # A warning is raised only where the user has asked for that.
@@ -221,17 +223,6 @@ def _fit_formula(
         resources.refuse()
         table = table if table.is_resident else read(whole=True)
     return fitting.fit(parsed, table, options, resources, **how)
-
-
-def _fit_functions(model: Any, data: Any, how: dict[str, Any]) -> HierarchyFit:
-    if isinstance(model, Hierarchy):
-        return hierarchy.fit(model, data, **how)
-    if not isinstance(model, NumPyroModel):
-        raise ModelError(
-            "The model must be a formula, a Hierarchy, a DeepLatent or the result of "
-            f"from_numpyro, not {type(model).__name__}."
-        )
-    return numpyro_model.fit(model, data, **how)
 
 
 @patient_collector()

@@ -19,12 +19,7 @@ from platewise.io import files
 from platewise.io.datasets.demo import DIGITS
 lazy from platewise.deep.result import DeepFit
 
-app = options.new_app()
-
-
-@app.callback()
-def _about() -> None:
-    """Fit and use deep latent Gaussian models."""
+app = options.new_app("Fit and use deep latent Gaussian models.")
 
 
 def fit(

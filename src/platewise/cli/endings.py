@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from platewise.cli import outputs
-from platewise.errors import FileError, PlatewiseError
+from platewise.errors import FileError
 from platewise.io import files
 
 _SIGNALS = "SIGINT", "SIGTERM", "SIGHUP"
@@ -31,12 +31,12 @@ def keep(fit: Any, out: Path | None, as_json: bool, checkpoint: Path | None) -> 
     try:
         if out is not None:
             fit.save(out)
-    except PlatewiseError as error:
-        outputs.show(fit.summary(), as_json)
-        if not isinstance(error, FileError) or (elsewhere := _rescued(fit)) is None:
+    except FileError as error:
+        if (elsewhere := _rescued(fit)) is None:
             raise
         raise FileError(f"{error} The fit is saved as {str(elsewhere)!r} instead.") from error
-    outputs.show(fit.summary(), as_json)
+    finally:
+        outputs.show(fit.summary(), as_json)
     if checkpoint is not None:
         files.real(checkpoint).unlink(missing_ok=True)
 

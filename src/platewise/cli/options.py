@@ -25,8 +25,9 @@ Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
 Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
 
 
-def new_app() -> typer.Typer:
+def new_app(about: str | None = None) -> typer.Typer:
     return typer.Typer(
+        help=about,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

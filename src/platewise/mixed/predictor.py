@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -203,7 +203,7 @@ class Predictor:
 
     def rows(self, table: Table, groups: GroupChoice, also: Sequence[str] = ()) -> Design | None:
         """Prepare the rows that have every column needed, and those in `also`, if any has."""
-        if groups not in (choices := ("known", "new", "zero")):
+        if groups not in (choices := get_args(GroupChoice)):
             raise ModelError(f"groups cannot be {groups!r}. {nearest(str(groups), choices)}")
         labels = self.formula.grouping_columns * (groups == "known")
         if absent := min(set(labels) - set(table.source.names), default=None):

@@ -21,6 +21,7 @@ from platewise.mixed.postfit.averages import Averages, By
 from platewise.mixed.postfit.groups import group_effects, intraclass
 from platewise.mixed.postfit.leave_out import LeaveOut
 from platewise.mixed.predictor import GroupChoice, index_of
+from platewise.report import arviz
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.progress import ProgressOption, reporting
@@ -259,7 +260,8 @@ class MixedFit(Fit):
         num_draws = min(1000, most) if num_draws is None else num_draws
         require_whole_number("num_draws", num_draws, least=1, most=most)
         require_whole_number("seed", seed, least=0)
-        return export.tree(self.fitted, num_draws, data, unit, coords, dims, seed)
+        groups, labels = export.groups_and_labels(self.fitted, num_draws, data, unit, seed)
+        return arviz.tree(self._summary, groups, labels, coords, dims)
 
     def _write(self, path: container.Destination) -> None:
         storage.write(path, self.fitted)

@@ -53,14 +53,13 @@ class Fit[Described = Summary]:
         rebuild = cloudpickle.dumps(self._rebuild())
         return _unpickled, (rebuild, saved.getvalue()), {"input_files": self.input_files}
 
-    def __copy__(self) -> Self:
+    def __copy__(self, _memo: object = None) -> Self:
+        """No method changes a fit, so a copy shares its parts, even those that a pickle lacks."""
         copied = object.__new__(type(self))
         vars(copied).update(vars(self))
         return copied
 
-    def __deepcopy__(self, _: dict[int, Any]) -> Self:
-        """No method changes a fit, so a copy shares its parts, even those that a pickle lacks."""
-        return self.__copy__()
+    __deepcopy__ = __copy__
 
     def _write(self, path: container.Destination) -> None:
         raise NotImplementedError

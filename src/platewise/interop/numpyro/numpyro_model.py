@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from platewise.errors import DataError, ModelError
 from platewise.inference import driver
@@ -16,7 +17,6 @@ from platewise.interop.numpyro.arguments import Arguments, row_names
 from platewise.interop.numpyro.assembly import Assembly
 from platewise.interop.numpyro.factorisation import Factorisation
 from platewise.interop.numpyro.graph import Values
-from platewise.interop.numpyro.likelihoods import SAFE_IN_SINGLE
 from platewise.interop.numpyro.outline import Outline
 from platewise.interop.numpyro.verify import Verifier
 from platewise.interop.numpyro.whole import Whole
@@ -32,6 +32,8 @@ from platewise.report import arviz
 # Each comparison with the whole model compiles a program.
 _MAX_COMPARISONS = 4
 _MIN_ROWS_IN_SINGLE = 20_000
+# For small counts, single precision is enough for these at any value of their parameters.
+_SAFE_IN_SINGLE = dist.BernoulliLogits, dist.BinomialLogits, dist.CategoricalLogits, dist.Poisson
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,7 +249,7 @@ def _suits_single_precision(pieces: Factorisation) -> bool:
     whole, local = pieces.whole, _observed_in_groups(pieces)
     if _num_terms(whole, local) < _MIN_ROWS_IN_SINGLE:
         return False
-    if not all(whole.sites[name].distribution in SAFE_IN_SINGLE for name in local):
+    if not all(whole.sites[name].distribution in _SAFE_IN_SINGLE for name in local):
         return False
     arrays = whole.arguments.split(pieces.cut).values()
     # A large count, or a predictor far from zero, makes a term the difference of large numbers.

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln
 from jaxtyping import Array
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
@@ -19,7 +20,7 @@ from numpyro.primitives import Messenger
 from platewise.errors import ModelError, PlatewiseError, brief
 from platewise.interop.front_end import numpy_promotion
 from platewise.interop.numpyro.graph import Values
-from platewise.interop.numpyro.likelihoods import log_probability
+from platewise.montecarlo.special import softplus
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 _UNSUPPORTED = {
@@ -130,7 +131,7 @@ class SiteRecorder(Messenger):
             self.values["value", name] = jnp.asarray(value)
             return
         fn, value = msg["fn"], jnp.asarray(value)
-        term = _with_density(fn, log_probability).log_prob(value)
+        term = _with_density(fn, _log_probability).log_prob(value)
         # A plate that is cut short scales its sites up, as if it were a subsample.
         shares = math.prod(frame.size / self.plates[plate] for plate, frame in frames.items())
         scale = 1.0 if msg["scale"] is None else msg["scale"] * shares
@@ -208,6 +209,22 @@ def _with_density(fn: Any, density: Callable[[Any, Array], Array]) -> Any:
     else:
         changed.log_prob = functools.partial(density, fn)
     return changed
+
+
+def _log_probability(fn: Any, value: Array) -> Array:
+    """Return `fn.log_prob(value)`, up to rounding, in a form that is smooth and quick.
+
+    NumPyro writes log(1 + exp(x)) with a maximum and an absolute value. The derivative of that is
+    wrong at exactly zero, and its higher derivatives are long.
+    """
+    kind: Any = type(fn)
+    if kind is dist.BernoulliLogits:
+        return value * fn.logits - softplus(fn.logits * 1.0)
+    if kind is dist.BinomialLogits:
+        total = fn.total_count
+        ways = gammaln(total + 1.0) - gammaln(value + 1.0) - gammaln(total - value + 1.0)
+        return value * fn.logits - total * softplus(fn.logits * 1.0) + ways
+    return fn.log_prob(value)
 
 
 def _outside(fn: Any, value: Array) -> Array:

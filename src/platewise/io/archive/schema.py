@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import re
-import types
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -19,7 +18,7 @@ _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class MalformedError(ValueError):
-    """A part of a file is not as the format says. `archive` adds the file's name."""
+    """A part of a file is not as the format says. `container` adds the file's name."""
 
 
 def require(condition: Any, complaint: str) -> None:
@@ -52,7 +51,7 @@ def conformed(value: Any, kind: Any, name: str = "the document") -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any or (value is None and type(None) in arguments):
         return value
-    if origin in (types.UnionType, typing.Union):
+    if origin is typing.Union:
         return conformed(value, arguments[0], name)
     if kind is float and (value is None or isinstance(value, float)):
         return math.nan if value is None else value
@@ -75,7 +74,7 @@ def conformed(value: Any, kind: Any, name: str = "the document") -> Any:
         fields = record.__annotations__
         if isinstance(value, list | tuple) and len(value) == len(fields):
             value = dict(zip(fields, value, strict=True))
-        found = conformed(vars(value) if isinstance(value, record) else value, fields, name)
+        found = conformed(value, fields, name)
         return record(**{key: found[key] for key in fields})
     raise MalformedError(f"{name} holds a value of the wrong type")
 

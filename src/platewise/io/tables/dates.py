@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 lazy import pandas as pd
 
-from platewise.io.tables.numerals import pc
+from platewise.io.tables.numerals import all_match, pc
 
 _NAMES = "january february march april may june july august september october november december"
 _MONTH = "(?:{}|sept)".format("|".join(f"{x}|{x[:3]}" for x in _NAMES.split()))
@@ -56,7 +56,7 @@ def written(text: pa.Array) -> np.ndarray | None:
 
 
 def _days(text: pa.Array) -> np.ndarray:
-    if pc.all(pc.match_substring_regex(text, _DURATION)).as_py():
+    if all_match(text, _DURATION):
         return typed(pa.array(pd.to_timedelta(text.to_pandas())))
     parts = pc.extract_regex(text, _DATE)
     dates = pc.replace_substring_regex(parts.field("date"), r"(?i)(\d)(st|nd|rd|th)\b", r"\1")

@@ -49,6 +49,14 @@ def has_decimal_comma(cell: str) -> bool:
     return re.fullmatch(r"-?[\d.]+,(\d\d?|\d{4,})|-?0,\d+", cell) is not None
 
 
+def all_match(text: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(text, pattern)).as_py())
+
+
+def any_match(text: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+
 def plain(column: pa.Array) -> np.ndarray | None:
     """Return a column as numbers, if every cell is written as a program writes them."""
     try:
@@ -65,8 +73,7 @@ def ungrouped(text: pa.Array, *, continental: bool) -> pa.Array:
     text = _without(text, _SPACES, ".,")
     # Elsewhere, 1.250 beside 2.500,5 may be a decimal that a spreadsheet stored as a number.
     for mark, decimal in [(",", "."), (".", ",")][: 1 + continental]:
-        proof = rf"\d[{mark}]\d{{3}}[.,]\d"
-        if pc.any(pc.match_substring_regex(text, proof)).as_py():
+        if any_match(text, rf"\d[{mark}]\d{{3}}[.,]\d"):
             bare = _without(text, mark, decimal)
             if not pc.any(pc.match_substring(bare, mark)).as_py():
                 return bare

@@ -1,4 +1,4 @@
-"""Files and data frames as Arrow columns, and results back out to files."""
+"""Files and data frames as Arrow columns."""
 
 import io
 import logging

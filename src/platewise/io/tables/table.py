@@ -12,7 +12,7 @@ import pyarrow as pa
 from platewise.errors import DataError, nearest
 from platewise.io.pieces import Pieces
 from platewise.io.tables import dates, factors, numerals, sources
-from platewise.io.tables.numerals import BOOLEAN, NUMBER, TRUE, pc
+from platewise.io.tables.numerals import BOOLEAN, NUMBER, TRUE, all_match, any_match, pc
 from platewise.io.tables.sheets import Source
 
 # Spreadsheets translate their errors, and write them in capitals.
@@ -116,7 +116,7 @@ class Table:
     def is_boolean(self, name: str) -> bool:
         column = self._column(name)
         if self._is_written(name):
-            return all(_all_match(cells, BOOLEAN) for cells in (column.drop_null()[:64], column))
+            return all(all_match(cells, BOOLEAN) for cells in (column.drop_null()[:64], column))
         return pa.types.is_boolean(column.type)
 
     def kind(self, name: str) -> str:
@@ -165,7 +165,7 @@ class Table:
             # Beyond this, neighbouring whole numbers are one float.
             limit = 2.0 ** (np.finfo(values.dtype).nmant + 1)
             self._refuse(name, pa.array(np.abs(values) >= limit), why)
-        elif _is_text(column) and _any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
+        elif _is_text(column) and any_match(pa.array(found.levels, pa.string()), _ROUNDED_ID):
             self._refuse(name, _matches(column, _ROUNDED_ID), why)
         return found
 
@@ -263,20 +263,20 @@ class Table:
         if not (_is_text(column) or self.declares_order(name)):
             raise DataError(f"Column {name!r} holds {column.type}, not numbers. {advice}")
         text = column = column.cast(pa.large_string())
-        if _any_match(text.drop_null()[:8], dates.WRITTEN):
+        if any_match(text.drop_null()[:8], dates.WRITTEN):
             stray = pc.invert(_matches(text, dates.WRITTEN))
             self._refuse(name, stray, f"which is not a date or a duration. {advice}")
             if (days := dates.written(text)) is not None:
                 return days
             why = "and its dates could be read in several ways, or in none, unlike 2024-12-31."
             self._refuse(name, text.is_valid(), f"{why} {advice}")
-        if not _all_match(text, NUMBER):
+        if not all_match(text, NUMBER):
             text = numerals.ungrouped(text, continental=self.source.decimal == ",")
             stray = pc.invert(_matches(text, NUMBER))
             self._refuse(name, stray, f"which is not a plain number. {advice}")
         has_points, has_commas = (pc.any(pc.match_substring(text, x)).as_py() for x in ".,")
         # A cell with both marks has shown which of them is the decimal one.
-        is_shown = text is not column and _any_match(column, r"[.,]\d{3}[.,]")
+        is_shown = text is not column and any_match(column, r"[.,]\d{3}[.,]")
         if not is_shown or (has_points and has_commas):
             self._refuse_grouped(name, text, ",", always=has_points)
             self._refuse_points(name, text)
@@ -288,7 +288,7 @@ class Table:
         """Refuse points that may separate thousands, as in 1.250 beside 950 or a decimal comma."""
         if self.source.decimal == "." or name in self.source.stored_as_numbers:
             return
-        if self.source.decimal == "," or _any_match(text, r"^[-+]?[1-9]\d{0,2}$"):
+        if self.source.decimal == "," or any_match(text, r"^[-+]?[1-9]\d{0,2}$"):
             self._refuse_grouped(name, text, ".")
 
     def _refuse_grouped(
@@ -297,7 +297,7 @@ class Table:
         """Refuse a column in which every use of a mark, as in 1,250, could separate thousands."""
         marked = pc.match_substring(column, mark)
         grouped, cells = rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$", column.filter(marked)
-        if len(cells) and (always or all(_all_match(x, grouped) for x in (cells[:64], cells))):
+        if len(cells) and (always or all(all_match(x, grouped) for x in (cells[:64], cells))):
             advice = "Save it as CSV with commas, decimal points and no thousands separator."
             self._refuse(name, marked, f"where {mark!r} could mark decimals or thousands. {advice}")
 
@@ -315,11 +315,3 @@ def quoted(name: str) -> str:
 
 def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-
-
-def _all_match(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(_matches(text, pattern)).as_py())
-
-
-def _any_match(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.any(_matches(text, pattern)).as_py())

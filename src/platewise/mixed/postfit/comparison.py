@@ -85,10 +85,8 @@ def _maxima(fits: dict[str, Fitted]) -> pd.DataFrame:
         rows[name] |= {"against": None, "chi_square": math.nan, "df": math.nan, "p_value": math.nan}
         if within := [x for x in ordered[:place] if _is_within(fits[x], fits[name])]:
             smaller = fits[within[-1]].summary
-            gain, added = (
-                max(2 * (summary.value - smaller.value), 0),
-                count - len(smaller.parameters),
-            )
+            gain = max(2 * (summary.value - smaller.value), 0)
+            added = count - len(smaller.parameters)
             test = {"chi_square": gain, "df": added, "p_value": float(chdtrc(added, gain))}
             rows[name] |= {"against": within[-1]} | test
     return Frame(list(rows.values()), pd.Index(ordered))

@@ -1,10 +1,8 @@
 """A mixed model's draws, for ArviZ."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-lazy import xarray
 
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.postfit import prediction
@@ -15,15 +13,9 @@ from platewise.report.arviz import Variable
 lazy from platewise.mixed.postfit import pointwise
 
 
-def tree(
-    fitted: Fitted,
-    count: int,
-    data: Any,
-    unit: str,
-    coords: Mapping[str, Any] | None,
-    dims: Mapping[str, Sequence[str]] | None,
-    seed: int,
-) -> xarray.DataTree:
+def groups_and_labels(
+    fitted: Fitted, count: int, data: Any, unit: str, seed: int
+) -> tuple[dict[str, dict[str, Variable]], dict[str, Any]]:
     predictor, rng, labels = fitted.predictor, stream(seed, "joint effects"), {}
     columns = zip(fitted.summary.parameters, fitted.draws[:count].T, strict=True)
     variables = {name: Variable(column.copy(), {}) for name, column in columns}
@@ -57,4 +49,4 @@ def tree(
         groups["log_likelihood"] = {name: Variable(values.T, {0: along})}
         groups["posterior_predictive"] = {name: Variable(drawn, by_row)}
         groups[arviz.OBSERVED] = {name: Variable(observed[None], by_row)}
-    return arviz.tree(fitted.summary, groups, labels, coords, dims)
+    return groups, labels
