@@ -139,7 +139,6 @@ def test_a_proposal_that_misses_its_target_is_adapted_or_else_reported():
     )
 
 
-@pytest.mark.slow
 def test_a_seed_repeats_a_fit():
     first, again, other = (driver.run(BINARY, SHORT_GROUPS, seed=seed).draws for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)

@@ -39,7 +39,7 @@ class CrossedEngine:
     def __init__(
         self, rows: Crossed, model: Globals, roles: Roles, executor: Executor, *, restricted: bool
     ) -> None:
-        self.model, self.roles, self.executor = model, roles, executor
+        self.model, self.roles = model, roles
         self.plain = EPDensity.of(
             rows, model.density, model.starts[0], restricted=restricted, executor=executor
         )
@@ -115,7 +115,7 @@ class CrossedEngine:
                 "short group's rows conflict under a heavy-tailed family. Fit the posterior of at "
                 "most 20,000 rows, which can turn to MCMC, or use one grouping factor."
             )
-        return joint_crossed.fit(rng, self.plain, self.model, self.roles, self.executor)
+        return joint_crossed.fit(rng, self.plain, self.model, self.roles)
 
     def _gives_up(self, problems: list[Problem]) -> bool:
         return self.plain.status is not Status.OK or (self.has_chains and bool(problems))

@@ -14,20 +14,13 @@ from platewise.integrate.ep import effects, rows
 from platewise.integrate.ep.density import EPDensity
 from platewise.model.crossed import Globals
 from platewise.model.hierarchy import GlobalDensity
-from platewise.runtime.executor import Executor
 
 # Beyond this many rows, the chains would take many minutes.
 MAX_ROWS = 20_000
 _SCATTER = 0.3
 
 
-def fit(
-    rng: np.random.Generator,
-    density: EPDensity,
-    of_theta: Globals,
-    roles: Roles,
-    executor: Executor,
-) -> Result:
+def fit(rng: np.random.Generator, density: EPDensity, of_theta: Globals, roles: Roles) -> Result:
     """Return the posterior, which has no evidence."""
     propagation, start = density.propagation, of_theta.starts[0]
     model, pattern = propagation.model, propagation.pattern
@@ -45,7 +38,7 @@ def fit(
         starts,
         latent_size=pattern.size,
         max_iterations=2 * Effort.chain_iterations,
-        executor=executor,
+        executor=density.executor,
         roles=roles,
     )
 
