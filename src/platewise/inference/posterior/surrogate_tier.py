@@ -26,8 +26,9 @@ _SHARING = 32
 _MAX_SLOPE = 1e4
 _POOL, _BATCH = 16_384, 256
 _MIN_IN_A_ROUND = 128
-# Every fourth point is moved this much further out, so that the tails are learned too.
-_OUTWARD = 1.4
+# Half of the points are moved out, or the surrogate's tails would be too light to propose with.
+_OUTWARD, _FAR_COORDINATES, _FAR = 1.4, 3, (2.5, 5.5)
+_MIN_ROUNDS = 3
 # Log weights of this sd leave 45% of the draws effective, and another fit then follows.
 _MAX_LOG_WEIGHT_SD = 0.9
 
@@ -53,10 +54,12 @@ def sample(
     anchor = _Anchor(point=origin[0], value=log_density, gradient=gradient)
     pool = skewed.forward(start, rng.standard_normal((max(_CHAINS, batch), size)))[0]
     centre, root = pool.mean(axis=0), start.root
-    typical, model = np.arange(batch) % 4 > 0, None
+    typical, model = np.arange(batch) % 2 > 0, None
     points, gradients = np.empty((0, size)), np.empty((0, size))
     for number in range(target.effort.surrogate_rounds if value > -np.inf else 0):
-        new = centre + (pool[:batch] - centre) * np.where(typical, 1, _OUTWARD)[:, None]
+        standard = np.linalg.solve(root, (pool - centre).T).T
+        far = _in_long_tails(rng, standard, batch) if number else _OUTWARD * standard[:batch]
+        new = centre + np.where(typical[:, None], standard[:batch], far) @ root.T
         # More particles are the other thing that a surrogate which keeps failing may need.
         count = thinned(mode.density).num_particles << max(number // 3 - 1, 0)
         target = target._replace(marginal=target.marginal.with_particles(count))
@@ -69,11 +72,21 @@ def sample(
         points, gradients = np.r_[points, new[finite]], np.r_[gradients, slopes[finite]]
         model = surrogate.fit(centre, root, points, gradients)
         pool = surrogate.sample(rng, model, pool, 1)
-        if gaps is not None and gaps.std() <= _MAX_LOG_WEIGHT_SD:
+        if gaps is not None and number + 1 >= _MIN_ROUNDS and gaps.std() <= _MAX_LOG_WEIGHT_SD:
             found = _weigh(rng, target.during("Importance sampling"), model, pool, anchor)
             return found._replace(error=math.hypot(found.error, mode.error))
         centre, root = pool.mean(axis=0), _updated_root(pool, root)
     return None
+
+
+def _in_long_tails(rng: np.random.Generator, standard: Positions, count: int) -> Positions:
+    """Move a few coordinates of each point far out, the skewed ones most often."""
+    skewness, points = np.mean(standard**3, axis=0), standard[:count].copy()
+    chances = np.abs(skewness) + 0.05
+    for point in points:
+        moved = rng.choice(len(point), _FAR_COORDINATES, replace=False, p=chances / chances.sum())
+        point[moved] = np.sign(skewness[moved]) * rng.uniform(*_FAR, len(moved))
+    return points
 
 
 def _weigh(
