@@ -178,6 +178,7 @@ def test_every_chain_moves_and_padding_counts_for_nothing(count):
     assert (one_epoch(count, 40, padding=1)[2] == weights).all()
 
 
+@pytest.mark.slow
 def test_one_example_fits_but_is_not_ok():
     fit = pw.fit(pw.DeepLatent(2, (4,)), X[:1], epochs=2)
     assert fit.verdict == "caution"

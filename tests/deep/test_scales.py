@@ -12,8 +12,8 @@ from platewise.deep.scaling import Scaling
 @pytest.fixture(scope="module")
 def table():
     rng = np.random.default_rng(0)
-    common, own = rng.normal(size=300), rng.normal(size=(5, 300))
-    a, b, c, d, e = common + own / 2
+    common, specific = rng.normal(size=300), rng.normal(size=(5, 300))
+    a, b, c, d, e = common + specific / 2
     columns = {"rating": np.clip(np.round(3 + 1.5 * a), 1, 5), "income": np.exp(b)}
     return pd.DataFrame(columns | {"share": 1 / (1 + np.exp(-2 * c)), "debt": -np.exp(d), "z": e})
 

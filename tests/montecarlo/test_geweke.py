@@ -57,15 +57,15 @@ def test_hamiltonian_on_the_host():
 
 
 def test_chains_in_a_skewed_proposals_coordinates():
-    bent = skewed.symmetric(np.array([0.2, 0]), np.array([[1, 0.3], [0.3, 1]]))
-    bent = bent._replace(skew=np.array([-0.5, 0.3]), funnel=np.array([[0, 0.4], [0, 0]]))
+    proposal = skewed.symmetric(np.array([0.2, 0]), np.array([[1, 0.3], [0.3, 1]]))
+    proposal = proposal._replace(skew=np.array([-0.5, 0.3]), funnel=np.array([[0, 0.4], [0, 0]]))
 
     def kernel(rng, y, z):
         def target(z):
             return geweke.log_joint(y, z), geweke.gradient(y, z)
 
         last = chains.Segment(z[None], 0.7, 0)
-        return chains._advance(rng, target, bent, last, np.zeros(1)).positions[-1]
+        return chains._advance(rng, target, proposal, last, np.zeros(1)).positions[-1]
 
     geweke.assert_exact(kernel)
 
@@ -100,10 +100,10 @@ def test_persistent_chains_with_a_dense_mass():
             return scale * geweke.log_joint(y, z[:, 0].T)[None]
 
         target = BatchDensity(log_joint, 1.0, jnp.ones(len(y), bool), 0.8)
-        own = persistent_chains.PersistentChains(z, jnp.linspace(-0.3, 0.3, len(y)))
+        start = persistent_chains.PersistentChains(z, jnp.linspace(-0.3, 0.3, len(y)))
         tuning = persistent_chains.ChainTuning(jnp.log(0.8), jnp.array([[0.8, 0.2], [-0.3, 1.0]]))
         return persistent_chains.persistent_chain_update(
-            key, target, own, tuning, 3, jnp.float32(0)
+            key, target, start, tuning, 3, jnp.float32(0)
         )[0].position
 
     geweke.assert_exact(compiled(move))
@@ -130,7 +130,7 @@ def bernoulli(y, eta, _):
     return y * eta - jax.nn.softplus(eta)
 
 
-def test_the_mending_of_several_factors_effects():
+def test_the_metropolis_refinement_of_several_factors_effects():
     """Each coordinate of z is a factor, and each replicate is a level of both."""
 
     def kernel(rng, y, z):

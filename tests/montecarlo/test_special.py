@@ -17,15 +17,15 @@ def double_precision():
 
 
 @pytest.mark.parametrize(
-    ("own", "expected", "x"),
+    ("function", "expected", "x"),
     [
         (special.log, np.log, np.r_[WIDE, 1 + NEAR, EDGES]),
         (special.log1p, np.log1p, np.r_[WIDE, NEAR, EDGES]),
         (special.softplus, lambda x: np.logaddexp(0, x), np.r_[NEAR, 5 * NEAR, EDGES]),
     ],
 )
-def test_logarithms_keep_their_digits_everywhere(own, expected, x):
-    np.testing.assert_allclose(jax.jit(own)(x), expected(x), rtol=2e-15, atol=1e-300)
+def test_logarithms_keep_their_digits_everywhere(function, expected, x):
+    np.testing.assert_allclose(jax.jit(function)(x), expected(x), rtol=2e-15, atol=1e-300)
 
 
 def test_the_normal_tail_and_its_slope_are_scipys():
@@ -38,10 +38,13 @@ def test_the_normal_tail_and_its_slope_are_scipys():
 
 @pytest.mark.parametrize("order", range(5))
 def test_log_gamma_and_its_derivatives_are_scipys(order):
-    own, x = special.log_gamma, np.r_[np.geomspace(1e-30, 1e30, 500), np.linspace(0.1, 20, 200)]
+    function, x = (
+        special.log_gamma,
+        np.r_[np.geomspace(1e-30, 1e30, 500), np.linspace(0.1, 20, 200)],
+    )
     for _ in range(order):
-        own = jax.grad(own)
+        function = jax.grad(function)
     expected = reference.polygamma(order - 1, x) if order else reference.gammaln(x)
     np.testing.assert_allclose(
-        jax.jit(jax.vmap(own))(x), expected, rtol=1e-11, atol=1e-12 * (order < 2)
+        jax.jit(jax.vmap(function))(x), expected, rtol=1e-11, atol=1e-12 * (order < 2)
     )

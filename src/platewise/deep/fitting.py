@@ -187,9 +187,8 @@ def _train(
         run.advance(int(min(stop - estimator.step, SEGMENT)))
         if checks is not None and (estimator.step > first or estimator.done == 1):
             # Under a deadline, one early check tells how long to leave for the last.
-            early = (
-                estimator.steps is None and not checks.history and estimator.done > _FIRST_CHECK_BY
-            )
+            is_unchecked = estimator.steps is None and not checks.history
+            early = is_unchecked and estimator.done > _FIRST_CHECK_BY
             if estimator.step >= due or estimator.done == 1 or early:
                 started = time.monotonic()
                 checks.check(estimator.step, dataclasses.replace(decoder, theta=estimator.theta))
