@@ -82,17 +82,22 @@ def test_one_particle_is_the_elbo_and_more_are_tighter(copies):
     assert four.mean() > elbo + 10 * four.std() / np.sqrt(COPIES)
 
 
+def logistic_row(row, z, theta):
+    eta = row["x"] @ z + theta[0] * row["x"][0] ** 2
+    return (row["y"] > 0) * eta - jnp.logaddexp(0, eta)
+
+
+def cosh_prior(z, theta):
+    return -jnp.sum(jnp.cosh(z * jnp.exp(-theta[1])))
+
+
 @pytest.mark.parametrize("particles", [Particles(1, 0, calibrated=False), Particles(32, 0)])
 def test_the_gradient_is_that_of_the_value_at_fixed_particles(particles):
-    def likelihood(row, z, theta):
-        eta = row["x"] @ z + theta[0] * row["x"][0] ** 2
-        return (row["y"] > 0) * eta - jnp.logaddexp(0, eta)
-
     model = pw.Hierarchy(
         global_start=np.zeros(2),
         local_start=np.zeros(2),
-        local_prior=lambda z, theta: -jnp.sum(jnp.cosh(z * jnp.exp(-theta[1]))),
-        row_likelihood=likelihood,
+        local_prior=cosh_prior,
+        row_likelihood=logistic_row,
     )
     target = marginal(model, examples.linear_data([1, 2, 3, 7, 20, 400]))
 
@@ -106,6 +111,7 @@ def test_the_gradient_is_that_of_the_value_at_fixed_particles(particles):
     np.testing.assert_allclose(converged(THETA).gradient, slopes, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_padding_and_spreading_change_neither_value_nor_gradient(monkeypatch):
     data, sweeps, shapes = examples.binary_data([1, 2, 3, 5, 9, 40] * 8, 2.0), [], set()
     for lanes, spare_steps in [(32, 96), (128, 96), (128, -1000)]:
