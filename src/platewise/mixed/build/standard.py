@@ -16,7 +16,8 @@ from platewise.mixed.build.parameters import joined
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.formula.design import Matrix
 
-_each = functools.partial(jax.tree.map, is_leaf=lambda node: isinstance(node, Matrix))
+_MATRICES = {"is_leaf": lambda node: isinstance(node, Matrix)}
+_each = functools.partial(jax.tree.map, **_MATRICES)
 
 
 class Standard(NamedTuple):
@@ -39,10 +40,14 @@ class Standard(NamedTuple):
     @staticmethod
     def of(plain: Pieces[Piece]) -> Standard:
         design = plain.first.design
-        found = plain.over(lambda piece: _each(lambda x: Moments.of(x.values), piece.design))
-        bases = _each(
-            lambda x, *moments: basis.of(x.names, Moments.joined(moments)), design, *found
+        matrices, structure = jax.tree.flatten(design, **_MATRICES)
+        # Only a plain list comes back from another process as it was sent.
+        found = plain.over(
+            lambda piece: [Moments.of(x.values) for x in jax.tree.leaves(piece.design, **_MATRICES)]
         )
+        moments = [Moments.joined(each) for each in zip(*found, strict=True)]
+        names = [matrix.names for matrix in matrices]
+        bases = structure.unflatten(map(basis.of, names, moments, strict=True))
         _each(_require_variation, design.blocks, bases.blocks)
 
         def orthonormal(piece: Piece) -> Piece:
@@ -54,7 +59,7 @@ class Standard(NamedTuple):
         return Standard(
             pieces=plain.map(orthonormal),
             plain=plain,
-            num_rows=sum(each.mean.num_rows for each in found),
+            num_rows=moments[0].num_rows,
             fixed=bases.mean,
             factors=bases.blocks,
             sides=bases.sides,
