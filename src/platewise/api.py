@@ -125,12 +125,12 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
         if isinstance(model, str):
             stack.enter_context(boundary)
         stack.enter_context(cluster.together())
-        progress = boundary.admitted(stack.enter_context(reporting(progress)))
-        executor, options["seed"] = Executor(cluster=cluster, progress=progress), seed
+        report = boundary.admitted(stack.enter_context(reporting(progress)))
+        executor, options["seed"] = Executor(cluster=cluster, progress=report), seed
         inference = options | {"ml": bool(ml), "executor": executor}
         resources = Resources.of(memory, cluster, checkpoint, *inputs)
         if isinstance(model, DeepLatent):
-            options["progress"] = progress
+            options["progress"] = report
             result = training.fit(model, data, training.DeepOptions(**deep), resources, **options)
         elif isinstance(model, str):
             result = _fit_formula(model, texts, data, mixed, resources, inference)
