@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from platewise.inference.verdict import LIMITS
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import BLOCK, MarginalDensity
 from platewise.montecarlo.spread import Errors
@@ -64,7 +65,7 @@ class Policy:
 
         # More rounds of probes measure the residuals better, and so can accept larger ones. That
         # is worth their cost only where importance sampling is slow.
-        self.probe_limits = [0.05] if cheap else [0.1, 0.13, 0.15]
+        self.probe_limits = [0.05] if cheap else [0.1, 0.13, LIMITS["probe_residual"]]
         # The tails are probed along every axis, or along a few diagonals.
         self.max_tail_directions = math.inf if cheap else 3
         # More scales than this take thousands of gradients to follow, which only a strong funnel

@@ -5,6 +5,20 @@ from typing import Literal, NamedTuple
 
 Verdict = Literal["ok", "caution", "unreliable"]
 
+LIMITS = {
+    "probe_residual": 0.15,
+    # An interval is to be right within 12%, which is then over two standard errors.
+    "interval_error": 0.055,
+    "pareto_k": 0.7,
+    "failed_share": 0.02,
+    "r_hat": 0.03,
+    "divergent": 0.01,
+    "series_move": 0.5,
+    "worst_group_effective_size": 4.0,
+}
+"""Where each diagnostic's check starts to fail. That of `r_hat` is for its excess over 1."""
+LIMITS["effective_draws"] = 10 / LIMITS["r_hat"]
+
 
 class Problem(NamedTuple):
     """A failed check: how bad it is, what was found, and what the user can do."""

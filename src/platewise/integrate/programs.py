@@ -117,8 +117,4 @@ def constrained(space: Space, positions: np.ndarray) -> np.ndarray:
 
 
 def _constrained(space: Space, positions: Array) -> Array:
-    def flat(position: Array) -> Array:
-        theta = space.constrain(space.packing.unravel(position))[0]
-        return Packing.of(theta).ravel(theta)
-
-    return jax.vmap(flat)(positions)
+    return jax.vmap(space.flat_values)(positions)

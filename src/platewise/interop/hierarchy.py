@@ -108,18 +108,13 @@ def _code(model: Densities, unflatten: Callable[[list], PyTree]) -> probes.Code:
                 "global_prior": log_prior,
                 "local_prior": local.log_prior(covariates, theta, z),
                 "likelihood": local.log_likelihood(row, theta, z),
-                "global_support": _flat(model.global_density.space, point["theta"]),
-                "local_support": _flat(local.space, point["z"]),
+                "global_support": model.global_density.space.flat_values(point["theta"]),
+                "local_support": local.space.flat_values(point["z"]),
             }
 
         return probes.at_each(of_point)(inputs)
 
     return code
-
-
-def _flat(space: Space, point: Any) -> Any:
-    leaves = jax.tree.leaves(space.constrain(space.packing.unravel(point))[0])
-    return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -204,4 +199,4 @@ def _layout(data: Groups) -> Layout:
 
 @jax.jit
 def _constrain(space: Space, points: np.ndarray) -> PyTree:
-    return jax.vmap(lambda point: space.constrain(space.packing.unravel(point))[0])(points)
+    return jax.vmap(space.values)(points)

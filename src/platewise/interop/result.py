@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 lazy import xarray
-lazy from scipy.special import ndtri, stdtr
 
 from platewise.errors import require_whole_number
 from platewise.inference import new_groups
@@ -18,7 +17,7 @@ from platewise.interop.storage import Live, Saved
 from platewise.io.archive import container
 from platewise.report import arviz
 from platewise.report.fit import Fit, Rebuild
-from platewise.report.summary import Summary, describe
+from platewise.report.summary import Summary, describe, t_coverage
 from platewise.runtime.pytrees import PyTree
 from platewise.runtime.settings import with_usual_arithmetic
 
@@ -132,7 +131,7 @@ def few_groups(num_groups: int, num_parameters: int) -> list[Problem]:
     in a regression of the groups' means, where the intervals should be those of Student's t.
     """
     df = max(num_groups - num_parameters, 0)
-    coverage = 2 * stdtr(df, ndtri(0.975) * math.sqrt(df / num_groups)) - 1 if df else 0.0
+    coverage = t_coverage(math.inf, df, num_groups) if df else 0.0
     cause = (
         f"With {num_groups} groups for {num_parameters} global parameters, a maximum's 95% "
         f"intervals may cover only {coverage:.0%} of the time."

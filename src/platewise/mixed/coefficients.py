@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-lazy from scipy.special import stdtrit
 
-from platewise.report.summary import INTERVAL, Parameter
+from platewise.report.summary import Parameter, t_quantile
 
 # Below this a t limit would soon overflow. Only a model that is not identified comes near it.
 _MIN_DF = 0.1
@@ -53,8 +52,3 @@ class Coefficients(NamedTuple):
         reach = errors * t_quantile(self.degrees_of_freedom(combinations))
         table = np.column_stack([values, errors, reach]).tolist()
         return [Parameter(estimate=x, sd=sd, lower=x - r, upper=x + r) for x, sd, r in table]
-
-
-def t_quantile(df: float | np.ndarray) -> np.ndarray:
-    """Return how many standard errors an interval reaches."""
-    return stdtrit(df, INTERVAL[1])

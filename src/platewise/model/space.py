@@ -66,6 +66,13 @@ class Space:
                 log_determinant += jnp.sum(transform.log_abs_det_jacobian(leaf, leaves[index]))
         return jax.tree.unflatten(self.packing.structure, leaves), log_determinant
 
+    def values(self, position: Array | np.ndarray) -> PyTree:
+        """Return the constrained pytree at a flat position."""
+        return self.constrain(self.packing.unravel(position))[0]
+
+    def flat_values(self, position: Array) -> Array:
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(self.values(position))])
+
 
 def unconstrain(start: PyTree, support: PyTree, name: str) -> tuple[Space, np.ndarray]:
     """Return the space of `start`, and `start` as a flat vector in it."""

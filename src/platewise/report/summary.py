@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 lazy import pandas as pd
+lazy from scipy.special import stdtr, stdtrit
 
 from platewise.inference.verdict import Problem, Verdict, verdict
 from platewise.report.text import one_line, without_mathematics
@@ -48,6 +49,16 @@ def describe(draws: np.ndarray) -> Parameter:
     """Summarise one parameter's draws, of which the most extreme may have overflowed."""
     lower, upper = np.quantile(draws, INTERVAL).tolist()
     return Parameter(estimate=float(draws.mean()), sd=float(draws.std()), lower=lower, upper=upper)
+
+
+def t_quantile(df: float | np.ndarray) -> np.ndarray:
+    """Return how many standard errors an interval reaches."""
+    return stdtrit(df, INTERVAL[1])
+
+
+def t_coverage(assumed_df: float, df: float, size: float) -> float:
+    """Return the coverage of t limits, where a sum of squares of `df` was divided by `size`."""
+    return 2 * stdtr(df, t_quantile(assumed_df) * math.sqrt(df / size)) - 1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

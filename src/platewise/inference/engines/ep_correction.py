@@ -8,7 +8,7 @@ import numpy as np
 
 from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
-from platewise.inference.verdict import Problem, graded
+from platewise.inference.verdict import LIMITS, Problem, graded
 from platewise.integrate.ep import correction
 from platewise.integrate.ep.density import EPDensity, QuadraticCorrection
 from platewise.integrate.marginal_density import BLOCK, Particles, Positions, Vector
@@ -46,7 +46,7 @@ class MeasuredCorrection(NamedTuple):
             "The rows say little about the effects of a factor other than the largest, and the "
             f"series that allows for that moves the estimate by {self.series_move:.2g} sd."
         )
-        return problems + graded(self.series_move, 0.5, 1.5, cause, NEXT_STEP)
+        return problems + graded(self.series_move, LIMITS["series_move"], 1.5, cause, NEXT_STEP)
 
 
 def measure(rng: np.random.Generator, mode: Mode[EPDensity]) -> MeasuredCorrection:

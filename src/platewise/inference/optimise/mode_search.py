@@ -10,7 +10,7 @@ import numpy as np
 from platewise.inference.optimise import bfgs, hessian
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import Effort, check_count, first_count, fresh, thinned
-from platewise.inference.verdict import Problem, graded
+from platewise.inference.verdict import LIMITS, Problem, graded
 from platewise.integrate.grouped.marginal import Marginal, Replicated
 from platewise.integrate.marginal_density import MarginalDensity, Sweep, Vector
 
@@ -19,7 +19,7 @@ _PILOT_SUPPORT = 300
 _SUBSAMPLE_SHARE = 20
 # With fewer particles, the density can be too rough to optimise.
 _SMOOTH = 256
-_MIN_EFFECTIVE = 4.0
+_MIN_EFFECTIVE = LIMITS["worst_group_effective_size"]
 
 
 class Mode[Density: MarginalDensity](NamedTuple):

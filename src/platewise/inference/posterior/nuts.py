@@ -16,6 +16,7 @@ lazy from blackjax.adaptation.base import get_filter_adapt_info_fn
 from platewise.inference.job import Roles
 from platewise.inference.posterior.sampling import of_chains
 from platewise.inference.result import NUM_DRAWS, Posterior
+from platewise.inference.verdict import LIMITS
 from platewise.montecarlo import spread
 from platewise.montecarlo.diagnostics import r_hat_and_ess
 from platewise.runtime.compilation import jit
@@ -81,7 +82,7 @@ def sample(
                 return found, np.concatenate(z)
 
     found, z = attempt(0.85)
-    if found.diagnostics["divergent"] > 0.01:
+    if found.diagnostics["divergent"] > LIMITS["divergent"]:
         found, z = attempt(0.97)
     order = np.resize(rng.permutation(len(z)), NUM_DRAWS)
     return found._replace(draws=found.draws[order]), lambda count: z[order[:count]]

@@ -10,13 +10,11 @@ from platewise.inference.job import Roles
 from platewise.inference.policy import Effort, Policy
 from platewise.inference.posterior.proposal.conditional import Conditional
 from platewise.inference.result import NUM_DRAWS, Posterior, Tier
-from platewise.inference.verdict import Problem, graded
+from platewise.inference.verdict import LIMITS, Problem, graded
 from platewise.integrate.marginal_density import MarginalDensity, Positions, Status
 from platewise.montecarlo import spread, weights
 
 NEXT_STEP = "Simplify the model, or give it more informative priors."
-# An interval is to be right within 12%, which is then over two standard errors.
-_MAX_WIDTH_ERROR = 0.055
 # A proposal that wastes most of its draws seldom reaches some tails, and no error shows that.
 _EFFICIENT, _WANTED_IF_INEFFICIENT = 0.5, 4000
 
@@ -99,7 +97,7 @@ class Weighted(NamedTuple):
         # Pareto k ignores scale, and can be high for weights that are all but equal.
         wanted = self.wanted
         tame = self.size >= 2 * wanted and weights.normalise(self.log_weights).max() <= 0.002
-        passes = tame or (self.size >= wanted and self.pareto_k <= 0.7)
+        passes = tame or (self.size >= wanted and self.pareto_k <= LIMITS["pareto_k"])
         return passes and bool(self.log_weights.max() > -np.inf)
 
     @property
@@ -140,9 +138,9 @@ def of_chains(
 ) -> Posterior:
     """Grade the diagnostics of a set of chains, which give no evidence themselves."""
     cause = f"The chains mixed poorly: R-hat {r_hat:.2f}, {size:.0f} effective draws."
-    problems = graded(max(r_hat - 1, 10 / max(size, 1)), 0.03, 0.1, cause, NEXT_STEP)
+    problems = graded(max(r_hat - 1, 10 / max(size, 1)), LIMITS["r_hat"], 0.1, cause, NEXT_STEP)
     cause = f"{divergent_share:.1%} of the chains' trajectories diverged."
-    problems += graded(divergent_share, 0.01, 0.1, cause, NEXT_STEP)
+    problems += graded(divergent_share, LIMITS["divergent"], 0.1, cause, NEXT_STEP)
     diagnostics = {"r_hat": r_hat, "effective_draws": size, "divergent": divergent_share}
     return Posterior(
         draws=draws,
@@ -157,4 +155,4 @@ def of_chains(
 def _width_problems(error: float) -> list[Problem]:
     """Grade the Monte Carlo error of the worst interval."""
     cause = f"The width of an interval has a Monte Carlo error of {error:.0%}."
-    return graded(error, _MAX_WIDTH_ERROR, 4 * _MAX_WIDTH_ERROR, cause, NEXT_STEP)
+    return graded(error, LIMITS["interval_error"], 4 * LIMITS["interval_error"], cause, NEXT_STEP)

@@ -17,7 +17,7 @@ from platewise.inference.posterior import chains, gaussian, probes, surrogate_ti
 from platewise.inference.posterior.proposal import conditioning, skewed
 from platewise.inference.posterior.sampling import NEXT_STEP, Standardised, Weighted, of_chains
 from platewise.inference.result import Posterior
-from platewise.inference.verdict import graded
+from platewise.inference.verdict import LIMITS, graded
 from platewise.integrate.marginal_density import MarginalDensity, Positions
 from platewise.montecarlo import spread, weights
 
@@ -62,7 +62,7 @@ def sample(rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles) -
         posterior = _chains(rng, target, proposal, posterior.draws) or posterior
         offset, noise = _particle_error(rng, target.marginal, posterior.draws, mode)
     cause = f"The density could not be computed at {lost:.0%} of the values tried."
-    problems = posterior.problems + graded(lost, 0.02, 0.1, cause, NEXT_STEP)
+    problems = posterior.problems + graded(lost, LIMITS["failed_share"], 0.1, cause, NEXT_STEP)
     cause = f"With {count or 1} particles a group, the log posterior is off by {noise:.2g}."
     return posterior._replace(
         value=posterior.value + offset,

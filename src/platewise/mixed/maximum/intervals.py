@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from platewise.inference.result import Result
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import pairs
-from platewise.mixed.coefficients import Coefficients, t_quantile
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.maximum import sampling_distribution
 from platewise.mixed.maximum.sampling_distribution import SamplingDistribution
-from platewise.report.summary import INTERVAL, Parameter
+from platewise.report.summary import INTERVAL, Parameter, t_quantile
 lazy from platewise.inference.optimise.profile import limits
 
 # On the link scale: odds or a rate that are uncertain by a factor of 20,000.

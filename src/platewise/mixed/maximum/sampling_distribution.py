@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import chdtri, ndtr, stdtr
+from scipy.special import chdtri, ndtr
 
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.result import NUM_DRAWS, Result
@@ -18,12 +18,12 @@ from platewise.integrate.marginal_density import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import block_diagonal, entries
-from platewise.mixed.coefficients import Coefficients, t_quantile
+from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.formula.design import spans
 from platewise.mixed.maximum import strata
 from platewise.mixed.maximum.strata import Stratum
 from platewise.montecarlo import lattice
-from platewise.report.summary import INTERVAL
+from platewise.report.summary import INTERVAL, t_coverage, t_quantile
 from platewise.runtime.settings import one_blas_thread
 lazy from platewise.mixed.maximum import reml
 
@@ -122,17 +122,12 @@ def _fewest_rows_for_a_dispersion(model: MixedModel, num_rows: int) -> float:
 def _doubt_of_dispersion(count: float) -> list[Problem]:
     """Pooled degrees of freedom make no allowance for a dispersion that a few rows decide."""
     df = max(count - 1, 1e-3)
-    if count == math.inf or _coverage(math.inf, df, count) >= _MIN_COVERAGE:
+    if count == math.inf or t_coverage(math.inf, df, count) >= _MIN_COVERAGE:
         return []
     cause = (
         f"The dispersion of some rows rests on about {count:.0f} of them, too few for intervals."
     )
     return [Problem("caution", cause, "Fit the posterior instead, or simplify its formula.")]
-
-
-def _coverage(assumed_df: float, df: float, size: float) -> float:
-    """Return that of t limits, where a sum of squares of `df` was divided by `size`."""
-    return 2 * stdtr(df, t_quantile(assumed_df) * math.sqrt(df / size)) - 1
 
 
 def _between_within(
@@ -174,7 +169,7 @@ def _between_within(
 
 def _undercoverage(stratum: Stratum) -> list[Problem]:
     """Maximum likelihood shrinks a variance by df / size, which Student's t does not undo."""
-    if (coverage := _coverage(stratum.df, stratum.df, stratum.size)) >= _MIN_COVERAGE:
+    if (coverage := t_coverage(stratum.df, stratum.df, stratum.size)) >= _MIN_COVERAGE:
         return []
     cause = (
         f"The fixed effects use up {stratum.size - stratum.df:.0f} of the {stratum.size:.0f} "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from platewise.inference.verdict import LIMITS
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.predictor import Design, index_of
 from platewise.montecarlo import weights
@@ -18,7 +19,6 @@ lazy from platewise.mixed.postfit import pointwise
 # A draw of the groups' likelihoods costs a fit of all their effects.
 _ROW_DRAWS_FOR_GROUPS = 2e6
 _DRAWS_FOR_GROUPS = 128, 500
-_MAX_THRESHOLD = 0.7
 # Weights whose logarithms span less than this have no tail to smooth.
 _EVEN = 2.0
 
@@ -45,7 +45,7 @@ class LeaveOut(NamedTuple):
         unit: str, labels: pd.Index, num_draws: int, log_likelihoods: Iterable[np.ndarray]
     ) -> LeaveOut:
         values, shapes = np.hstack([_smoothed(batch) for batch in log_likelihoods])
-        threshold = min(1 - 1 / math.log10(num_draws), _MAX_THRESHOLD)
+        threshold = min(1 - 1 / math.log10(num_draws), LIMITS["pareto_k"])
         return LeaveOut(
             unit=unit, values=values, pareto_k=shapes, threshold=threshold, labels=labels
         )

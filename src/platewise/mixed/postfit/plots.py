@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 lazy from scipy.special import ndtri
 
 from platewise.errors import ModelError, require_choice
+from platewise.inference.verdict import LIMITS
 from platewise.io.pieces import Pieces
 from platewise.io.tables import dates
 from platewise.mixed.families import outcomes
@@ -23,18 +24,18 @@ from platewise.report.text import plot_text
 _KINDS = "coefficients", "groups", "check", "residuals", "effect", "convergence"
 _MAX_NAMED, _MAX_DRAWN, _MAX_AVERAGED = 40, 2000, 500
 _BARS, _SIMULATIONS, _GRID = 30, 200, 25
-# Each check's label, the limit that docs/method.md gives it, and whether more is better.
 _CHECKS = {
-    "probe_residual": ("Departure from a Gaussian", 0.15, False),
-    "interval_error": ("Monte Carlo error of an interval's width", 0.055, False),
-    "pareto_k": ("Pareto k", 0.7, False),
-    "failed_share": ("Draws that could not be computed", 0.02, False),
-    "r_hat": ("R-hat - 1", 0.03, False),
-    "divergent": ("Divergent trajectories", 0.01, False),
-    "series_move": ("Move by the series, in sd", 0.5, False),
-    "effective_draws": ("Effective draws", 333, True),
-    "worst_group_effective_size": ("Worst group's effective particles", 4, True),
+    "probe_residual": "Departure from a Gaussian",
+    "interval_error": "Monte Carlo error of an interval's width",
+    "pareto_k": "Pareto k",
+    "failed_share": "Draws that could not be computed",
+    "r_hat": "R-hat - 1",
+    "divergent": "Divergent trajectories",
+    "series_move": "Move by the series, in sd",
+    "effective_draws": "Effective draws",
+    "worst_group_effective_size": "Worst group's effective particles",
 }
+_FLOORS = "effective_draws", "worst_group_effective_size"
 
 
 def draw(fitted: Fitted, kind: str, data: Any, predictor: str | None, by: By | None) -> Figure:
@@ -204,11 +205,11 @@ def _convergence(fitted: Fitted) -> Figure:
     """The draws are independent and have no trace, so this shows the checks and their shape."""
     figure, (checks, shapes) = _panels(2, 5.5, 3.8)
     labels, shares = [], []
-    for key, (label, limit, is_floor) in _CHECKS.items():
+    for key, label in _CHECKS.items():
         if (value := fitted.summary.diagnostics.get(key)) is not None:
-            value -= key == "r_hat"
+            value, limit = value - (key == "r_hat"), LIMITS[key]
             labels.append(f"{label}: {value:.4g}")
-            shares.append(limit / max(value, 1e-9) if is_floor else max(value, 0) / limit)
+            shares.append(limit / max(value, 1e-9) if key in _FLOORS else max(value, 0) / limit)
     colours = ["C0" if share <= 1 else "C3" for share in shares]
     checks.barh(labels, np.minimum(shares, 2), 0.5, color=colours)
     checks.axvline(1, color="C3", linestyle="--")
