@@ -16,7 +16,7 @@ from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed import families
 from platewise.mixed.build import distributions, pieces
-from platewise.mixed.formula import design, parser, sizes
+from platewise.mixed.formula import admissible, design, parser
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.runtime.cluster import ALONE
 
@@ -120,7 +120,7 @@ def build(texts):
     state = design.learn_state(parsed, training.batches.first) | {OF_RESPONSE: {}}
     found = pieces.build(parsed, family, state, training, 1, ALONE)
     (matrices, outcome, *_), names = found.pieces.first, [each.name for each in found.groupings]
-    assert len(matrices.mean.names) == sizes.count_columns(parsed.mean.fixed, state)
+    assert len(matrices.mean.names) == admissible.count_columns(parsed.mean.fixed, state)
     assert np.isfinite(matrices.mean.values).all()
     return matrices, outcome, family, names
 

@@ -10,11 +10,11 @@ from platewise.io import partition
 from platewise.io.pieces import AT_ONCE, Pieces
 from platewise.io.tables.table import Table
 from platewise.mixed.families import Family, Response
-from platewise.mixed.formula import design, sizes, spellings, weights
+from platewise.mixed.formula import admissible, design, spellings
 from platewise.mixed.formula.design import Matrices
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping, groups_in, is_constant_within
-from platewise.mixed.formula.parser import NO_TERMS, Formula
+from platewise.mixed.formula.parser import INSTEAD_OF_SAMPLING, NO_TERMS, Formula
 from platewise.mixed.predictor import OF_RESPONSE
 from platewise.mixed.signature import Signature
 from platewise.runtime import spill
@@ -22,6 +22,8 @@ from platewise.runtime.cluster import Cluster
 
 # A piece's steps hold at most about this many bytes for each number that it has.
 _BYTES_FOR_A_NUMBER = 96
+# Survey weights and inverse variances have means in this range only once they are scaled to 1.
+_NEAR_ONE = 0.5, 2
 
 
 class Piece(NamedTuple):
@@ -59,7 +61,7 @@ class Grouped(NamedTuple):
 
 def count_for(formula: Formula, state: State, num_rows: int, memory: float | None) -> int:
     """Return how many pieces leave half of the memory for everything else."""
-    width = sizes.require_room(formula, state, 1) + len(formula.columns)
+    width = admissible.require_room(formula, state, 1) + len(formula.columns)
     return math.ceil(2 * AT_ONCE * _BYTES_FOR_A_NUMBER * width * num_rows / spill.budget(memory))
 
 
@@ -136,7 +138,10 @@ def _require_variation(text: str, extremes: list[np.ndarray]) -> None:
 
 
 def _require_plain_weights(column: str, family: Family, pieces: Pieces[Piece]) -> None:
-    """A binomial's weights are plainly trials only if some row has both outcomes."""
+    """Refuse weights of no stated type, if their type decides the standard errors.
+
+    A binomial's weights are plainly trials only if some row has both outcomes.
+    """
 
     def sums(piece: Piece) -> np.ndarray:
         values, trials, frequencies = response = piece.response
@@ -145,8 +150,13 @@ def _require_plain_weights(column: str, family: Family, pieces: Pieces[Piece]) -
         return np.array([count, len(values), np.sum(has_both)])
 
     total, num_rows, shares = pieces.total(sums)
-    if not shares:
-        weights.require_near_one(column, total / num_rows, may_be_precisions=family.rescales)
+    if not (shares or _NEAR_ONE[0] <= (mean := total / num_rows) <= _NEAR_ONE[1]):
+        other = ", or 'precision' if they divide its variance, as lmer's do" * family.rescales
+        raise DataError(
+            f"The weights in {column!r} have a mean of {mean:,.4g}, so the standard errors depend "
+            "on what they are. Set weight_type (--weight-type) to 'frequency' if they say how "
+            f"many times a row was observed{other}. {INSTEAD_OF_SAMPLING}"
+        )
 
 
 def _require_variation_within(

@@ -8,14 +8,16 @@ import numpy as np
 lazy from scipy.special import gammaln
 
 from platewise.errors import ModelError, require_choice
-from platewise.io.tables.table import Table
+from platewise.io.tables.table import Table, quoted
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.families.responses import BY_SUPPORT, Response, ResponseReader, ResponseType
-from platewise.mixed.formula import weights
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.parser import Formula
 
 ROLES = "dispersion", "zero_inflation"
+_AS_FREQUENCIES = (
+    "The weights are read as frequencies. Standard errors do not allow for sampling weights."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +110,29 @@ class Family:
     def read(self, formula: Formula, table: Table, state: State) -> tuple[Response, list[str]]:
         """Return the response, and notes on how it was coded. What `state` lacks is learned."""
         if formula.precisions and not self.rescales:
-            raise weights.no_precision(formula.precisions[0], self.name)
+            raise _no_precision(formula.precisions[0], self.name)
         reader = ResponseReader(formula=formula, table=table, family=self.name, state=state)
         response = self.response_type.read(reader)
         if response.weights is not None and "weight_type" not in formula.texts:
-            reader.notes.append(weights.AS_FREQUENCIES)
+            reader.notes.append(_AS_FREQUENCIES)
         return response, reader.notes
 
     def draw_arguments(self, formula: Formula, table: Table) -> list[np.ndarray]:
         """Return what `draw` takes after the extras."""
         reader = ResponseReader(formula=formula, table=table, family=self.name)
         return self.response_type.draw_arguments(reader)
+
+
+def _no_precision(column: str, family: str) -> ModelError:
+    offsets = {"lognormal": "-log({}) / 2", "gamma": "log({})"}
+    instead = "If the weights count rows, set it to 'frequency'."
+    if family in offsets:
+        offset = offsets[family].format(quoted(column))
+        instead = f"Write dispersion='~ offset({offset})' in place of the weights."
+    return ModelError(
+        f"The weight_type 'precision' is for the gaussian and student_t families, not {family}. "
+        + instead
+    )
 
 
 def log_factorial(counts: np.ndarray) -> np.ndarray:

@@ -17,9 +17,9 @@ from platewise.errors import DataError, FormulaError, listed
 from platewise.io.partition import checksum
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
-from platewise.mixed.formula import admissible, evaluation, limits, sizes, variables, weights
+from platewise.mixed.formula import admissible, evaluation, limits, variables
 from platewise.mixed.formula.expansion import Terms
-from platewise.mixed.formula.expressions import PI, Expression, State
+from platewise.mixed.formula.expressions import PI, State
 from platewise.mixed.formula.parser import NO_TERMS, Formula, Side
 
 _KINDS = "~kinds"
@@ -81,12 +81,21 @@ def complete_rows(table: Table, columns: list[str]) -> tuple[Table, dict[str, in
     return table.where(evaluation.is_complete(table, gaps)), gaps
 
 
+def positive_rows(column: str, table: Table) -> Table:
+    """Leave out the rows of weight 0."""
+    values = table.numbers(column)
+    if values.min(initial=0) < 0:
+        least = f"{values.min():g} in {table.place(values.argmin())}"
+        raise DataError(f"Weights cannot be negative, but {column!r} is {least}.")
+    return table.where(values > 0)
+
+
 def usable_rows(formula: Formula, table: Table) -> tuple[Table, dict[str, int]]:
     """Apply one row mask for the whole formula, and count the gaps in each column."""
     complete, gaps = complete_rows(table, formula.columns)
     admissible.require_whole_branches(formula, table, gaps)
     for name in formula.weights:
-        complete = weights.positive_rows(name, complete)
+        complete = positive_rows(name, complete)
     return complete, gaps
 
 
@@ -139,13 +148,13 @@ def learn_state(formula: Formula, table: Table) -> State:
             # Each contrast is a column somewhere, and the levels of many wide factors fill memory.
             contrasts += len(levels) - 1
             if contrasts > limits.MAX_COLUMNS + limits.MAX_EFFECTS_IN_ALL:
-                raise sizes.too_many_columns(((variable,),), state)
-    sizes.require_room(formula, state, 1)
+                raise admissible.too_many_columns(((variable,),), state)
+    admissible.require_room(formula, state, 1)
     admissible.require_margins(formula, state)
     with np.errstate(all="ignore"):
         for each in (*formula.variables, *formula.offsets):
             if not isinstance(each.node, ast.Name):
-                _values(each, table, state)
+                variables.values(each, table, state)
     numeric = [x for x in formula.variables if "levels" not in state.get(x.text, {})]
     names = [name for each in (*numeric, *formula.offsets) for name in each.columns]
     return state | {_KINDS: {name: table.kind(name) for name in names}}
@@ -161,8 +170,8 @@ def require_same_kinds(table: Table, state: State) -> None:
 @np.errstate(all="ignore")
 def matrices(formula: Formula, table: Table, state: State) -> Matrices:
     """Build the design of a table's rows, none of which may have a missing value."""
-    sizes.require_room(formula, state, len(table))
-    values = {each.text: _values(each, table, state) for each in formula.variables}
+    admissible.require_room(formula, state, len(table))
+    values = {each.text: variables.values(each, table, state) for each in formula.variables}
     blocks: dict[tuple[str, ...], list[Matrix]] = {each: [] for each in formula.groupings}
     for term in formula.mean.group_terms:
         whole = _encode(term.terms, values, table)
@@ -175,17 +184,27 @@ def matrices(formula: Formula, table: Table, state: State) -> Matrices:
             )
 
     def regression(side: Side) -> Matrix:
-        offset = None
-        for each in side.offsets:
-            offset = evaluation.numbers(each, table, state) + (0 if offset is None else offset)
-        return _encode(side.fixed, values, table)._replace(offset=offset)
+        offsets = [evaluation.numbers(each, table, state) for each in side.offsets]
+        return _encode(side.fixed, values, table)._replace(offset=sum(offsets) if offsets else None)
 
     sides = {role: regression(side) for role, side in formula.sides.items()}
     for name in formula.precisions:
-        offset = sides["dispersion"].offsets + weights.log_sigma_offset(name, table)
+        offset = sides["dispersion"].offsets + _log_sigma_offset(name, table)
         is_implied = formula.sides["dispersion"] == NO_TERMS
         sides["dispersion"] = sides["dispersion"]._replace(offset=offset, is_implied=is_implied)
     return Matrices(mean=regression(formula.mean), blocks=list(blocks.values()), sides=sides)
+
+
+def _log_sigma_offset(column: str, table: Table) -> np.ndarray:
+    """Return -log(w) / 2, since a precision w divides its row's variance.
+
+    It is NaN in a new row with no precision, whose mean needs none.
+    """
+    offset = np.full(len(table), np.nan)
+    if column in table.source.columns and (given := ~table.missing(column)).any():
+        precisions = table.where(given).numbers(column)
+        offset[given] = -np.log(np.where(precisions > 0, precisions, np.nan)) / 2
+    return offset
 
 
 def spans(sizes: Iterable[int]) -> list[slice]:
@@ -195,13 +214,6 @@ def spans(sizes: Iterable[int]) -> list[slice]:
 
 def repeated(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def _values(variable: Expression, table: Table, state: State) -> Any:
-    try:
-        return variables.values(variable, table, state)
-    except np.linalg.LinAlgError as error:
-        raise DataError(f"The values in {variable.text} are too extreme. Rescale them.") from error
 
 
 def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:

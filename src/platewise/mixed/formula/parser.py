@@ -6,12 +6,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from platewise.errors import FormulaError, excerpt
+from platewise.errors import FormulaError, ModelError, excerpt, require_choice
 from platewise.io.tables.table import Table
-from platewise.mixed.formula import calls, expansion, expressions, limits, syntax, weights
+from platewise.mixed.formula import calls, expansion, expressions, limits, syntax
 from platewise.mixed.formula.expansion import Terms
 from platewise.mixed.formula.expressions import PI, Expression, State
 
+INSTEAD_OF_SAMPLING = (
+    "Sampling weights need design-based standard errors, which are not supported. Leave the "
+    "weights out, and put the variables that the sample was drawn by among the predictors."
+)
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _GROUPING = re.compile(
     rf"(?P<call>({'|'.join(map(re.escape, calls.VERBATIM))})\s*\(\s*)?"
@@ -168,9 +172,13 @@ def parse(formula: str, **options: str) -> Formula:
             raise FormulaError(f"{role} takes fixed terms alone, as in '~ x + f', not {text!r}.")
         if side != NO_TERMS:
             sides[role] = side
-    if "weight_type" in options:
-        weights.require_type(options["weight_type"], options.get("weights"))
-        if options["weight_type"] == "precision":
+    if (weight_type := options.get("weight_type")) is not None:
+        require_choice("weight_type", weight_type, ("frequency", "precision", "sampling"))
+        if "weights" not in options:
+            raise ModelError("weight_type needs weights, the name of their column.")
+        if weight_type == "sampling":
+            raise ModelError(INSTEAD_OF_SAMPLING)
+        if weight_type == "precision":
             sides.setdefault("dispersion", NO_TERMS)
     return Formula(texts, response=response, mean=_side(halves[1]), sides=sides)
 
