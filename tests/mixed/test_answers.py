@@ -94,7 +94,7 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
     design = Matrices(fixed, [[group]], {})
     piece = Piece(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
-    mixed = assembly.build(Pieces.of(piece), families.named("gaussian"), ["g"], {})
+    mixed = assembly.build(Pieces.of(piece), families.named("gaussian"), {"g": 10}, {})
     vector = rng.normal(size=len(mixed.starts[0])) / 2
     steps = vector + 1e-20j * np.eye(len(vector))
     reported = mixed.reported(steps)

@@ -13,11 +13,13 @@ from platewise.errors import FormulaError, ModelError, require_whole_number
 from platewise.inference import driver
 from platewise.inference.job import Roles
 from platewise.inference.result import NUM_DRAWS, Result
+from platewise.io.archive import container
+from platewise.io.archive.checkpoints import Checkpoint, fingerprint
 from platewise.io.batches import sample_of
 from platewise.io.pieces import Pieces
 from platewise.io.resources import Resources
 from platewise.io.tables.table import Table
-from platewise.mixed import checkpoint, families, notes, recovery
+from platewise.mixed import families, notes, recovery
 from platewise.mixed.build import assembly, identification, pieces, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.model import MixedModel
@@ -34,7 +36,8 @@ from platewise.mixed.predictor import OF_RESPONSE, Linear, Predictor
 from platewise.mixed.result import MixedFit
 from platewise.mixed.signature import Signature
 from platewise.montecarlo.streams import stream
-from platewise.report.summary import Parameter, Summary, describe
+from platewise.report.summary import Summary, describe
+from platewise.runtime.journal import Journal
 from platewise.runtime.settings import one_blas_thread
 
 _MAX_KEPT_ROWS = 500_000
@@ -55,23 +58,11 @@ class _Prepared(NamedTuple):
 
     formula: Formula
     model: MixedModel
-    training: design.TrainingRows
+    gaps: dict[str, int]
     state: State
     groupings: list[Grouping]
     signature: Signature
     notes: list[str]
-
-    @property
-    def counts(self) -> list[int]:
-        return list(map(len, self.groupings))
-
-
-class _Answer(NamedTuple):
-    """Draws of the model's vector. A prior's have no `result`, and only a maximum's `sampling`."""
-
-    draws: np.ndarray
-    result: Result | None = None
-    sampling: SamplingDistribution | None = None
 
 
 def fit(
@@ -95,19 +86,15 @@ def fit(
     cluster.require_same(job := [*job, training.digest])
     with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
         prepared = _prepare(formula, family, given, training, resources)
-    mixed = prepared.model
-    cluster.require_same(described := priors.described(mixed.terms))
-    kept = _released(batches.first) if batches.is_resident else None
+    cluster.require_same(described := priors.described(prepared.model.terms))
+    kept = None
+    if batches.is_resident:
+        # The table's memory goes back, and the fit keeps a copy only of a small one.
+        kept = batches.first.detached() if len(batches.first) <= _MAX_KEPT_ROWS else None
+        batches.first.release()
     if file is not None:
-        how["executor"] = how["executor"].keeping(checkpoint.journal(file, [*job, described]))
-
-    if options.prior_only:
-        rng = np.random.default_rng(seed)
-        answer = _Answer(priors.draws(rng, mixed.terms, mixed.parameters, NUM_DRAWS))
-    else:
-        answer = _infer(prepared, options.reml, seed, how)
-    fitted = _fitted(prepared, answer, seed, names_link=options.link is not None)
-    return MixedFit(fitted._replace(table=kept))
+        how["executor"] = how["executor"].keeping(_journal(file, [*job, described]))
+    return MixedFit(_fitted(prepared, options, seed, how)._replace(table=kept))
 
 
 def takes_pieces(formula: Formula, options: Options, how: dict[str, Any]) -> bool:
@@ -136,16 +123,16 @@ def _prepare(
     count = 1 if training.batches.is_resident and resources.memory is None else count
     grouped = pieces.build(formula, family, state, training, count, resources.cluster)
     counts = {grouping.name: len(grouping) for grouping in grouped.groupings}
-    mixed = assembly.build(grouped.pieces, family, list(counts), given_priors)
-    remarks += notes.omissions(formula, len(training.left_out), training.gaps, mixed.names.left_out)
+    mixed = assembly.build(grouped.pieces, family, counts, given_priors)
+    remarks += notes.omissions(formula, training, mixed)
     remarks += table.source.notes
     remarks += notes.one_sided_levels(formula, table, state, family)
     if given_priors is not None:
-        remarks += notes.influential_priors(counts, mixed.far_from_zero)
+        remarks += notes.influential_priors(mixed)
     return _Prepared(
         formula=formula,
         model=mixed,
-        training=training,
+        gaps=training.gaps,
         state=state,
         groupings=grouped.groupings,
         signature=grouped.signature(mixed.fixed.kept),
@@ -153,11 +140,20 @@ def _prepare(
     )
 
 
-def _released(table: Table) -> Table | None:
-    """Give the table's memory back, and return a copy of a small one for the fit to keep."""
-    kept = table.detached() if len(table) <= _MAX_KEPT_ROWS else None
-    table.release()
-    return kept
+def _journal(file: Checkpoint, job: list[Any]) -> Journal:
+    """Return the sweeps that a checkpoint has for this fit, and keep new ones in it."""
+    settings = {"job": job, "processes": file.cluster.processes}
+    entries = []
+    if (found := file.claim(fingerprint(settings, ()))) is not None:
+        with container.explaining(f"Cannot carry on from {str(file.path)!r}"):
+            entries = np.split(found.arrays["entries"], found.arrays["ends"][:-1])
+
+    def keep(entries: list[np.ndarray]) -> None:
+        ends = np.cumsum(list(map(len, entries)))
+        if file.is_due:
+            file.write(lambda: ({}, {"entries": np.concatenate(entries), "ends": ends}))
+
+    return Journal(entries, keep, file.refusal("Its first sweep has another result."))
 
 
 def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -> Family:
@@ -181,24 +177,24 @@ def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -
     return family
 
 
-def _infer(prepared: _Prepared, reml: bool, seed: int, how: dict[str, Any]) -> _Answer:
-    mixed, sampling = prepared.model, None
-    unidentified = identification.problems(mixed)
+def _infer(
+    mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any]
+) -> tuple[Result, SamplingDistribution | None]:
+    """Return the engine's result with a mixed model's own checks and, for a maximum, its spread."""
+    unidentified, sampling = identification.problems(mixed), None
     result = _run(mixed, reml, seed, how, is_identified=not unidentified)
     if mixed.parameters.ml:
-        num_rows = prepared.training.num_rows
-        sampling = sampling_distribution.of(mixed, result, prepared.counts, num_rows)
+        sampling = sampling_distribution.of(mixed, result)
         drawn = sampling_distribution.draws(stream(seed, "sampling"), mixed, sampling)
         drawn = drawn if recovery.takes_any_draws(result) else result.draws
         result = diagnostics.examined(mixed, result, sampling, drawn)
-    result = result._replace(problems=unidentified + result.problems)
-    return _Answer(result.draws, result=result, sampling=sampling)
+    return result._replace(problems=unidentified + result.problems), sampling
 
 
 def _run(
     mixed: MixedModel, reml: bool, seed: int, how: dict[str, Any], *, is_identified: bool
 ) -> Result:
-    ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.names.effects)
+    ml, single, factors = mixed.parameters.ml, mixed.is_single, len(mixed.effects)
     roles = Roles(
         num_coefficients=len(mixed.fixed.mean),
         reported=mixed.reported,
@@ -224,47 +220,46 @@ def _run(
     return result
 
 
-def _fitted(prepared: _Prepared, answer: _Answer, seed: int, *, names_link: bool) -> Fitted:
+def _fitted(prepared: _Prepared, options: Options, seed: int, how: dict[str, Any]) -> Fitted:
+    mixed, result, sampling = prepared.model, None, None
+    if options.prior_only:
+        rng = np.random.default_rng(seed)
+        vectors = priors.draws(rng, mixed.terms, mixed.parameters, NUM_DRAWS)
+    else:
+        result, sampling = _infer(mixed, options.reml, seed, how)
+        vectors = result.draws
     # The rows are no longer needed, and a large table's would double what the fit holds.
-    mixed = dataclasses.replace(prepared.model, rows=Pieces(lambda: iter(())))
-    (vectors, result, sampling), profile, coefficients = answer, None, None
+    mixed = dataclasses.replace(mixed, rows=Pieces(lambda: iter(())))
     with np.errstate(over="ignore", invalid="ignore"):
-        draws = mixed.reported(vectors)
+        draws, profile = mixed.reported(vectors), None
     if result and sampling:
         values = intervals.wald(mixed, result.centre, sampling)
         profile = functools.partial(intervals.profile, mixed, result, values)
-        coefficients = intervals.coefficients(mixed, sampling)
     else:
         values = list(map(describe, draws.T))
-    count, effects = recovery.plan(mixed, result, vectors, prepared.counts, seed)
+    texts, link = prepared.formula.texts, {"link": mixed.family.link} if options.link else {}
+    of_prior = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
+    of_prior |= {"inference": "prior", "diagnostics": {}, "problems": []}
+    summary = Summary(
+        model={"formula": texts["formula"], "family": mixed.family.name} | link | texts,
+        rows=mixed.num_rows,
+        groups=mixed.groups,
+        parameters=dict(zip(mixed.reported_names, values, strict=True)),
+        dropped=prepared.gaps,
+        notes=prepared.notes,
+        priors=priors.described(mixed.terms),
+        intervals=sampling.method if sampling else "",
+        **(result.outcome() if result else of_prior),
+    )
+    count, effects = recovery.plan(mixed, result, vectors, seed)
     return Fitted(
-        summary=_summary(prepared, answer, values, names_link=names_link),
+        summary=summary,
         draws=draws,
         predictor=_predictor(prepared, vectors, count),
         effects=effects,
         signature=prepared.signature,
         profile=profile,
-        coefficients=coefficients,
-    )
-
-
-def _summary(
-    prepared: _Prepared, answer: _Answer, values: list[Parameter], *, names_link: bool
-) -> Summary:
-    mixed, texts = prepared.model, prepared.formula.texts
-    link = {"link": mixed.family.link} if names_link else {}
-    of_prior = {"measure": "log_evidence", "value": math.nan, "monte_carlo_error": math.nan}
-    of_prior |= {"inference": "prior", "diagnostics": {}, "problems": []}
-    return Summary(
-        model={"formula": texts["formula"], "family": mixed.family.name} | link | texts,
-        rows=prepared.training.num_rows,
-        groups={grouping.name: len(grouping) for grouping in prepared.groupings},
-        parameters=dict(zip(mixed.reported_names, values, strict=True)),
-        dropped=prepared.training.gaps,
-        notes=prepared.notes,
-        priors=priors.described(mixed.terms),
-        intervals=answer.sampling.method if answer.sampling else "",
-        **(answer.result.outcome() if answer.result else of_prior),
+        coefficients=sampling and intervals.coefficients(mixed, sampling),
     )
 
 
@@ -277,17 +272,15 @@ def _predictor(prepared: _Prepared, vectors: np.ndarray, num_draws: int) -> Pred
 
     mixed = prepared.model
     coefficients, loadings, linked = mixed.parameters.natural(vectors)
-    extras = zip(
-        mixed.extras, design.spans(len(extra.names) for extra in mixed.extras), strict=True
-    )
-    linears = [linear(extra.basis, linked[:, span]) for extra, span in extras]
+    spans = design.spans(len(extra.names) for extra in mixed.extras)
+    extras = [linear(x.basis, linked[:, span]) for x, span in zip(mixed.extras, spans, strict=True)]
     return Predictor(
         formula=prepared.formula,
         family=mixed.family,
         state=prepared.state,
         groupings=prepared.groupings,
-        effect_names=list(mixed.names.effects.values()),
-        linears=[linear(mixed.fixed, coefficients), *linears],
+        effect_names=list(mixed.effects.values()),
+        linears=[linear(mixed.fixed, coefficients), *extras],
         loadings=loadings,
         to_orthonormal=np.linalg.inv(mixed.parameters.group_triangle),
         num_draws=num_draws,

@@ -6,8 +6,10 @@ import numpy as np
 
 from platewise.errors import listed
 from platewise.io.tables.table import Table
+from platewise.mixed.build.model import MixedModel
 from platewise.mixed.families import Family
 from platewise.mixed.formula import variables
+from platewise.mixed.formula.design import TrainingRows
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.parser import Formula
 from platewise.mixed.predictor import OF_RESPONSE
@@ -15,17 +17,16 @@ from platewise.mixed.predictor import OF_RESPONSE
 _FEW_GROUPS = 5
 
 
-def omissions(
-    formula: Formula, num_rows: int, gaps: dict[str, int], columns: list[str]
-) -> list[str]:
+def omissions(formula: Formula, training: TrainingRows, model: MixedModel) -> list[str]:
     """Say which rows and columns were left out."""
-    notes = []
-    if num_rows:
+    notes, gaps = [], training.gaps
+    if num_rows := len(training.left_out):
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
         causes = [f"missing values: {counts}"] * bool(gaps)
         causes += ["a weight of 0" for _ in formula.weights]
         notes.append(f"Dropped {num_rows:,} of the rows for {', or '.join(causes)}.")
-    if columns:
+    sides = [(x.extra.name, x.basis.left_out) for x in model.extras if x.basis]
+    if columns := model.fixed.left_out + [f"{extra}_{x}" for extra, each in sides for x in each]:
         names = listed(columns, most=50)
         notes.append(f"Left out as constant, empty or a combination of earlier columns: {names}.")
     return notes
@@ -52,16 +53,16 @@ def one_sided_levels(formula: Formula, table: Table, state: State, family: Famil
     return notes
 
 
-def influential_priors(groups: dict[str, int], far_from_zero: list[str]) -> list[str]:
+def influential_priors(model: MixedModel) -> list[str]:
     """Say where the priors, and not the data, are likely to decide."""
     notes = []
-    for name, count in groups.items():
-        which = f" of {name}" * (len(groups) > 1)
+    for name, count in model.groups.items():
+        which = f" of {name}" * (len(model.groups) > 1)
         if count < _FEW_GROUPS:
             notes.append(
                 f"With only {count} groups{which}, their spread rests largely on its prior."
             )
-    if far_from_zero:
+    if far_from_zero := model.far_from_zero:
         notes.append(
             f"The group intercepts are at zero, far from the values of {listed(far_from_zero)}, "
             "so they constrain the group slopes. center() avoids this."

@@ -28,10 +28,10 @@ _VAGUE = 0.1
 
 
 def plan(
-    model: MixedModel, result: Result | None, vectors: np.ndarray, counts: list[int], seed: int
+    model: MixedModel, result: Result | None, vectors: np.ndarray, seed: int
 ) -> tuple[int, LazyEffects]:
     """Return the number of draws that the effects will have, and what works them out once."""
-    parameters, widths = model.parameters, model.names.widths
+    parameters, counts, widths = model.parameters, model.counts, model.widths
     target, size = result and result.density, int(np.dot(counts, widths))
     if not size:
         return NUM_DRAWS, list

@@ -133,7 +133,7 @@ def test_a_bad_prior_is_refused(priors, message):
 def test_a_search_also_starts_at_a_heavy_tailed_prior_that_is_far_off(priors, name, centre):
     model = model_of("y ~ x + (1 | g)", DATA, family="poisson", priors=priors)
     values = model.reported(np.array(model.starts))
-    found = [dict(zip(model.names.every, row, strict=True))[name] for row in values[1:]]
+    found = [dict(zip(model.names, row, strict=True))[name] for row in values[1:]]
     assert found == pytest.approx([centre] if name else [])
 
 

@@ -30,17 +30,13 @@ PENICILLIN = PENICILLIN.assign(x=np.arange(len(PENICILLIN)) % 5)
 ONE_FACTOR = "Reaction ~ Days + arm + (1 | Subject)"
 
 
-def counts_of(model):
-    return model.rows.total(lambda rows: np.array([x.max() + 1 for x in rows.groups])).tolist()
-
-
 def sampling_of(formula, table, **options):
     """REML's search needs no fit, as it can start from where a fit would."""
     model = model_of(formula, table, ml=True, **options)
     start = model.starts[0]
     curvature = Curvature(np.eye(len(start)) / 10)
     result = SimpleNamespace(centre=start, curvature=curvature, measure="log_likelihood")
-    return model, sampling_distribution.of(model, result, counts_of(model), len(table))
+    return model, sampling_distribution.of(model, result)
 
 
 def errors_and_df(*arguments, **options):
@@ -147,7 +143,7 @@ def test_very_many_groups_are_not_read_again():
 )
 def test_each_effect_has_the_degrees_of_freedom_of_its_stratum(formula, table, df):
     model = model_of(formula, table)
-    assert [each.df for each in strata.of(model, counts_of(model))] == df
+    assert [each.df for each in strata.of(model)] == df
 
 
 def counts(groups, between):
@@ -275,7 +271,7 @@ def df_at_a_known_sd(moved, rows=40, sd=0.4):
     covariance = np.linalg.inv(x.T @ precision @ x)
     curvature = Curvature(linalg.block_diag(np.linalg.cholesky(covariance), 0.1))
     result = SimpleNamespace(centre=np.r_[0, 0, sd], curvature=curvature, measure="log_likelihood")
-    record = intervals.coefficients(model, sampling_distribution.of(model, result, [6], len(g)))
+    record = intervals.coefficients(model, sampling_distribution.of(model, result))
     weights = model.parameters.to_coefficients[1] @ covariance @ x.T @ precision
     between = np.sum(np.bincount(g, weights) ** 2) * (sd**2 + 1 / rows)
     return record.degrees_of_freedom(np.eye(2))[1], between / record.covariance[1, 1]
@@ -302,5 +298,5 @@ def test_groups_count_for_their_sd_by_their_reliability(given_as):
     sd, w = 0.35, (0.35**2 / (0.35**2 + 1 / n)) ** 2
     curvature = Curvature(np.diag([0.1, sd / math.sqrt(2 * w.sum())]))
     result = SimpleNamespace(centre=np.r_[0, sd], curvature=curvature, measure="log_likelihood")
-    [stratum] = sampling_distribution.of(model, result, [154], len(table)).effects
+    [stratum] = sampling_distribution.of(model, result).effects
     assert stratum.size == pytest.approx(w.sum() ** 2 / np.sum(w**2), rel=1e-3)

@@ -2,32 +2,33 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from platewise.errors import DataError, ModelError, listed
 from platewise.io.pieces import Pieces
 from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
-from platewise.mixed.build.model import MixedModel, Names
-from platewise.mixed.build.parameters import Parameterisation, block_diagonal, joined, pairs
+from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.parameters import Parameterisation, joined, pairs
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.build.pooled import PooledFit
 from platewise.mixed.build.standard import Standard
-from platewise.mixed.families import Family, suits_float32
+from platewise.mixed.families import Family
 from platewise.mixed.formula.design import repeated
 
-# In standard deviations of a group slope's column.
-_FAR = 3
 _SAMPLE = 20_000
+# The families and links whose terms lose few digits in float32.
+_SUIT_FLOAT32 = ("poisson", "log"), ("bernoulli", "logit"), ("binomial", "logit")
 
 
 def build(
     plain: Pieces[Piece],
     family: Family,
-    factors: list[str],
+    groups: dict[str, int],
     given_priors: Mapping[str, object] | None,
 ) -> MixedModel:
     """Standardise the data, and write the model for them. Without priors, it is for a maximum."""
@@ -36,10 +37,13 @@ def build(
     pieces = standard.pieces.map(pooled.residuals) if family.rescales else standard.pieces
     extras = _extras(family, standard, pieces, pooled.unit)
     parameters = _parameters(standard, pooled, extras, ml=given_priors is None)
-    names = _names(standard, factors, parameters, extras)
+    columns = ([name for block in each for name in block.names] for each in standard.factors)
+    effects = dict(zip(groups, columns, strict=True))
+    flat = [(name, factor) for factor, each in effects.items() for name in each]
+    names = _names(standard, flat, extras)
 
-    is_far, terms = _is_far_from_zero(standard, names), []
-    is_single = bool(factors) and not is_far.any() and _suits_single_precision(plain, family)
+    is_far, terms = standard.is_far_from_zero, []
+    is_single = bool(groups) and not is_far.any() and _suits_single_precision(plain, family)
     if given_priors is not None:
         defaults = _default_priors(standard, pooled, names, extras)
         terms = priors.replaced(defaults, given_priors)
@@ -53,18 +57,20 @@ def build(
     starts = starts if is_far.any() else starts[:1]
     rows, constant = _rows(pieces, family, extras, pooled.unit)
     likelihood.check(family, rows.first.observed, parameters.split(starts[0])[3])
-    effects = [name for each in names.effects.values() for name in each]
     return MixedModel(
         family=family,
         rows=rows,
+        num_rows=standard.num_rows,
+        groups=groups,
         parameters=parameters,
         names=names,
+        effects=effects,
         terms=terms,
         fixed=standard.fixed,
         extras=extras,
         constant=constant,
         is_single=is_single,
-        far_from_zero=[effects[j] for j in np.flatnonzero(is_far)],
+        far_from_zero=[flat[j][0] for j in np.flatnonzero(is_far)],
         starts=starts + priors.starts(terms, parameters, starts[0], standard.num_rows),
     )
 
@@ -91,24 +97,24 @@ def _parameters(
         origin=inverse @ pooled.subtracted,
         to_coefficients=pooled.unit * inverse,
         extra_origin=joined(extra.origin for extra in extras),
-        to_extras=block_diagonal([extra.matrix for extra in extras]),
-        group_triangle=block_diagonal([basis.triangle for basis in standard.effects]),
+        to_extras=_block_diagonal(extra.matrix for extra in extras),
+        group_triangle=_block_diagonal(basis.triangle for basis in standard.effects),
         unit=pooled.unit,
         blocks=standard.blocks,
         ml=ml,
     )
 
 
+def _block_diagonal(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    # Given no block at all, SciPy would return one row.
+    return np.asarray(block_diag(np.empty((0, 0)), *blocks))
+
+
 def _names(
-    standard: Standard,
-    factors: list[str],
-    parameters: Parameterisation,
-    extras: list[ExtraPredictor],
-) -> Names:
-    columns = ([name for block in each for name in block.names] for each in standard.factors)
-    effects = dict(zip(factors, columns, strict=True))
-    flat = [(name, factor) for factor, each in effects.items() for name in each]
-    correlated = zip(*pairs(parameters.blocks), strict=True)
+    standard: Standard, flat: list[tuple[str, str]], extras: list[ExtraPredictor]
+) -> list[str]:
+    """`flat` has the name of each group effect, and that of its factor."""
+    correlated = zip(*pairs(standard.blocks), strict=True)
     every = [
         *standard.fixed.names,
         *(f"sd({name}|{factor})" for name, factor in flat),
@@ -119,15 +125,7 @@ def _names(
         raise ModelError("The formula has no parameters to fit.")
     if twice := repeated(every):
         raise DataError(f"Two parameters would be called {listed(twice)}. Rename the column.")
-    left_out = [name for each in (standard.fixed, *extras) for name in each.left_out]
-    return Names(every=every, left_out=left_out, effects=effects)
-
-
-def _is_far_from_zero(standard: Standard, names: Names) -> np.ndarray:
-    """Flag the group slopes whose columns lie far from zero, among a factor's several effects."""
-    is_shared = np.array([width > 1 for width in names.widths for _ in range(width)], bool)
-    sd = joined(basis.sd for basis in standard.effects)
-    return is_shared & (sd > 0) & (_FAR * sd < np.abs(standard.effect_means))
+    return every
 
 
 def _stretch(standard: Standard) -> float:
@@ -141,12 +139,12 @@ def _stretch(standard: Standard) -> float:
 
 
 def _default_priors(
-    standard: Standard, pooled: PooledFit, names: Names, extras: list[ExtraPredictor]
+    standard: Standard, pooled: PooledFit, names: list[str], extras: list[ExtraPredictor]
 ) -> list[priors.Term]:
     fixed, spread = standard.fixed, pooled.spread
     terms = priors.of_regression(fixed, fixed.names, 0, centre=pooled.centre, spread=spread)
     scales = priors.WIDTH * spread / standard.effect_scales
-    terms += priors.of_groups(standard.blocks, scales, names.every, len(terms))
+    terms += priors.of_groups(standard.blocks, scales, names, len(terms))
     for extra in extras:
         terms += extra.terms(len(terms), spread)
     return terms
@@ -181,7 +179,7 @@ def _suits_single_precision(pieces: Pieces[Piece], family: Family) -> bool:
             [weights is not None, len(values), len(totals), totals.sum(), totals @ totals]
         )
 
-    if not suits_float32(family):
+    if (family.name, family.link) not in _SUIT_FLOAT32:
         return False
     weighted, rows, groups, total, squares = pieces.total(sums)
     # The first keeps the log-likelihood accurate, and the second differences of the gradient.

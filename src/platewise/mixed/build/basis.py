@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from platewise.errors import DataError
 from platewise.io.moments import Moments
@@ -82,6 +83,13 @@ def of(names: list[str], moments: Moments) -> Basis:
         constant=inverse @ directions[-1] if has_constant else None,
         orthonormal_mean=directions[-1],
     )
+
+
+def whitening(products: Float[np.ndarray, "columns columns"]) -> Float[np.ndarray, "columns rank"]:
+    """Given X'X, return the W for which X W is an orthonormal basis of X's columns."""
+    values, vectors = np.linalg.eigh(products)
+    kept = values > 1e-12 * values.max(initial=0)
+    return vectors[:, kept] / np.sqrt(values[kept])
 
 
 def _residual(directions: np.ndarray, column: np.ndarray) -> np.ndarray:

@@ -1,9 +1,7 @@
 """A prior for one number, from text or from a NumPyro distribution. Text is matched, never run."""
 
-import contextlib
 import math
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,16 +131,20 @@ def read(given: Any, name: str, link: str) -> Distribution:
 
 
 def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
-    if numbers:
-        maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
-        with _as_invalid(name):
+    try:
+        if numbers:
+            maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
             given = maker(*map(np.float64, numbers), validate_args=False)
-    if not isinstance(given, distributions.Distribution) or given.shape() or given.is_discrete:
-        raise ModelError(
-            f"The prior of {name!r} must be text such as 'Normal(0, 1)', or a NumPyro distribution "
-            "of one continuous number."
-        )
-    return given
+        is_scalar = isinstance(given, distributions.Distribution) and not given.shape()
+        if is_scalar and not given.is_discrete:
+            given.validate_args()
+            return given
+    except ValueError as error:
+        raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
+    raise ModelError(
+        f"The prior of {name!r} must be text such as 'Normal(0, 1)', or a NumPyro distribution "
+        "of one continuous number."
+    )
 
 
 def _parsed(text: str, name: str) -> tuple[str, list[float]]:
@@ -174,17 +176,7 @@ def _parsed(text: str, name: str) -> tuple[str, list[float]]:
     return kind, numbers
 
 
-@contextlib.contextmanager
-def _as_invalid(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
-
-
 def _truncated(distribution: Any, name: str, limits: tuple[float, float]) -> Truncated:
-    with _as_invalid(name):
-        distribution.validate_args()
     low = float(getattr(distribution.support, "lower_bound", -math.inf))
     high = float(getattr(distribution.support, "upper_bound", math.inf))
     if low > limits[0] or high < limits[1]:

@@ -1,7 +1,6 @@
 """A family's extras as parameters: one number each, or the coefficients of a formula."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +30,6 @@ class ExtraPredictor(NamedTuple):
     origin: np.ndarray
     matrix: np.ndarray
     start: np.ndarray
-    left_out: Sequence[str] = ()
     basis: Basis | None = None
     mean_offset: float = 0.0
     log_unit: float = 0.0
@@ -57,7 +55,6 @@ class ExtraPredictor(NamedTuple):
             origin=np.zeros(len(basis.names)),
             matrix=np.linalg.inv(basis.triangle),
             start=means[1:],
-            left_out=[f"{extra.name}_{name}" for name in basis.left_out],
             basis=basis,
             mean_offset=means[0],
             log_unit=log_unit,

@@ -16,12 +16,12 @@ from jaxtyping import Float
 from platewise.errors import listed
 from platewise.inference.verdict import Problem
 from platewise.io.pieces import Pieces
-from platewise.mixed.build import crossproducts
+from platewise.mixed.build.basis import whitening
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import entries
 from platewise.mixed.formula.design import spans
-from platewise.mixed.formula.groupings import Levels, cells, members
+from platewise.mixed.formula.groupings import Levels, cells, crossproducts, members
 from platewise.runtime.settings import one_blas_thread
 
 _SINGULAR = 1e-10
@@ -45,7 +45,7 @@ class _Components(NamedTuple):
 @one_blas_thread()
 def problems(model: MixedModel) -> list[Problem]:
     """Name the parameters that cannot be told apart, and say why."""
-    if not model.names.effects:
+    if not model.effects:
         return []
     design = functools.partial(_design, model, _has_sigma(model) or _has_single_outcomes(model))
     # What some rows identify, all do. So most large tables are never read again.
@@ -89,7 +89,7 @@ def _design(
     """If the residual noise can pass for a group effect, it is a factor with a level for each."""
     z, factors = np.hstack([x[chosen] for x in rows.blocks]), []
     first, second = _by_factor(model)
-    for level, span in zip(rows.groups, spans(model.names.widths), strict=True):
+    for level, span in zip(rows.groups, spans(model.widths), strict=True):
         inside = (span.start <= first) & (first < span.stop)
         free = first[inside] - span.start, second[inside] - span.start
         factors.append(_Component(level=level[chosen], z=z[:, span], entries=free))
@@ -131,7 +131,7 @@ def _noise(columns: np.ndarray, offset: np.ndarray) -> Float[np.ndarray, "rows p
 
 def _null_spaces(designs: Pieces[_Components]) -> tuple[np.ndarray, np.ndarray]:
     """Return the changes of the v that leave P V P as it is, and those that leave V itself."""
-    basis = crossproducts.whitening(designs.total(lambda each: each.x.T @ each.x))
+    basis = whitening(designs.total(lambda each: each.x.T @ each.x))
     sums = designs.over(functools.partial(_sums, basis))
     gram, crossed, fixed, sizes = map(np.add.reduce, zip(*sums, strict=True))
     scale = 1 / np.sqrt(np.where(sizes > 0, sizes, 1))
@@ -146,12 +146,12 @@ def _null_spaces(designs: Pieces[_Components]) -> tuple[np.ndarray, np.ndarray]:
 def _sums(basis: np.ndarray, design: _Components) -> list[np.ndarray]:
     """Return tr(B_t B_s), tr(X' B_t B_s X) and X' B_t X for an orthonormal X, and B_t's scale."""
     x, factors = design.x @ basis, design.factors
-    with_x = [crossproducts.by_level(each.level, each.z, x) for each in factors]
+    with_x = [crossproducts(each.level, each.z, x) for each in factors]
     blocks, sizes = {}, []
     for f, h in itertools.combinations_with_replacement(range(len(factors)), 2):
         first, second = factors[f], factors[h]
         cell = cells(first.level, second.level)
-        shared, row = crossproducts.by_level(cell, first.z, second.z), members(cell)
+        shared, row = crossproducts(cell, first.z, second.z), members(cell)
         through_x = with_x[f][first.level[row]] @ with_x[h][second.level[row]].mT
         (i, j), (k, m) = (x[:, None] for x in first.entries), second.entries
         sums = np.array([np.tensordot(shared, each, (0, 0)) for each in (shared, through_x)])
@@ -174,18 +174,18 @@ def _sums(basis: np.ndarray, design: _Components) -> list[np.ndarray]:
 
 def _involved(model: MixedModel, null: np.ndarray) -> tuple[list[str], list[str | None]]:
     """Return the parameters that some change moves, and their factors. None is the rows' noise."""
-    (first, second), triangle = _by_factor(model), model.parameters.group_triangle
+    (first, second), triangle = _by_factor(model), model.parameters.unit_triangle
     changes = np.zeros((null.shape[1], *triangle.shape))
     changes[:, first, second] = null[: len(first)].T
-    inverse = np.linalg.inv(triangle / np.linalg.norm(triangle, axis=0))
+    inverse = np.linalg.inv(triangle)
     changes = inverse @ (changes + changes.mT) @ inverse.T
     rows, columns = entries(model.parameters.blocks)
     moves = np.abs(np.hstack([changes[:, rows, columns], null[len(first) :].T]))
     is_moved = np.any(moves > _INVOLVED * moves.max(axis=1, keepdims=True), axis=0)
-    owners = [factor for factor, effects in model.names.effects.items() for _ in effects]
+    owners = [factor for factor, effects in model.effects.items() for _ in effects]
     owners = [owners[row] for row in rows]
     # The noise of a binary or ordered response is no parameter, so it has no name.
-    names = model.names.every[len(model.parameters.origin) :]
+    names = model.names[len(model.parameters.origin) :]
     names = names if _has_sigma(model) else names[: len(owners)]
     moved = np.flatnonzero(is_moved)
     factors = dict.fromkeys(owners[j] if j < len(owners) else None for j in moved)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,25 +25,15 @@ from platewise.model.space import unconstrain
 from platewise.runtime.spill import Spill
 
 
-class Names(NamedTuple):
-    """The vector's parameters, the columns that have none, and each factor's effects."""
-
-    every: list[str]
-    left_out: list[str]
-    effects: dict[str, list[str]]
-
-    @property
-    def widths(self) -> list[int]:
-        """Each factor's number of effects."""
-        return list(map(len, self.effects.values()))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixedModel:
     """Everything that an engine needs, and what turns its answer back into the user's terms.
 
     Attributes:
         rows: The data, in double precision.
+        groups: Each factor's number of groups.
+        names: Those of the vector's parameters.
+        effects: Those of each factor's effects.
         terms: The priors, or nothing for a maximum.
         constant: The terms of the log-likelihood that the engines leave out.
         is_single: Whether float32's rounding, which grows with the counts, will be negligible.
@@ -57,8 +46,11 @@ class MixedModel:
 
     family: Family
     rows: Pieces[ModelRows]
+    num_rows: int
+    groups: dict[str, int]
     parameters: Parameterisation
-    names: Names
+    names: list[str]
+    effects: dict[str, list[str]]
     terms: list[priors.Term]
     fixed: Basis
     extras: list[ExtraPredictor]
@@ -66,6 +58,19 @@ class MixedModel:
     is_single: bool
     far_from_zero: list[str]
     starts: list[np.ndarray]
+
+    @property
+    def counts(self) -> list[int]:
+        return list(self.groups.values())
+
+    @property
+    def widths(self) -> list[int]:
+        """Each factor's number of effects."""
+        return list(map(len, self.effects.values()))
+
+    @property
+    def has_one_sigma(self) -> bool:
+        return self.family.is_gaussian and self.extras[0].is_one_number
 
     def log_prior(self) -> Partial | None:
         if self.parameters.ml:
@@ -102,7 +107,7 @@ class MixedModel:
         """Return a model of any number of grouping factors. The rows must be in one piece."""
         rows = self.rows.first
         columns = rows.z.T.copy()
-        factors = zip(rows.groups, spans(self.names.widths), strict=True)
+        factors = zip(rows.groups, spans(self.widths), strict=True)
         model = Crossed(
             fixed=rows.x,
             offset=np.zeros(1) if rows.offset is None else rows.offset,
@@ -123,11 +128,10 @@ class MixedModel:
     @property
     def reported_names(self) -> list[str]:
         """An ordered response has thresholds, and no intercept."""
-        every, levels = self.names.every, self.family.levels
-        if not levels:
-            return every
+        if not (levels := self.family.levels):
+            return self.names
         thresholds = [f"threshold({low}|{high})" for low, high in itertools.pairwise(levels)]
-        return every[1 : len(every) - len(self.extras)] + thresholds
+        return self.names[1 : len(self.names) - len(self.extras)] + thresholds
 
     def reported(self, vectors: np.ndarray) -> Float[np.ndarray, "vectors reported"]:
         """Stack coefficients, standard deviations, correlations and extras, in the user's units."""

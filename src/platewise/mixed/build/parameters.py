@@ -13,27 +13,17 @@ priors are simple.
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
+from scipy.linalg import block_diag
 
 from platewise.mixed.formula.design import spans
 from platewise.model.crossed import Theta
 
 Vector = Any
 """A NumPy or JAX array with the parameters on its last axis."""
-
-
-class Natural(NamedTuple):
-    """Parameters in the user's units. `loadings` is L, so the effects' covariance is L L'.
-
-    The family's `extras` are on the scales of their links.
-    """
-
-    coefficients: Vector
-    loadings: Vector
-    extras: Vector
 
 
 def pairs(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -51,13 +41,6 @@ def entries(blocks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
 def joined(vectors: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0), *vectors])
-
-
-def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
-    matrix = np.zeros((sum(map(len, blocks)),) * 2)
-    for block, span in zip(blocks, spans(map(len, blocks)), strict=True):
-        matrix[span, span] = block
-    return matrix
 
 
 def log_cosh(x: Vector) -> Vector:
@@ -94,6 +77,11 @@ class Parameterisation:
     def _vector_triangle(self) -> np.ndarray:
         return self.group_triangle if self.centred_triangle is None else self.centred_triangle
 
+    @property
+    def unit_triangle(self) -> np.ndarray:
+        """Like `group_triangle`, with each of the user's columns scaled to a mean square of 1."""
+        return self.group_triangle / np.linalg.norm(self.group_triangle, axis=0)
+
     def split(self, vector: Vector) -> list[Vector]:
         """Return the fixed effects, the diagonal, the correlations and the extras."""
         middle = sum(self.blocks), len(pairs(self.blocks)[0])
@@ -111,19 +99,19 @@ class Parameterisation:
         factor = (xp.tanh(lower) + ones) * xp.exp(log_remaining + diagonal[..., None])
         return self._vector_triangle @ factor
 
-    def natural(self, vector: np.ndarray) -> Natural:
+    def natural(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the coefficients, L and the links of the extras, in the user's units."""
         fixed, _, _, extras = self.split(vector)
         loadings = np.linalg.solve(self.group_triangle, self.inner_loadings(vector))
         coefficients = self.origin + fixed @ self.to_coefficients.T
-        extras = self.extra_origin + extras @ self.to_extras.T
-        return Natural(coefficients=coefficients, loadings=self.unit * loadings, extras=extras)
+        return coefficients, self.unit * loadings, self.extra_origin + extras @ self.to_extras.T
 
     def linear_map(self) -> tuple[np.ndarray, np.ndarray]:
         """Return a matrix and an origin that put a posterior's vector in the user's units."""
         size, correlations = sum(self.blocks), len(pairs(self.blocks)[0])
-        matrix = block_diagonal([self.to_coefficients, np.eye(size + correlations), self.to_extras])
+        matrix = block_diag(self.to_coefficients, np.eye(size + correlations), self.to_extras)
         middle = np.repeat([math.log(self.unit), 0], [size, correlations])
-        return matrix, np.concatenate([self.origin, middle, self.extra_origin])
+        return np.asarray(matrix), np.concatenate([self.origin, middle, self.extra_origin])
 
     def for_factors(self, vector: Vector) -> Theta:
         fixed, _, _, extras = self.split(vector)

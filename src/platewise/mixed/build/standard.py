@@ -16,6 +16,8 @@ from platewise.mixed.build.parameters import joined
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.formula.design import Matrix
 
+# In standard deviations of a group slope's column.
+_FAR = 3
 _MATRICES = {"is_leaf": lambda node: isinstance(node, Matrix)}
 _each = functools.partial(jax.tree.map, **_MATRICES)
 
@@ -82,6 +84,14 @@ class Standard(NamedTuple):
     def effect_scales(self) -> np.ndarray:
         """The sd of each group effect's column, or 1 for an intercept."""
         return joined(np.where(each.sd > 0, each.sd, 1) for each in self.effects)
+
+    @property
+    def is_far_from_zero(self) -> np.ndarray:
+        """Flag the group slopes whose columns lie far from zero, among a factor's several."""
+        widths = [sum(len(block.names) for block in factor) for factor in self.factors]
+        is_shared = np.array([width > 1 for width in widths for _ in range(width)], bool)
+        sd = joined(each.sd for each in self.effects)
+        return is_shared & (sd > 0) & (_FAR * sd < np.abs(self.effect_means))
 
     def mean(self, total: Callable[[Piece], np.ndarray]) -> np.ndarray:
         """Return the mean over all rows of something, given its total over a piece."""

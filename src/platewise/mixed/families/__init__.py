@@ -1,41 +1,31 @@
 """The registry of built-in families. The command's help reads it, so it imports none of them."""
 
 import pkgutil
-from typing import NamedTuple
 
 from platewise.errors import ModelError, listed, nearest
 lazy from platewise.mixed.families.contract import Extra, Family
 lazy from platewise.mixed.families.links import OF_PROBABILITY
 lazy from platewise.mixed.families.responses import Response
 
-__all__ = ["NAMES", "Extra", "Family", "Response", "named", "suits_float32"]
+__all__ = ["NAMES", "Extra", "Family", "Response", "named"]
 
 
-class _Entry(NamedTuple):
-    """Where a family is in this package, and any link under which float32 is accurate for it.
-
-    That `place` holds a `Family`, or a cached function from a probability's link to one.
-    """
-
-    place: str
-    float32_link: str | None = None
-
-
+# Each place holds a `Family`, or a cached function from a probability's link to one.
 _REGISTRY = {
-    "gaussian": _Entry("continuous:GAUSSIAN"),
-    "student_t": _Entry("continuous:STUDENT"),
-    "lognormal": _Entry("continuous:LOGNORMAL"),
-    "gamma": _Entry("continuous:GAMMA"),
-    "poisson": _Entry("counts:POISSON", float32_link="log"),
-    "negative_binomial": _Entry("counts:NEGATIVE_BINOMIAL"),
-    "zero_inflated_poisson": _Entry("counts:ZERO_INFLATED_POISSON"),
-    "zero_inflated_negative_binomial": _Entry("counts:ZERO_INFLATED_NEGATIVE_BINOMIAL"),
-    "hurdle_poisson": _Entry("counts:HURDLE_POISSON"),
-    "hurdle_negative_binomial": _Entry("counts:HURDLE_NEGATIVE_BINOMIAL"),
-    "bernoulli": _Entry("outcomes:bernoulli", float32_link="logit"),
-    "binomial": _Entry("outcomes:binomial", float32_link="logit"),
-    "ordinal": _Entry("outcomes:ordinal"),
-    "beta": _Entry("continuous:beta"),
+    "gaussian": "continuous:GAUSSIAN",
+    "student_t": "continuous:STUDENT",
+    "lognormal": "continuous:LOGNORMAL",
+    "gamma": "continuous:GAMMA",
+    "poisson": "counts:POISSON",
+    "negative_binomial": "counts:NEGATIVE_BINOMIAL",
+    "zero_inflated_poisson": "counts:ZERO_INFLATED_POISSON",
+    "zero_inflated_negative_binomial": "counts:ZERO_INFLATED_NEGATIVE_BINOMIAL",
+    "hurdle_poisson": "counts:HURDLE_POISSON",
+    "hurdle_negative_binomial": "counts:HURDLE_NEGATIVE_BINOMIAL",
+    "bernoulli": "outcomes:bernoulli",
+    "binomial": "outcomes:binomial",
+    "ordinal": "outcomes:ordinal",
+    "beta": "continuous:beta",
 }
 NAMES = tuple(_REGISTRY)
 
@@ -49,8 +39,8 @@ def named(family: str | Family, link: str | None = None, *, inflated: bool = Fal
     elif family not in NAMES:
         raise ModelError(f"There is no family {family!r}. {nearest(str(family), NAMES)}")
     else:
-        entry = _REGISTRY.get("zero_inflated_" * inflated + family, _REGISTRY[family])
-        found = pkgutil.resolve_name(f"{__name__}.{entry.place}")
+        place = _REGISTRY.get("zero_inflated_" * inflated + family, _REGISTRY[family])
+        found = pkgutil.resolve_name(f"{__name__}.{place}")
     if not isinstance(found, Family):
         if link not in (None, *OF_PROBABILITY):
             raise ModelError(f"The {family} links are {listed(OF_PROBABILITY)}, not {link!r}.")
@@ -58,7 +48,3 @@ def named(family: str | Family, link: str | None = None, *, inflated: bool = Fal
     if link not in (None, found.link):
         raise ModelError(f"The {found.name} family has the link {found.link!r}, not {link!r}.")
     return found
-
-
-def suits_float32(family: Family) -> bool:
-    return family.name in NAMES and _REGISTRY[family.name].float32_link == family.link

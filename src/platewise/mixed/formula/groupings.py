@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
+lazy from scipy import sparse
 
 from platewise.errors import DataError
 from platewise.io.tables.labels import Known, compact
@@ -113,3 +114,12 @@ def members(level: Levels) -> Int[np.ndarray, " levels"]:
 def is_constant_within(level: Levels, values: np.ndarray) -> bool:
     """Tell whether each level's rows share a value. If those are levels too, they enclose it."""
     return np.array_equal(values[members(level)][level], values)
+
+
+def crossproducts(
+    level: Levels, left: Float[np.ndarray, "rows left"], right: Float[np.ndarray, "rows right"]
+) -> Float[np.ndarray, "levels left right"]:
+    """Return left' right over the rows of each level."""
+    pointers, shape = np.arange(len(level) + 1), (level.max() + 1, len(level))
+    right = np.ascontiguousarray(right)
+    return np.stack([sparse.csc_array((x, level, pointers), shape) @ right for x in left.T], axis=1)

@@ -20,9 +20,10 @@ def examined(
     draws[:4] = result.centre
     infinite = _separation(model, result) if model.family.is_discrete else []
     singular = _boundary(model, result)
-    if unbounded := _unbounded_extras(model, result):
+    extras = model.parameters.split(np.arange(len(result.centre)))[-1]
+    if unbounded := [j for j in extras if result.curvature.sd[j] > UNBOUNDED / 2]:
         draws[:, unbounded] = result.centre[unbounded]
-        which = listed(model.names.every[j] for j in unbounded)
+        which = listed(model.names[j] for j in unbounded)
         cause = f"The data put no bound on {which}, whose maximum may be at an end of its range."
         step = "Fit the posterior instead, or use a family or a formula without it."
         singular.append(Problem("caution", cause, step))
@@ -30,14 +31,9 @@ def examined(
     return result._replace(draws=draws, problems=list(dict.fromkeys(problems)))
 
 
-def _unbounded_extras(model: MixedModel, result: Result) -> list[int]:
-    first = len(result.centre) - len(model.parameters.extra_origin)
-    return [j for j in range(first, len(result.centre)) if result.curvature.sd[j] > UNBOUNDED / 2]
-
-
 def _boundary(model: MixedModel, result: Result) -> list[Problem]:
     """Report group effects that the maximum gives no variance of their own."""
-    parameters, effects = model.parameters, model.names.effects
+    parameters, effects = model.parameters, model.effects
     diagonal, error = parameters.split(result.centre)[1], parameters.split(result.curvature.sd)[1]
     zero = np.abs(diagonal) < AT_BOUNDARY * np.minimum(error, 1)
     if not zero.any():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,15 +11,12 @@ from platewise.inference.result import Result
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import pairs
 from platewise.mixed.coefficients import Coefficients
-from platewise.mixed.maximum import sampling_distribution
-from platewise.mixed.maximum.sampling_distribution import SamplingDistribution
+from platewise.mixed.maximum.sampling_distribution import SamplingDistribution, variance_quantiles
 from platewise.report.summary import INTERVAL, Parameter, t_quantile
 lazy from platewise.inference.optimise.profile import limits
 
 # On the link scale: odds or a rate that are uncertain by a factor of 20,000.
 UNBOUNDED = 10.0
-
-Limits = tuple[ArrayLike, ArrayLike] | np.ndarray
 
 
 def _kinds(model: MixedModel) -> list[str]:
@@ -27,7 +25,7 @@ def _kinds(model: MixedModel) -> list[str]:
     found = np.repeat(["identity", "sd", "correlation"], list(sizes)).tolist()
     if model.family.levels:
         return found[1:] + ["identity"] * (len(model.extras) + 1)
-    return found + model.extra_links
+    return found + (["sd"] if model.has_one_sigma else model.extra_links)
 
 
 def _with_slopes(
@@ -66,11 +64,9 @@ def wald(model: MixedModel, maximum: np.ndarray, sampling: SamplingDistribution)
         strata = strata[1:] + strata[:1] * (len(model.extras) + 1)
     strata += [(sampling.residual_df,) * 2] * (len(estimates) - len(strata))
     errors, every = np.linalg.norm(slopes, axis=0).tolist(), _kinds(model)
-    if sampling_distribution.has_one_sigma(model):
-        every[-1], strata[-1] = "sd", (max((centres[-1] / errors[-1]) ** 2 / 2, 1),) * 2
     found = []
     for j, (kind, estimate, error) in enumerate(zip(every, estimates, errors, strict=True)):
-        lower, upper = np.array(_LIMITS[kind](float(centres[j]), error, *strata[j]), float).tolist()
+        lower, upper = np.array(_limits(kind, float(centres[j]), error, *strata[j]), float).tolist()
         # Limits are around REML's estimate, from which that of `ml` can be far.
         lower, upper = min(lower, estimate), max(upper, estimate)
         found.append(Parameter(estimate=estimate, sd=error, lower=lower, upper=upper))
@@ -86,53 +82,33 @@ def profile(model: MixedModel, result: Result, parameters: list[Parameter]) -> d
         return values[index] ** 2, 2 * values[index] * slopes[:, index]
 
     assert result.density is not None
-    found, names = {}, model.reported_names
+    found, names, reach = {}, model.reported_names, float(t_quantile(math.inf))
     for j, (parameter, kind) in enumerate(zip(parameters, _kinds(model), strict=True)):
         if kind in ("sd", "log"):
             quantity = functools.partial(square, j)
-            ends = limits(
-                result.density,
-                result.centre,
-                result.curvature,
-                quantity,
-                float(t_quantile(math.inf)),
-            )
+            ends = limits(result.density, result.centre, result.curvature, quantity, reach)
             found[names[j]] = parameter._replace(lower=math.sqrt(ends[0]), upper=math.sqrt(ends[1]))
     return found
 
 
-def _coefficient(estimate: float, error: float, df: float, _: float) -> Limits:
-    return estimate - t_quantile(df) * error, estimate + t_quantile(df) * error
-
-
-def _sd(estimate: float, error: float, df: float, size: float) -> Limits:
-    return np.sqrt(
-        sampling_distribution.variance_quantiles(estimate, error, df, size, np.array(INTERVAL))
-    )
-
-
-def _positive(estimate: float, error: float, df: float, _: float) -> Limits:
-    if UNBOUNDED * estimate <= (reach := t_quantile(df) * error):
-        return 0, estimate + reach
-    return estimate * np.exp([-reach / estimate, reach / estimate])
-
-
-def _correlation(estimate: float, error: float, df: float, size: float) -> Limits:
-    """With Student's quantile, Fisher's transform has very nearly its small-sample width."""
-    if abs(estimate) > 1 - 1e-9:
-        return -1, 1
-    reach = t_quantile(df) * error / (1 - estimate**2) * math.sqrt(size / df if size > df else 1)
+def _limits(
+    kind: str, estimate: float, error: float, df: float, size: float
+) -> Sequence[ArrayLike] | np.ndarray:
+    """`df` and `size` are those of the parameter's stratum."""
+    reach = t_quantile(df) * error
+    match kind:
+        case "identity":
+            return estimate - reach, estimate + reach
+        case "sd":
+            return np.sqrt(variance_quantiles(estimate, error, df, size, np.array(INTERVAL)))
+        case "log" if UNBOUNDED * estimate <= reach:
+            return 0, estimate + reach
+        case "log":
+            return estimate * np.exp([-reach / estimate, reach / estimate])
+        case "logit":
+            return (np.array(_limits("correlation", 2 * estimate - 1, 2 * error, df, size)) + 1) / 2
+        case "correlation" if abs(estimate) > 1 - 1e-9:
+            return -1, 1
+    # With Student's quantile, Fisher's transform has very nearly its small-sample width.
+    reach = reach / (1 - estimate**2) * math.sqrt(size / df if size > df else 1)
     return np.tanh(math.atanh(estimate) + np.array([-reach, reach]))
-
-
-def _chance(estimate: float, error: float, df: float, size: float) -> Limits:
-    return (np.array(_correlation(2 * estimate - 1, 2 * error, df, size)) + 1) / 2
-
-
-_LIMITS = {
-    "identity": _coefficient,
-    "sd": _sd,
-    "log": _positive,
-    "correlation": _correlation,
-    "logit": _chance,
-}

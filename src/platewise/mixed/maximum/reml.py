@@ -14,34 +14,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from platewise.inference.optimise import bfgs
-from platewise.inference.optimise.hessian import Curvature
-from platewise.inference.policy import Policy
-from platewise.inference.verdict import Problem
 from platewise.integrate.ep.elimination import Factorisation, Pattern, inverse_root
 from platewise.integrate.marginal_density import DeterministicDensity, Sweep, Vector
-from platewise.mixed.build import crossproducts
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import entries
 from platewise.mixed.formula.design import spans
-from platewise.mixed.formula.groupings import cells, members
+from platewise.mixed.formula.groupings import cells, crossproducts, members
 from platewise.model.crossed import Factor
-
-
-class Maximum(NamedTuple):
-    """The restricted maximum of the entries of L and of any free coefficients of log sigma.
-
-    Attributes:
-        root: With `slopes`, as in `Coefficients`, but for the orthonormal design. The errors
-            are the axes of `curvature`.
-    """
-
-    position: Vector
-    curvature: Curvature
-    root: Float[np.ndarray, "columns columns"]
-    slopes: Float[np.ndarray, "errors columns columns"]
-    problems: list[Problem]
 
 
 class _ScaledRows(NamedTuple):
@@ -55,30 +35,6 @@ class _ScaledRows(NamedTuple):
     z: Float[np.ndarray, "rows effects"]
     values: Float[np.ndarray, "rows columns"]
     side: Float[np.ndarray, "rows free"]
-
-
-def maximise(
-    model: MixedModel, start: Vector, guess: Curvature, *, holds_dispersion: bool, is_done: bool
-) -> Maximum | None:
-    """Search from the fit's maximum, or return None if the likelihood overflows there.
-
-    Args:
-        model: One whose family is Gaussian.
-        start: The fit's whole vector.
-        guess: The curvature of the parameters that are searched over.
-        holds_dispersion: Whether the dispersion formula stays at `start`, so that rows can merge.
-        is_done: Whether the fit was already restricted.
-    """
-    target, size = _RestrictedLikelihood.of(model, start, holds_dispersion), len(model.fixed.names)
-    here = target.sweep(start[size : size + len(guess.root)])
-    if here.value == -np.inf:
-        return None
-
-    if Policy(target).polishes_reml or not is_done:
-        here, guess = bfgs.maximise(target, here, guess)
-    root, slopes = target.at(here.position)[2:]
-    slopes, problems = np.tensordot(guess.root.T, slopes, 1), bfgs.convergence_problems(here, guess)
-    return Maximum(here.position, curvature=guess, root=root, slopes=slopes, problems=problems)
 
 
 def _read(
@@ -107,10 +63,10 @@ def _merged(rows: _ScaledRows) -> _ScaledRows:
     cell, width = functools.reduce(cells, rows.levels.T), rows.z.shape[1]
     if 2 * width * (cell.max() + 1) > len(cell):
         return rows
-    values, vectors = np.linalg.eigh(crossproducts.by_level(cell, rows.z, rows.z))
+    values, vectors = np.linalg.eigh(crossproducts(cell, rows.z, rows.z))
     lengths = np.sqrt(np.where(values > 1e-13 * values[:, -1:], values, 0))[..., None]
     inverse = vectors.mT / np.where(lengths > 0, lengths, np.inf)
-    between = inverse @ crossproducts.by_level(cell, rows.z, rows.values)
+    between = inverse @ crossproducts(cell, rows.z, rows.values)
     within = rows.values.copy()
     for column, slopes in zip(rows.z.T, (inverse.mT @ between).swapaxes(0, 1), strict=True):
         within -= column[:, None] * slopes[cell]
@@ -123,7 +79,7 @@ def _merged(rows: _ScaledRows) -> _ScaledRows:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RestrictedLikelihood(DeterministicDensity):
+class RestrictedLikelihood(DeterministicDensity):
     """A `MarginalDensity` over the entries of L, and then the free coefficients of log sigma.
 
     Attributes:
@@ -138,7 +94,8 @@ class _RestrictedLikelihood(DeterministicDensity):
     dtype: np.dtype = dataclasses.field(default_factory=lambda: np.dtype(float))
 
     @staticmethod
-    def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> _RestrictedLikelihood:
+    def of(model: MixedModel, start: Vector, holds_dispersion: bool) -> RestrictedLikelihood:
+        """`start` is the fit's whole vector. If the dispersion is held there, rows can merge."""
         found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
         pieces, first = [], 0
         for piece, _ in found:
@@ -146,8 +103,8 @@ class _RestrictedLikelihood(DeterministicDensity):
             pieces.append(piece._replace(levels=first + piece.levels))
             first += piece.levels.max() + 1
         rows = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
-        factors = zip(rows.levels.T, spans(model.names.widths or [1]), strict=True)
-        return _RestrictedLikelihood(
+        factors = zip(rows.levels.T, spans(model.widths or [1]), strict=True)
+        return RestrictedLikelihood(
             rows=rows,
             pattern=Pattern([Factor(level, rows.z.T[span]) for level, span in factors]),
             entries=entries(model.parameters.blocks),

@@ -9,15 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.linalg import block_diag
 from scipy.special import chdtri, ndtr
 
+from platewise.inference.optimise import bfgs
 from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.policy import Policy
 from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import block_diagonal, entries
+from platewise.mixed.build.parameters import entries
 from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.formula.design import spans
 from platewise.mixed.maximum import strata
@@ -25,7 +28,7 @@ from platewise.mixed.maximum.strata import Stratum
 from platewise.montecarlo import lattice
 from platewise.report.summary import INTERVAL, t_coverage, t_quantile
 from platewise.runtime.settings import one_blas_thread
-lazy from platewise.mixed.maximum import reml
+lazy from platewise.mixed.maximum.reml import RestrictedLikelihood
 
 # With this many groups, in all and for each column, REML moves no limit by more than 0.5%.
 _MANY_GROUPS, _MANY_FOR_A_COLUMN = 1000, 100
@@ -62,27 +65,30 @@ class SamplingDistribution(NamedTuple):
 
 
 @one_blas_thread()
-def of(model: MixedModel, result: Result, counts: list[int], num_rows: int) -> SamplingDistribution:
-    """`counts` has each factor's number of groups."""
+def of(model: MixedModel, result: Result) -> SamplingDistribution:
     size, is_reml = len(model.parameters.origin), result.measure.startswith("restricted")
     many = max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
     # An effect whose column is zero in most groups rests on few, and its error then shows it.
     diagonal, error = (model.parameters.split(x)[1] for x in (result.centre, result.curvature.sd))
-    reads = min(counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
-    effects = (strata.of if reads else strata.without_reading)(model, counts)
+    reads = min(model.counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
+    effects = (strata.of if reads else strata.without_reading)(model)
     has_few = min((each.size for each in effects), default=0) < many
-    factors = spans(model.names.widths)
-    df = max(_frequency(model, num_rows) - size - sum(effects[x.start].df for x in factors), 1)
+    factors = spans(model.widths)
+    df = max(_frequency(model) - size - sum(effects[x.start].df for x in factors), 1)
     has_scale = any(extra.role == "dispersion" for extra in model.family.extras)
     within = Stratum(df=df, size=df + size, directions=np.eye(size)) if has_scale else None
     found = _between_within(model, result, effects, within)
-    fewest = _fewest_rows_for_a_dispersion(model, num_rows) if has_scale else math.inf
-    holds = num_rows > _MANY_ROWS and fewest > _MANY_GROUPS and not has_one_sigma(model)
+    fewest = _fewest_rows_for_a_dispersion(model) if has_scale else math.inf
+    holds = model.num_rows > _MANY_ROWS and fewest > _MANY_GROUPS and not model.has_one_sigma
     has_few |= fewest <= _MANY_GROUPS
     if not model.family.is_gaussian:
         found = found._replace(problems=found.problems + _doubt_of_dispersion(fewest))
-    elif (has_few or is_reml) and (counts or not holds):
+    elif (has_few or is_reml) and (model.groups or not holds):
         found = _satterthwaite(model, found, holds_dispersion=holds, is_reml=is_reml)
+    if model.has_one_sigma:
+        # The log of the root of a chi-square variable has a variance of 1 / (2 df).
+        df = 1 / max(2 * float(found.root[-1] @ found.root[-1]), 1e-9)
+        found = found._replace(residual_df=max(df, 1))
     return found._replace(effects=_effective(model, found))
 
 
@@ -98,14 +104,14 @@ def _effective(model: MixedModel, sampling: SamplingDistribution) -> list[Stratu
     return found
 
 
-def _frequency(model: MixedModel, num_rows: int) -> float:
+def _frequency(model: MixedModel) -> float:
     """Count each row as often as its weight says."""
     if model.rows.first.observed.weight is None:
-        return num_rows
+        return model.num_rows
     return float(model.rows.total(lambda rows: rows.weights.sum()))
 
 
-def _fewest_rows_for_a_dispersion(model: MixedModel, num_rows: int) -> float:
+def _fewest_rows_for_a_dispersion(model: MixedModel) -> float:
     """Return how many rows in effect inform the least known one: the inverse of its leverage."""
     roles = [extra.role for extra in model.family.extras]
     if model.extras[at := roles.index("dispersion")].is_one_number:
@@ -114,7 +120,7 @@ def _fewest_rows_for_a_dispersion(model: MixedModel, num_rows: int) -> float:
     def leverage(rows: ModelRows) -> float:
         side = rows.observed.sides[at]
         assert side is not None
-        return np.sum(side[0] ** 2, axis=1).max() / num_rows
+        return np.sum(side[0] ** 2, axis=1).max() / model.num_rows
 
     return 1 / max(*model.rows.over(leverage), 1e-300)
 
@@ -182,26 +188,29 @@ def _undercoverage(stratum: Stratum) -> list[Problem]:
 def _satterthwaite(
     model: MixedModel, plain: SamplingDistribution, *, holds_dispersion: bool, is_reml: bool
 ) -> SamplingDistribution:
+    """Search for the restricted maximum from the fit's, and take the covariance there."""
     size = len(model.parameters.origin)
     end = len(plain.centre) - holds_dispersion * len(model.parameters.extra_origin)
     if end == size:
         return plain
-    guess = Curvature(_upper_root(plain.root[size:end]))
-    found = reml.maximise(
-        model, plain.centre, guess, holds_dispersion=holds_dispersion, is_done=is_reml
-    )
-    if found is None:
+    density = RestrictedLikelihood.of(model, plain.centre, holds_dispersion)
+    if (here := density.sweep(plain.centre[size:end])).value == -np.inf:
         cause = "The restricted likelihood overflows at the maximum, so its intervals mean little."
         problem = Problem("unreliable", cause, "Fit the posterior instead, or simplify the model.")
         return plain._replace(problems=[problem])
+    curvature = Curvature(_upper_root(plain.root[size:end]))
+    if Policy(density).polishes_reml or not is_reml:
+        here, curvature = bfgs.maximise(density, here, curvature)
+    root, slopes = density.at(here.position)[2:]
+    slopes = np.tensordot(curvature.root.T, slopes, 1)
     return plain._replace(
-        centre=np.r_[plain.centre[:size], found.position, plain.centre[end:]],
-        root=block_diagonal([found.root, found.curvature.root, plain.root[end:, end:]]),
-        coefficients=plain.coefficients._replace(root=found.root, slopes=found.slopes),
+        centre=np.r_[plain.centre[:size], here.position, plain.centre[end:]],
+        root=block_diag(root, curvature.root, plain.root[end:, end:]),
+        coefficients=plain.coefficients._replace(root=root, slopes=slopes),
         errors=np.eye(end - size, len(plain.centre) - size),
         effects=[each._replace(size=each.df) for each in plain.effects],
         method="t, with Satterthwaite's degrees of freedom on REML's covariance",
-        problems=found.problems,
+        problems=bfgs.convergence_problems(here, curvature),
     )
 
 
@@ -257,14 +266,10 @@ def draws(rng: np.random.Generator, model: MixedModel, sampling: SamplingDistrib
     for j in range(len(effects)):
         at = size + np.flatnonzero(columns == j)
         found[:, at] *= np.where(found[:, [size + j]] * centre[size + j] < 0, -1, 1)
-    if has_one_sigma(model):
-        df = 1 / max(2 * float(root[-1] @ root[-1]), 1e-9)
-        found[:, -1] = centre[-1] + np.log(_inflation(max(df, 1), axes @ _unit(root[-1, size:])))
+    if model.has_one_sigma:
+        scores = axes @ _unit(root[-1, size:])
+        found[:, -1] = centre[-1] + np.log(_inflation(sampling.residual_df, scores))
     return found
-
-
-def has_one_sigma(model: MixedModel) -> bool:
-    return model.family.is_gaussian and model.extras[0].is_one_number
 
 
 def _inflation(df: float, scores: np.ndarray) -> np.ndarray:

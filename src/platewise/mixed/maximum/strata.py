@@ -13,10 +13,10 @@ from jaxtyping import Float
 lazy from scipy.optimize import root_scalar
 
 from platewise.integrate.marginal_density import Vector
-from platewise.mixed.build import crossproducts
+from platewise.mixed.build.basis import whitening
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.formula.groupings import is_constant_within
+from platewise.mixed.formula.groupings import crossproducts, is_constant_within
 
 # A column is as good as constant in the groups if its variation within them is worth less than
 # this many rows a group.
@@ -56,21 +56,21 @@ class Stratum(NamedTuple):
     group_sizes: Float[np.ndarray, " groups"] | None = None
 
 
-def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
-    """Return a stratum for each effect, given each factor's number of groups."""
-    flat = [(j, name) for j, names in enumerate(model.names.effects.values()) for name in names]
+def of(model: MixedModel) -> list[Stratum]:
+    """Return a stratum for each group effect."""
+    flat = [(j, name) for j, names in enumerate(model.effects.values()) for name in names]
     if not flat:
         return []
 
     def sums(rows: ModelRows) -> tuple[list[np.ndarray], list[np.ndarray]]:
         scale = np.sqrt(_row_sizes(model, rows))[:, None]
         x = scale * rows.x
-        z = scale * rows.z @ _to_unit_columns(model)
+        z = scale * rows.z @ model.parameters.unit_triangle
         between, per_size, sizes = [], [], []
         for (j, _), column in zip(flat, z.T, strict=True):
             squares = np.bincount(rows.groups[j], column**2)
             has = squares > 1e-18
-            totals = crossproducts.by_level(rows.groups[j], column[:, None], x)[has, 0]
+            totals = crossproducts(rows.groups[j], column[:, None], x)[has, 0]
             means = totals.T / squares[has]
             between.append(means @ totals)
             per_size.append(means @ means.T)
@@ -80,8 +80,8 @@ def of(model: MixedModel, counts: list[int]) -> list[Stratum]:
     products, sizes = zip(*model.rows.over(sums), strict=True)
     total, between, per_size, rows = map(np.add.reduce, zip(*products, strict=True))
     sizes = [np.concatenate(each) for each in zip(*sizes, strict=True)]
-    basis, enclosing, found = crossproducts.whitening(total), _enclosing(model, counts), {}
-    for k in sorted(range(len(flat)), key=lambda k: counts[flat[k][0]]):
+    basis, enclosing, found = whitening(total), _enclosing(model), {}
+    for k in sorted(range(len(flat)), key=lambda k: model.counts[flat[k][0]]):
         (j, name), (shares, vectors) = flat[k], np.linalg.eigh(basis.T @ between[k] @ basis)
         directions = basis @ vectors[:, (1 - shares) * rows < _ROWS_WITHIN * len(sizes[k])]
         outer = [found[i, name] for i in enclosing[j] if (i, name) in found]
@@ -113,15 +113,11 @@ def _row_sizes(model: MixedModel, rows: ModelRows) -> Float[np.ndarray, " rows"]
     return rows.weights
 
 
-def _to_unit_columns(model: MixedModel) -> Float[np.ndarray, "effects effects"]:
-    """Map the orthonormal group design to the user's columns, each with a mean square of 1."""
-    triangle = model.parameters.group_triangle
-    return triangle / np.linalg.norm(triangle, axis=0)
-
-
 def conditional_variances(model: MixedModel, vector: Vector) -> list[float]:
     """Return each effect's variance given the others of its group, for its unit column."""
-    loadings = np.linalg.solve(_to_unit_columns(model), model.parameters.inner_loadings(vector))
+    loadings = np.linalg.solve(
+        model.parameters.unit_triangle, model.parameters.inner_loadings(vector)
+    )
     count = len(loadings)
     return [np.linalg.qr(np.roll(loadings, -j - 1, 0).T, "r")[-1, -1] ** 2 for j in range(count)]
 
@@ -176,16 +172,16 @@ def effective(stratum: Stratum, sd: float, error: float) -> Stratum:
     return stratum._replace(df=stratum.df * fraction, size=stratum.size * fraction)
 
 
-def without_reading(model: MixedModel, counts: list[int]) -> list[Stratum]:
+def without_reading(model: MixedModel) -> list[Stratum]:
     """Take every column to lie between groups, which changes nothing where they are very many."""
     size = len(model.parameters.origin)
-    every = [n for n, width in zip(counts, model.names.widths, strict=True) for _ in range(width)]
+    every = [model.groups[factor] for factor, names in model.effects.items() for _ in names]
     return [Stratum(df=max(n - size, 1), size=n, directions=np.eye(size)) for n in every]
 
 
-def _enclosing(model: MixedModel, counts: list[int]) -> list[list[int]]:
+def _enclosing(model: MixedModel) -> list[list[int]]:
     """Return the factors that each is nested in."""
-    if len(counts) < 2:
+    if len(counts := model.counts) < 2:
         return [[]]
     groups = model.rows.first.groups
     return [
