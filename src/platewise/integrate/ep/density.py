@@ -211,12 +211,10 @@ class EPDensity(DeterministicDensity):
 
 def _without_fixed(propagation: Propagation, at: Approximation) -> tuple[Approximation, float]:
     """Add the fixed effects' uncertainty to the Gaussian, and return their log volume."""
-    x, gaussian, precision = propagation.model.fixed, at.gaussian, at.sites.precision
-    if not x.size:
+    if not (x := propagation.model.fixed).size:
         return at, 0.0
-    absorbed = gaussian.solve(np.column_stack([gaussian.gather(precision * each) for each in x.T]))
-    rest = x - gaussian.spread(absorbed)
-    root = inverse_root(rest.T * precision @ rest + absorbed.T @ absorbed)
+    absorbed, rest, products = at.gaussian.regress(x, at.sites.precision)
+    root = inverse_root(products)
     absorbed, rest = absorbed @ root.T, rest @ root.T
     with_eta = at.with_eta - np.einsum("enp,np->en", absorbed[propagation.pattern.index], rest)
     sd = np.sqrt(at.sd**2 + np.sum(rest**2, axis=1))

@@ -79,6 +79,12 @@ class Pattern:
         """The work of one factorisation, as a number of rows."""
         return len(self.group) + self.num_shared**2 / 10
 
+    def design(self, a: np.ndarray) -> sparse.csr_array:
+        """Spread each row's entries of A out to the effects of its groups."""
+        pointers = np.arange(len(self.group) + 1) * len(a)
+        compressed = a.T.ravel(), self.index.T.ravel(), pointers
+        return sparse.csr_array(compressed, (len(self.group), self.size))
+
     def coupling(self, values: np.ndarray) -> Any:
         """Lay values, given as (local effect, cell), out as C."""
         shape = self.num_local, self.num_shared
@@ -175,6 +181,18 @@ class Factorisation:
         local, shared = np.split(right, [self.pattern.num_local])
         local = self._by_group("gij,jg...->ig...", local)
         return self.place(np.concatenate([local, self._root @ (shared - self._coupling.T @ local)]))
+
+    def regress(
+        self, x: np.ndarray, precision: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the u that best fit some columns X, what they leave of X, and X' V^-1 X.
+
+        V = A A' + T^-1 is the covariance of the rows, whose `precision` is T.
+        """
+        design = self.pattern.design(self.a)
+        u = self.solve(design.T @ (precision[:, None] * x))
+        rest = x - design @ u
+        return u, rest, rest.T * precision @ rest + u.T @ u
 
     def place(self, standard: np.ndarray) -> np.ndarray:
         """Turn standard normal numbers into deviations of u from its mean."""

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import sparse
 
 from platewise.integrate.ep.elimination import Factorisation, Pattern, inverse_root
 from platewise.integrate.marginal_density import DeterministicDensity, Sweep, Vector
@@ -137,10 +136,8 @@ class RestrictedLikelihood(DeterministicDensity):
         loadings, extras = np.zeros((z.shape[1],) * 2), position[count:]
         loadings[self.entries] = position[:count]
         a, precision = z @ loadings, np.exp(-2 * side @ extras)[:, None]
-        gaussian, design = Factorisation(pattern, a.T, precision[:, 0]), self._sparse(a)
-        effects = gaussian.solve(design.T @ (precision * values))
-        rest = values - design @ effects
-        products = rest.T @ (precision * rest) + effects.T @ effects
+        gaussian = Factorisation(pattern, a.T, precision[:, 0])
+        effects, rest, products = gaussian.regress(values, precision[:, 0])
         root = inverse_root(products[:-1, :-1]).T
         # These columns become the whitened X and the residual r.
         change = np.eye(len(products))
@@ -150,7 +147,7 @@ class RestrictedLikelihood(DeterministicDensity):
         value -= (np.sum(effects[:, -1] ** 2) + precision[:, 0] @ rest[:, -1] ** 2) / 2
 
         weighted, with_eta = precision * rest, precision * gaussian.with_eta().T
-        scores, effects = self._by_effect(self._sparse(z).T @ weighted), self._by_effect(effects)
+        scores, effects = map(self._by_effect, (pattern.design(z.T).T @ weighted, effects))
         # Each Q' D Q is left' right, plus its transpose.
         halves = [(scores[i], effects[j]) for i, j in zip(*self.entries, strict=True)]
         of_loadings = [np.vdot(*each) for each in halves] - (z.T @ with_eta)[self.entries]
@@ -161,12 +158,6 @@ class RestrictedLikelihood(DeterministicDensity):
         slopes = [left.T @ right for left, right in halves]
         slopes = np.array([*slopes, *(weighted.T * column @ rest for column in side.T)])
         return float(value), gradient, root, (slopes + slopes.mT)[:, :-1, :-1]
-
-    def _sparse(self, columns: np.ndarray) -> sparse.csr_array:
-        """Spread each row's columns out to the effects of its groups."""
-        pointers = np.arange(self.num_rows + 1) * columns.shape[1]
-        compressed = columns.ravel(), self.pattern.index.T.ravel(), pointers
-        return sparse.csr_array(compressed, (self.num_rows, self.pattern.size))
 
     def _by_effect(self, stacked: np.ndarray) -> list[np.ndarray]:
         parts = zip(self.pattern.places, self.pattern.spans, strict=True)
