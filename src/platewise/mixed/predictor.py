@@ -13,7 +13,7 @@ from platewise.errors import DataError, ModelError, nearest
 from platewise.io.tables.table import Table
 from platewise.mixed.effects import Sampler
 from platewise.mixed.families import Family, Response, outcomes
-from platewise.mixed.formula import design, weights
+from platewise.mixed.formula import design
 from platewise.mixed.formula.design import Matrix
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.groupings import Grouping
@@ -213,7 +213,7 @@ class Predictor:
             )
         table, _ = design.complete_rows(table, [*self.formula.predictors, *labels, *also])
         for name in set(self.formula.precisions) & set(also):
-            table = weights.positive_rows(name, table)
+            table = design.positive_rows(name, table)
         if not len(table):
             return None
         design.require_same_kinds(table, self.state)
