@@ -13,7 +13,7 @@ from platewise.integrate.grouped.marginal import Marginal
 from platewise.io import batches
 from platewise.io.archive import checkpoints
 from platewise.io.moments import Moments
-from platewise.mixed.formula import bases, design, parser
+from platewise.mixed.formula import design, parser, variables
 from platewise.runtime import spill
 
 FORMULA = "y ~ scale(x) + poly(w, 2) + f + offset(center(w)) + (1 | g)"
@@ -103,7 +103,7 @@ def test_a_bad_cell_is_named_by_its_row_in_the_whole_table(table, tmp_path):
 
 
 def test_levels_knots_and_nested_labels_come_from_every_batch(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(bases, "_THINNING", 3)
+    monkeypatch.setattr(variables, "_THINNING", 3)
     table = table.assign(f=pd.Categorical(table.f, ["b", "unused", "c", "a"]))
     table.to_parquet(tmp_path / "t.parquet", row_group_size=100)
     ours, theirs = (
