@@ -28,6 +28,10 @@ class Coefficients(NamedTuple):
     root: Float[np.ndarray, "columns columns"]
     slopes: Float[np.ndarray, "errors columns columns"]
 
+    @property
+    def covariance(self) -> Float[np.ndarray, "columns columns"]:
+        return self.root @ self.root.T
+
     def errors(self, combinations: Combinations) -> Float[np.ndarray, " combinations"]:
         return np.linalg.norm(combinations @ self.root, axis=1)
 

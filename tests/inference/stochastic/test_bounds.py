@@ -37,7 +37,11 @@ def draw(trainer, index, theta, z, weight=1):
     )(parameters.q)
 
 
-@pytest.mark.parametrize("method", [pw.ELBO(), pw.LocalIW(4), pw.LocalAIS(3)], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    [pw.ELBO(), pw.LocalIW(4), pytest.param(pw.LocalAIS(3), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_minibatch_objectives_average_to_the_full_one(method, double_precision):
     whole, batched, rng = trainer_of(method, 21), trainer_of(method, 5), np.random.default_rng(1)
     noise = rng.normal(size=(1, 2)), rng.normal(size=(2, whole.objective.num_draws[1], 21))
@@ -121,8 +125,8 @@ def test_both_drivers_reach_the_same_maximum(method):
     by_sweeps = driver.run(BINARY, data, ml=True)
     by_batches = driver.run(BINARY, data, ml=True, method=method, batch_size=50)
     assert by_batches.problems == []
-    assert np.abs((by_batches.centre - by_sweeps.centre) / by_sweeps.shape.sd).max() < 0.15
-    np.testing.assert_allclose(by_batches.shape.sd, by_sweeps.shape.sd, rtol=0.03)
+    assert np.abs((by_batches.centre - by_sweeps.centre) / by_sweeps.curvature.sd).max() < 0.15
+    np.testing.assert_allclose(by_batches.curvature.sd, by_sweeps.curvature.sd, rtol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,7 @@ def test_a_bounds_own_draws_of_z_follow_their_posterior(method, monkeypatch):
     examples.assert_standard(examples.linear_residuals(data, result.draws[:2000], z), trusted)
 
 
+@pytest.mark.slow
 def test_the_elbo_draws_a_correlated_z_from_its_true_posterior():
     data = examples.linear_data([8] * 5)
     data = pw.Groups(data.rows | {"x": data.rows["x"] @ [[1, 1], [0.1, -0.1]]}, data.group)
@@ -176,7 +181,7 @@ def test_an_error_that_is_spread_over_many_parameters_turns_the_verdict():
     ]
 
 
-@pytest.mark.parametrize("kind", [pw.LocalAIS, pw.GlobalAIS])
+@pytest.mark.parametrize("kind", [pw.LocalAIS, pytest.param(pw.GlobalAIS, marks=pytest.mark.slow)])
 def test_annealing_in_single_precision_recovers_from_steps_that_diverge(kind, monkeypatch):
     monkeypatch.setattr("platewise.inference.stochastic.bounds.training._INITIAL_STEP_SIZE", 6.0)
     data, rng = examples.linear_data([2, 3, 5] * 2), np.random.default_rng(0)
@@ -187,6 +192,7 @@ def test_annealing_in_single_precision_recovers_from_steps_that_diverge(kind, mo
     assert -0.5 < bound - examples.linear_posterior(data)[0] < 4 * error
 
 
+@pytest.mark.slow
 def test_an_encoder_reads_whole_groups_and_their_covariates():
     rng = np.random.default_rng(0)
     level, group = rng.normal(size=30), np.repeat(np.arange(30), [2, 3, 6] * 10)

@@ -131,9 +131,10 @@ def test_the_trained_gradient_has_the_mean_of_the_plain_one(draws):
 
 
 def test_the_same_seed_gives_the_same_result(method, trainer):
-    first, again, other = (
-        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each.state)])
-        for each in (trainer, train(method, 0), train(method, 1))
-    )
+    def learned(state):
+        leaves = jax.tree.leaves((state.parameters, state.local.parameters))
+        return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+    first, again, other = (learned(x.state) for x in (trainer, train(method, 0), train(method, 1)))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)

@@ -274,7 +274,7 @@ def df_at_a_known_sd(moved, rows=40, sd=0.4):
     record = intervals.coefficients(model, sampling_distribution.of(model, result))
     weights = model.parameters.to_coefficients[1] @ covariance @ x.T @ precision
     between = np.sum(np.bincount(g, weights) ** 2) * (sd**2 + 1 / rows)
-    return record.degrees_of_freedom(np.eye(2))[1], between / record.errors(np.eye(2))[1] ** 2
+    return record.degrees_of_freedom(np.eye(2))[1], between / record.covariance[1, 1]
 
 
 @pytest.mark.parametrize("moved", [0, 1, 3, 20])

@@ -13,7 +13,7 @@ from platewise.inference.methods import Method
 from platewise.inference.stochastic.bounds.bound import local_bound
 from platewise.inference.stochastic.point_estimate import PointParameters
 from platewise.inference.stochastic.trainer import (
-    Evaluation,
+    Auxiliary,
     Objective,
     Plan,
     StepInfo,
@@ -46,7 +46,7 @@ class AmortisedBound(Objective):
 
     def __call__(
         self, key: Array, state: TrainingState, batch: DeepBatch, plan: Plan
-    ) -> tuple[Array, Evaluation]:
+    ) -> tuple[Array, Auxiliary]:
         theta, encoder, schedule = state.parameters
         q = self.model.proposal(encoder, batch)
         size, slots = q.mean.shape
@@ -59,4 +59,4 @@ class AmortisedBound(Objective):
         shortening = jnp.maximum(state.tuning + 0.1 * (groups.refused - _TOLERATED_REFUSALS), 0)
         visits = batch.filled.sum()
         info = StepInfo(visits=visits, accepted=visits * (1 - groups.refused))
-        return groups.surrogate / slots, Evaluation(info=info, tuning=shortening)
+        return groups.surrogate / slots, Auxiliary(info=info, tuning=shortening)

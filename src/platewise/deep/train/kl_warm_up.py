@@ -16,7 +16,7 @@ from jaxtyping import Array
 from platewise.deep.model import DeepBatch, DeepModel
 from platewise.inference.methods import ELBO, MCMCEM, AnyMethod
 from platewise.inference.stochastic.trainer import (
-    Evaluation,
+    Auxiliary,
     Objective,
     Plan,
     StepInfo,
@@ -60,11 +60,11 @@ class KLWarmUp(Objective):
 
     def __call__(
         self, key: Array, state: TrainingState, batch: DeepBatch, plan: Plan
-    ) -> tuple[Array, Evaluation]:
+    ) -> tuple[Array, Auxiliary]:
         q = self.model.proposal(state.parameters.encoder, batch)
         z = q.place(jax.random.normal(key, q.mean.shape, q.mean.dtype)[:, None])
         [fit] = self.model.log_conditional(batch, state.parameters.theta, z)
         kl = jnp.sum(q.mean**2 + q.root**2 - 1, axis=0) / 2 - q.log_volume
         info = StepInfo(visits=batch.filled.sum(), accepted=batch.filled.sum())
         value = jnp.where(batch.filled, fit - plan.setting * kl, 0).mean()
-        return value, Evaluation(info=info, tuning=state.tuning)
+        return value, Auxiliary(info=info, tuning=state.tuning)

@@ -14,7 +14,7 @@ from platewise.inference.result import NUM_DRAWS, Posterior, Result
 from platewise.inference.stochastic import diagnostics
 from platewise.inference.stochastic.bounds import training
 from platewise.inference.stochastic.bounds.draws import resampled
-from platewise.inference.stochastic.bounds.training import BoundTrainer, Convergence
+from platewise.inference.stochastic.bounds.training import BoundTrainer
 from platewise.inference.stochastic.diagnostics import LEAVE_OUT
 from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Positions
@@ -26,8 +26,10 @@ _WORK_OF_MEASURING = 2e8
 _MIN_IN_A_BATCH = 128
 
 
-def trained(rng: np.random.Generator, job: Job, method: Method) -> tuple[BoundTrainer, Convergence]:
-    """Maximise the bound."""
+def trained(
+    rng: np.random.Generator, job: Job, method: Method
+) -> tuple[BoundTrainer, tuple[int, bool]]:
+    """Maximise the bound. Also return the steps taken, and whether they were enough."""
     batch_size = num_groups = len(job.data.sizes)
     if method.local:
         affordable = _WORK_OF_A_STEP * num_groups // _work(job.data, method)
@@ -46,7 +48,7 @@ def measure(rng: np.random.Generator, job: Job, trainer: BoundTrainer) -> tuple[
 def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
     """Fit by the bound, with no correction. The verdict says whether it needed one."""
     density = diagnostics.marginal(rng, job) if job.suits_sweeps else None
-    trainer, convergence = trained(rng, job, method)
+    trainer, (steps, converged) = trained(rng, job, method)
     bound, error = measure(rng, job, trainer)
     q, draws, joint = training.q_of(trainer), None, None
     centre, curvature = np.asarray(q.mean), Curvature(q.matrix / trainer.objective.spread)
@@ -59,7 +61,7 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
             curvature = Curvature(np.linalg.cholesky(covariance))
 
     cause = "Training did not settle." if math.isfinite(bound) else "The bound is not finite."
-    failed = not (convergence.converged and math.isfinite(bound))
+    failed = not (converged and math.isfinite(bound))
     problems = [Problem("caution", cause, LEAVE_OUT)] if failed else []
     if density is None:
         cause = "z is too large to check the bound's answer against the true posterior."
@@ -76,7 +78,7 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
         value=bound,
         error=error,
         tier="maximum" if job.ml else "variational",
-        diagnostics={"particles": method.particles, "steps": convergence.steps},
+        diagnostics={"particles": method.particles, "steps": steps},
         problems=problems + of_z,
         centre=centre,
         is_bound=True,

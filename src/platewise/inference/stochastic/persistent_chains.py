@@ -20,7 +20,7 @@ from platewise.inference.methods import MCMCEM
 from platewise.inference.stochastic.batch_density import BatchDensity
 from platewise.inference.stochastic.point_estimate import PointParameters
 from platewise.inference.stochastic.trainer import (
-    Evaluation,
+    Auxiliary,
     LocalState,
     Objective,
     Plan,
@@ -148,7 +148,7 @@ class CompleteDataObjective(Objective):
 
     def __call__(
         self, key: Array, state: TrainingState, batch: PyTree, plan: Plan
-    ) -> tuple[Array, Evaluation]:
+    ) -> tuple[Array, Auxiliary]:
         theta, filled = state.parameters.theta, batch.filled
         target = self.model.target(theta, batch)
         rate = jnp.asarray(plan.setting) if self.method.step_size is None else None
@@ -159,4 +159,4 @@ class CompleteDataObjective(Objective):
         total = jnp.where(filled, values, 0).sum() + self.model.log_prior(theta)
         accepted, divergent = jnp.sum(moves.acceptance * filled), jnp.sum(moves.divergent & filled)
         info = StepInfo(visits=filled.sum(), accepted=accepted, divergent=divergent)
-        return total / len(values), Evaluation(info=info, tuning=tuning, chains=chains)
+        return total / len(values), Auxiliary(info=info, tuning=tuning, chains=chains)

@@ -92,7 +92,7 @@ class StepInfo(NamedTuple):
         return jax.tree.map(operator.add, self, other)
 
 
-class Evaluation(NamedTuple):
+class Auxiliary(NamedTuple):
     """What an objective returns beside its value: its info, and what it updates itself."""
 
     info: StepInfo
@@ -106,18 +106,17 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def __call__(
         self, key: Array, state: TrainingState, batch: PyTree, plan: Plan
-    ) -> tuple[Array, Evaluation]:
+    ) -> tuple[Array, Auxiliary]:
         """Return a number with the gradient that the parameters are to follow."""
 
-    def moved(self, state: TrainingState, change: PyTree, local_change: PyTree) -> TrainingState:
-        """Change the parameters. The gradient is taken in the coordinates of this change."""
-        return state._replace(parameters=optax.apply_updates(state.parameters, change))
-
-    def stepped(
-        self, state: TrainingState, updates: tuple[PyTree, PyTree], plan: Plan, info: StepInfo
+    def moved(
+        self, state: TrainingState, changes: tuple[PyTree, PyTree], plan: Plan, info: StepInfo
     ) -> TrainingState:
-        """Apply the optimiser's updates."""
-        return self.moved(state, *updates)
+        """Change the shared and the local parameters, after a step with that plan and info.
+
+        The gradient is taken with respect to the changes, at zero and with a blank plan and info.
+        """
+        return state._replace(parameters=optax.apply_updates(state.parameters, changes[0]))
 
 
 type Optimiser = Callable[[Plan], optax.GradientTransformation]
@@ -203,8 +202,8 @@ def _step(
     key = jax.random.wrap_key_data(jnp.asarray(plan.key_data), impl="threefry2x32")
     key = key if plan.counter is None else jax.random.fold_in(key, plan.counter)
 
-    def after(changes: tuple[PyTree, PyTree]) -> tuple[Array, Evaluation]:
-        return objective(key, objective.moved(state, *changes), batch, plan)
+    def after(changes: tuple[PyTree, PyTree]) -> tuple[Array, Auxiliary]:
+        return objective(key, objective.moved(state, changes, Plan(), StepInfo()), batch, plan)
 
     no_change = optax.tree.zeros_like((state.parameters, state.local.parameters))
     (gradient, local_gradient), found = jax.grad(after, has_aux=True)(no_change)
@@ -217,7 +216,7 @@ def _step(
     state = state._replace(tuning=found.tuning, optimiser=moments, local=local)
     skipped = found.info.visits * optax.tree.get(moments, "skipped", default=0)
     info = found.info._replace(skipped=skipped)
-    return objective.stepped(state, (updates, local_updates), plan, info), info
+    return objective.moved(state, (updates, local_updates), plan, info), info
 
 
 def _loop(

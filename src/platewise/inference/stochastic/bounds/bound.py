@@ -19,13 +19,16 @@ from jaxtyping import Array, Float
 
 from platewise.inference.methods import Method
 from platewise.inference.stochastic.batch_density import BatchDensity, Points
-from platewise.inference.stochastic.bounds import local_annealing, local_importance
-from platewise.inference.stochastic.bounds.local_importance import WeightedParticles
+from platewise.inference.stochastic.bounds import local_importance
+from platewise.inference.stochastic.bounds.local_annealing import (
+    control_variate,
+    local_annealed_bound,
+)
+from platewise.inference.stochastic.bounds.local_importance import BoundDraw
 from platewise.inference.stochastic.bounds.variational import Variational
 from platewise.inference.stochastic.proposals.gaussian import Context, Gaussian, Proposal
 from platewise.inference.stochastic.trainer import (
-    Evaluation,
-    Numbers,
+    Auxiliary,
     Objective,
     Plan,
     StepInfo,
@@ -35,6 +38,7 @@ from platewise.model.batches import Batch
 from platewise.model.hierarchy import GlobalDensity, LocalDensity
 from platewise.montecarlo.logistic import log_standard_normal
 from platewise.montecarlo.uncorrected_annealing import Schedule, anneal
+from platewise.montecarlo.weights import log_mean_exp
 from platewise.runtime.pytrees import PyTree
 
 # For a point estimate, q(theta) is kept this narrow. It then only measures the curvature.
@@ -68,21 +72,6 @@ class Noise(NamedTuple):
     z: Float[Array, "size draws slots"]
 
 
-class BoundDraw(NamedTuple):
-    """A draw of the bound, a number with the gradient to follow, and the particles behind them."""
-
-    value: Float[Array, ""]
-    surrogate: Float[Array, ""]
-    theta: Float[Array, "#particles theta"]
-    particles: WeightedParticles
-
-    @staticmethod
-    def of_all(theta: Array, particles: WeightedParticles) -> BoundDraw:
-        """Take a global bound's particles, whose weights cover theta and every group."""
-        value, surrogate = particles.log_estimate, particles.surrogate
-        return BoundDraw(value=value, surrogate=surrogate, theta=theta, particles=particles)
-
-
 def local_bound(
     density: BatchDensity,
     q: Gaussian,
@@ -90,11 +79,11 @@ def local_bound(
     schedule: Schedule | None,
     *,
     is_learned: bool,
-) -> WeightedParticles:
+) -> BoundDraw:
     """Anneal if there is a schedule, and otherwise weight."""
     if schedule is None:
         return local_importance.local_importance_bound(density, q, noise, is_learned=is_learned)
-    return local_annealing.local_annealed_bound(density, q, noise, schedule, is_learned=is_learned)
+    return local_annealed_bound(density, q, noise, schedule, is_learned=is_learned)
 
 
 @jax.tree_util.register_dataclass
@@ -139,16 +128,14 @@ class Bound(Objective):
 
     def __call__(
         self, key: Array, state: TrainingState, batch: Batch, plan: Plan
-    ) -> tuple[Array, Evaluation]:
+    ) -> tuple[Array, Auxiliary]:
         """Draw the bound. A local one is drawn at an antithetic pair of theta.
 
         The pair cancels the batch's own noise from the gradient of q(theta)'s scale. Sharing the
         draws of z cancels theirs too, but a group's own parameters gain more from new ones.
         """
-        parameters, noise = (
-            BoundParameters.of(state),
-            self.noise(key, jnp.asarray(plan.noise), batch),
-        )
+        parameters = BoundParameters.of(state)
+        noise = self.noise(key, jnp.asarray(plan.noise), batch)
         if parameters.schedule is not None:
             # Annealing's steps grow from nothing as the burn-in ends.
             schedule = parameters.schedule.shortened(-jnp.log1p(-plan.setting))
@@ -163,38 +150,31 @@ class Bound(Objective):
             drawn = jax.vmap(draw)(jnp.array([1.0, -1.0]))
         else:
             drawn = self.draw(parameters, batch, noise)
-        accepted = 1 - jnp.mean(drawn.particles.refused)
+        accepted = 1 - jnp.mean(drawn.refused)
         info = StepInfo(value=drawn.value.mean(), visits=1.0, accepted=accepted)
-        return drawn.surrogate.mean(), Evaluation(info)
+        return drawn.surrogate.mean(), Auxiliary(info)
 
     def moved(
-        self,
-        state: TrainingState,
-        change: PyTree,
-        local_change: PyTree,
-        burn_in_weight: Numbers = 0.0,
+        self, state: TrainingState, changes: tuple[PyTree, PyTree], plan: Plan, info: StepInfo
     ) -> TrainingState:
         """Move each part in its own units, so that one learning rate suits every model."""
-        (q, schedule, proposal), local = state.parameters, state.local
-        weight = jnp.asarray(burn_in_weight, self.local_start.dtype)
+        (q, schedule, proposal), local, (change, local_change) = (
+            state.parameters,
+            state.local,
+            changes,
+        )
+        weight = jnp.asarray(plan.setting, self.local_start.dtype)
+        if schedule is not None:
+            refused = info.visits - info.accepted
+            amount = jnp.asarray(_SHORTENING * plan.rate * (1 - plan.held) * refused)
+            schedule = schedule.moved(change.schedule, weight).shortened(amount)
         parameters = BoundParameters(
             q=q.moved(change.q, weight, self.spread),
-            schedule=schedule and schedule.moved(change.schedule, weight),
+            schedule=schedule,
             proposal=proposal and proposal.moved(change.proposal, weight),
         )
         per_group = local.parameters and local.parameters.moved(local_change, weight)
         return state._replace(parameters=parameters, local=local._replace(parameters=per_group))
-
-    def stepped(
-        self, state: TrainingState, updates: tuple[PyTree, PyTree], plan: Plan, info: StepInfo
-    ) -> TrainingState:
-        state = self.moved(state, *updates, plan.setting)
-        if (schedule := state.parameters.schedule) is None:
-            return state
-        amount = _SHORTENING * plan.rate * (1 - plan.held) * (1 - info.accepted)
-        return state._replace(
-            parameters=state.parameters._replace(schedule=schedule.shortened(amount))
-        )
 
     def given(
         self, proposal: Proposal, batch: Batch, position: Array, standard: Array
@@ -218,13 +198,13 @@ class Bound(Objective):
         position, is_learned = q.place(standard), parameters.learns_proposal
         log_prior, density, local = self.given(proposal, batch, position, standard)
         groups = local_bound(density, local, noise.z, schedule, is_learned=is_learned)
-        value = log_prior + weight * groups.log_estimate
+        value = log_prior + weight * groups.value
         if self.spread == 1:
             value += q.log_volume - log_standard_normal(standard)
         # The entropy enters only along the path, so its noise cancels where q is exact.
         entropy = -log_standard_normal(q.standardise(position))
         surrogate = log_prior + self.spread**2 * entropy + weight * groups.surrogate
-        return BoundDraw(value=value, surrogate=surrogate, theta=position[None], particles=groups)
+        return groups._replace(value=value, surrogate=surrogate, theta=position[None])
 
     def log_ratio(
         self, parameters: BoundParameters, batch: Batch, standard: Array, points: Array
@@ -252,16 +232,14 @@ class Bound(Objective):
                 given = (parameters.proposal, standard), (frozen.proposal, seen)
                 moving, held = (self.given(p, batch, position, s)[2] for p, s in given)
                 e = points[:, None]
-                gap = jnp.sum(
-                    held.negative_gradient(e) * (moving.place(e) - held.place(e)), axis=(0, 1)
-                )
+                gap = jnp.sum(held.negative_gradient(e) * (moving.place(e) - held.place(e)), (0, 1))
                 along_path += jnp.sum((gap + held.log_volume - moving.log_volume) * batch.filled)
             return value, along_path, position, z
 
         log_weights, paths, positions, z = jax.vmap(particle, (0, 1), (0, 0, 0, 1))(*noise)
         surrogate = lax.stop_gradient(jax.nn.softmax(log_weights)) ** 2 @ paths
-        particles = WeightedParticles(z=z, log_weights=log_weights[:, None], surrogate=surrogate)
-        return BoundDraw.of_all(positions, particles)
+        value, shared = log_mean_exp(log_weights[:, None])[0], log_weights[:, None]
+        return BoundDraw(value=value, surrogate=surrogate, z=z, log_weights=shared, theta=positions)
 
     def _global_annealing(
         self, parameters: BoundParameters, batch: Batch, noise: Noise
@@ -282,17 +260,15 @@ class Bound(Objective):
         run = anneal(flat[1:], lambda x: log_ratio(x)[0][None], flat[0], schedule, step[:, None])
         (position, z), [surrogate] = log_ratio(run.end)[1], run.surrogate
         if parameters.learns_proposal:
-            local = self.given(
-                proposal, batch, lax.stop_gradient(jnp.asarray(q.mean)), jnp.zeros(cut)
-            )[2]
+            centre = lax.stop_gradient(jnp.asarray(q.mean))
+            _, _, local = self.given(proposal, batch, centre, jnp.zeros(cut))
             of_z = jnp.swapaxes(run.shadow[cut:].reshape(size, slots, draws), 1, 2)
-            surrogate += local_annealing.control_variate(
-                local, of_z, run.shares, batch.filled
-            ).sum()
-        particles = WeightedParticles(
+            surrogate += control_variate(local, of_z, run.shares, batch.filled).sum()
+        return BoundDraw(
+            value=run.log_weights[0],
+            surrogate=surrogate,
             z=z[:, None],
             log_weights=run.log_weights[None],
-            surrogate=surrogate,
             refused=run.refused,
+            theta=position[None],
         )
-        return BoundDraw.of_all(position[None], particles)

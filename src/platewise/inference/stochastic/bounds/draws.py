@@ -68,10 +68,10 @@ def _draw(
                 ),
                 keys[1:],
             )
-            log_weights, positions = jnp.concatenate(runs.particles.log_weights), runs.theta[0]
+            log_weights, positions = jnp.concatenate(runs.log_weights), runs.theta[0]
             log_weights = jnp.where(jnp.isnan(log_weights), -np.inf, log_weights)
             chosen = jax.random.categorical(keys[0], log_weights, axis=0)
-            z = jnp.take_along_axis(jnp.hstack(runs.particles.z), chosen[None, None], axis=1)
+            z = jnp.take_along_axis(jnp.hstack(runs.z), chosen[None, None], axis=1)
             return positions[chosen[0] % len(positions)], z[:, 0] if with_z else z[:0, 0]
 
         positions, z = lax.map(one_batch, jnp.arange(len(batches.group)))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from platewise.inference.stochastic.batch_density import BatchDensity
-from platewise.inference.stochastic.bounds.local_importance import WeightedParticles, log_ratio
+from platewise.inference.stochastic.bounds.local_importance import BoundDraw, log_ratio
 from platewise.inference.stochastic.proposals.gaussian import Gaussian
 from platewise.montecarlo.uncorrected_annealing import Schedule, anneal
 
@@ -16,7 +16,7 @@ def local_annealed_bound(
     schedule: Schedule,
     *,
     is_learned: bool,
-) -> WeightedParticles:
+) -> BoundDraw:
     """Draw, for each group, the log weight of uncorrected Hamiltonian annealing,
 
         log w = log p(z_K, y | theta) - log q(z_0 | theta) + sum_k log N(r'_k) / N(r_k).
@@ -34,7 +34,8 @@ def local_annealed_bound(
         jnp.exp(schedule.log_step)[:, None] * density.filled[None],
     )
     control = control_variate(q, run.shadow, run.shares, density.filled) if is_learned else 0
-    return WeightedParticles(
+    return BoundDraw(
+        value=jnp.sum(run.log_weights),
         z=q.place(run.end[:, None]),
         log_weights=run.log_weights[None],
         surrogate=jnp.sum(run.surrogate + control),

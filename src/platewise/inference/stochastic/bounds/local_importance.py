@@ -14,30 +14,29 @@ from platewise.montecarlo.logistic import log_standard_normal
 from platewise.montecarlo.weights import log_mean_exp
 
 
-class WeightedParticles(NamedTuple):
-    """Each slot's particles, whose mean weight is unbiased for its p(y | theta).
+class BoundDraw(NamedTuple):
+    """A draw of a bound, and the weighted particles behind it.
 
     Attributes:
+        value: The draw, summed over the batch's groups.
+        surrogate: A number with the gradient that the parameters are to follow.
         z: The particles.
-        log_weights: Their log weights, which are 0 in an empty slot.
-        surrogate: A number with the gradient of `log_estimate`, in expectation.
+        log_weights: Their log weights, for each slot or for all. They are 0 in an empty slot.
         refused: The share of annealing's chains in which a step was refused.
+        theta: The draws of theta, for each particle or for all, unless it was given.
     """
 
+    value: Float[Array, ""]
+    surrogate: Float[Array, ""]
     z: Points
     log_weights: Float[Array, "particles #slots"]
-    surrogate: Float[Array, ""]
     refused: Float[Array, ""] | float = 0.0
-
-    @property
-    def log_estimate(self) -> Float[Array, ""]:
-        """Return the sum over slots of log((w_1 + ... + w_K) / K)."""
-        return jnp.sum(log_mean_exp(self.log_weights), dtype=jnp.float64)
+    theta: Float[Array, "#particles theta"] | None = None
 
 
 def local_importance_bound(
     density: BatchDensity, q: Gaussian, noise: Points, *, is_learned: bool
-) -> WeightedParticles:
+) -> BoundDraw:
     """Draw, for each group i, with z_ik = q.place(noise_ik),
 
         log (1/K) sum_k w_ik,    w_ik = p(z_ik, y_i | theta) / q(z_ik | theta).
@@ -49,17 +48,19 @@ def local_importance_bound(
     v^2 times. Any other q gets the plain gradient, which has no noise where it is exact.
     """
     z = q.place(noise)
-    if not is_learned:
+    if is_learned:
+        log_p, pull_back = jax.vjp(density.log_joint, *lax.stop_gradient((density.theta, z)))
+        log_weights = lax.stop_gradient(_minus_log_q(log_p, density, q, noise))
+        weights = jax.nn.softmax(log_weights, axis=0) * density.filled[None]
+        by_theta, by_z = pull_back(weights)
+        by_z = weights[None] * (by_z + weights[None] * q.negative_gradient(noise))
+        products = optax.tree.mul((by_theta, by_z), (density.theta, z))
+        surrogate = jnp.asarray(optax.tree.sum(products))
+    else:
         log_weights = log_ratio(density, q, noise)
         surrogate = jnp.sum(log_mean_exp(log_weights))
-        return WeightedParticles(z=z, log_weights=log_weights, surrogate=surrogate)
-    log_p, pull_back = jax.vjp(density.log_joint, *lax.stop_gradient((density.theta, z)))
-    log_weights = lax.stop_gradient(_minus_log_q(log_p, density, q, noise))
-    weights = jax.nn.softmax(log_weights, axis=0) * density.filled[None]
-    by_theta, by_z = pull_back(weights)
-    by_z = weights[None] * (by_z + weights[None] * q.negative_gradient(noise))
-    surrogate = optax.tree.sum(optax.tree.mul((by_theta, by_z), (density.theta, z)))
-    return WeightedParticles(z=z, log_weights=log_weights, surrogate=jnp.asarray(surrogate))
+    value = jnp.sum(log_mean_exp(log_weights), dtype=float)
+    return BoundDraw(value=value, surrogate=surrogate, z=z, log_weights=log_weights)
 
 
 def log_ratio(density: BatchDensity, q: Gaussian, noise: Points) -> Float[Array, "particles slots"]:

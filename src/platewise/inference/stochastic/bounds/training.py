@@ -8,7 +8,6 @@ import dataclasses
 import importlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,13 +43,6 @@ _WANTED_ERROR = 0.05
 _LONG_CHAIN = 15
 
 type BoundTrainer = Trainer[Bound]
-
-
-class Convergence(NamedTuple):
-    """The number of steps taken, and whether they were found to be enough."""
-
-    steps: int
-    converged: bool
 
 
 def initial_trainer(
@@ -108,8 +100,11 @@ def train(
     *,
     steps: int | None = None,
     held: bool = False,
-) -> Convergence:
-    """Maximise the bound, in `steps` steps if given. If `held`, only the groups learn."""
+) -> tuple[int, bool]:
+    """Maximise the bound, in `steps` steps if given. If `held`, only the groups learn.
+
+    Return the number of steps taken, and whether they were found to be enough.
+    """
     method, epoch = trainer.objective.method, trainer.num_batches
     per_group = trainer.state.local.parameters is not None
 
@@ -136,7 +131,7 @@ def train(
     if steps is not None:
         stage(steps // 4, _RATE, burn_in=True)
         stage(steps - steps // 4, _RATE, burn_in=False)
-        return Convergence(steps, True)
+        return steps, True
     length, taken = max(_MIN_STEPS, _MIN_EPOCHS * epoch * per_group), 0
     for _ in range(_MAX_BURN_IN_STAGES):
         before = q_of(trainer)
@@ -159,8 +154,8 @@ def train(
             with np.errstate(invalid="ignore"):
                 gain = values - old
                 if not gain.mean() > tolerance + gain.std() / math.sqrt(trials):
-                    return Convergence(taken, True)
-    return Convergence(taken, False)
+                    return taken, True
+    return taken, False
 
 
 def _distance(trainer: BoundTrainer, before: Variational) -> float:
