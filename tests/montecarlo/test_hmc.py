@@ -36,7 +36,7 @@ def test_chains_that_start_at_the_target_stay_there():
 def test_tuned_chains_find_the_mean_from_a_poor_start():
     rng, proposal = np.random.default_rng(0), skewed.symmetric(np.ones(3), 0.1 * np.eye(3))
     start = rng.normal(size=(16, 3))
-    run = chains.sample(
+    run, _ = chains.sample(
         rng,
         log_gamma,
         proposal,

@@ -139,7 +139,7 @@ def _around(
         return refined
     mode, checks = refined
     posterior = tiers.maximum(rng, mode) if ml else tiers.sample(rng, mode, engine.effort, roles)
-    return engine.judge(mode, checks, posterior)
+    return engine.judge(mode, checks, posterior._replace(measured_curvature=mode.curvature))
 
 
 def _is_second_mode(other: Result, best: Result) -> bool:

@@ -15,6 +15,7 @@ from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import MarginalDensity, Positions, Vector
 from platewise.model.hierarchy import Densities
 
+Posterior = dict
 NUM_DRAWS = 4096
 Tier = Literal[
     "maximum", "gaussian", "surrogate", "importance", "mcmc", "joint", "variational", "mode"
@@ -36,100 +37,71 @@ class FitStatus(enum.Enum):
     """The latents cannot be integrated out accurately. Joint chains may still sample them."""
 
 
-class Posterior(NamedTuple):
-    """What a method found of the unconstrained theta.
+class Result(NamedTuple):
+    """What a method found of the unconstrained theta, and the way to the latents.
 
     Attributes:
         draws: Equally weighted draws of the posterior, or of a maximum's sampling distribution.
-        value: The log evidence or, for a maximum, the log-likelihood.
+        value: The `log_evidence`, the `log_likelihood` or a `bound`, as `measure` says.
         error: Its Monte Carlo error.
         tier: How the draws were made.
         diagnostics: The numbers behind the verdict.
         problems: The checks that failed.
-        centre: The estimate, if it is not the mean of the draws.
-        is_bound: Whether `value` is only a lower bound.
+        estimate: The `centre`, if that is not the mean of the draws.
+        measured_curvature: The `curvature`, which every tier but `joint` has measured.
+        model: The model, if it is a `Hierarchy`.
         density: The marginal density, with particles that are enough for questions about the
             groups. A log-concave model always has it.
-    """
-
-    draws: Positions
-    value: float
-    error: float
-    tier: Tier
-    diagnostics: dict[str, float]
-    problems: list[Problem]
-    centre: Vector | None = None
-    is_bound: bool = False
-    density: MarginalDensity | None = None
-
-    def after(self, diagnostics: dict[str, float], problems: list[Problem]) -> Posterior:
-        """Put the checks of an earlier stage before its own."""
-        return self._replace(
-            diagnostics=diagnostics | self.diagnostics, problems=problems + self.problems
-        )
-
-
-class Result(NamedTuple):
-    """The fields of a `Posterior`, and the way to the latents.
-
-    Attributes:
-        model: The model, if it is a `Hierarchy`.
-        curvature: The Gaussian around `centre`.
-        measure: What `value` is: `log_likelihood`, `log_evidence` or `bound`.
         draw_locals: What `local_draws` calls, if the model is a `Hierarchy`.
         factor_effects: For several factors: takes a seed and a count, and draws each factor's
             effects as (level, effect, draw), paired with the first `draws`.
     """
 
-    model: Densities | None
-    centre: Vector
-    curvature: Curvature
     draws: Positions
-    draw_locals: LocalDraws | None
-    measure: str
     value: float
     error: float
     tier: Tier
     diagnostics: dict[str, float]
     problems: list[Problem]
-    density: MarginalDensity | None
-    factor_effects: FactorEffects | None
-    status: FitStatus
+    measure: str = "log_evidence"
+    estimate: Vector | None = None
+    measured_curvature: Curvature | None = None
+    model: Densities | None = None
+    density: MarginalDensity | None = None
+    draw_locals: LocalDraws | None = None
+    factor_effects: FactorEffects | None = None
+    status: FitStatus = FitStatus.SUCCESSFUL
+
+    @property
+    def centre(self) -> Vector:
+        return self.draws.mean(axis=0) if self.estimate is None else self.estimate
+
+    @property
+    def curvature(self) -> Curvature:
+        return self.measured_curvature or Curvature(np.diag(self.draws.std(axis=0)))
+
+    def after(self, diagnostics: dict[str, float], problems: list[Problem]) -> Result:
+        """Put the checks of an earlier stage before its own."""
+        return self._replace(
+            diagnostics=diagnostics | self.diagnostics, problems=problems + self.problems
+        )
+
+    def resampling(self) -> Result:
+        """Let z be resampled from the density's particles."""
+        density = self.density
+        assert isinstance(density, Marginal)
+        draw = functools.partial(latents.resampled, density, self.draws, density.num_particles)
+        return self._replace(draw_locals=draw)
 
     @staticmethod
     def of(
-        posterior: Posterior,
-        curvature: Curvature | None = None,
-        *,
-        ml: bool,
-        model: Densities | None = None,
-        draw_locals: LocalDraws | None = None,
-        factor_effects: FactorEffects | None = None,
-        status: FitStatus = FitStatus.SUCCESSFUL,
+        fields: dict, curvature: Curvature, *, ml: bool, model: Densities, draw_locals: Any = None
     ) -> Result:
-        """Join theta to the latents. By default, z is resampled from the density's particles."""
-        draws, density = posterior.draws, posterior.density
-        if draw_locals is None and isinstance(density, Marginal):
-            draw_locals = functools.partial(
-                latents.resampled, density, draws, density.num_particles
-            )
         measure = "log_likelihood" if ml else "log_evidence"
-        return Result(
-            model=model,
-            centre=draws.mean(axis=0) if posterior.centre is None else posterior.centre,
-            curvature=curvature or Curvature(np.diag(draws.std(axis=0))),
-            draws=draws,
-            draw_locals=draw_locals,
-            measure="bound" if posterior.is_bound else measure,
-            value=posterior.value,
-            error=posterior.error,
-            tier=posterior.tier,
-            diagnostics=posterior.diagnostics,
-            problems=posterior.problems,
-            density=density,
-            factor_effects=factor_effects,
-            status=status,
-        )
+        fields["measure"] = "bound" if fields.pop("is_bound", False) else measure
+        fields["estimate"] = fields.pop("centre")
+        found = Result(**fields, measured_curvature=curvature, model=model, draw_locals=draw_locals)
+        return found if draw_locals else found.resampling()
 
     def local_draws(self, seed: int, num_draws: int) -> Float[np.ndarray, "draws size groups"]:
         """Draw the z of the fitted groups, paired with the first `draws`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
-from platewise.inference.result import FitStatus, Posterior, Result
+from platewise.inference.result import FitStatus, Result
 
 
 class Engine[Checks](Protocol):
@@ -28,7 +28,7 @@ class Engine[Checks](Protocol):
         """Make the integral accurate around a mode, and measure its error."""
         ...
 
-    def judge(self, mode: Mode, checks: Checks, posterior: Posterior) -> Result | FitStatus:
+    def judge(self, mode: Mode, checks: Checks, posterior: Result, /) -> Result | FitStatus:
         """Add the integral's own checks to the posterior's, and the way to the latents."""
         ...
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from platewise.inference.optimise import bfgs, hessian
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import FACTORISING, Policy
-from platewise.inference.result import CORRECTED, FitStatus, Posterior, Result
-from platewise.inference.verdict import Problem, graded
+from platewise.inference.result import CORRECTED, FitStatus, Result
+from platewise.inference.verdict import Problem
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status, Sweep, Vector
@@ -24,13 +23,6 @@ from platewise.model.crossed import Crossed, Globals
 from platewise.runtime.executor import Executor
 
 _MAX_ROUNDS = 6
-# The correction is measured again while it moves the mode by more than this many sd.
-_STEADY = 0.5
-
-
-class _CorrectionChecks(NamedTuple):
-    measured: MeasuredCorrection
-    problems: list[Problem]
 
 
 class CrossedEngine:
@@ -60,7 +52,7 @@ class CrossedEngine:
 
     def refine(
         self, rng: np.random.Generator, mode: Mode
-    ) -> tuple[Mode, _CorrectionChecks] | FitStatus:
+    ) -> tuple[Mode, MeasuredCorrection] | FitStatus:
         """Alternate between the correction at the mode, and the mode of the corrected density."""
         density, policy = self.plain, Policy(self.plain)
         density.warm_start(mode.last)
@@ -77,34 +69,30 @@ class CrossedEngine:
                 return found
             else:
                 mode = found
-            if move < _STEADY:
+            if move < ep_correction.STEADY:
                 break
         last = density.to_within(0.01).sweep(mode.position)
         if not mode.problems:
             mode = mode.stepped(last.gradient)
             mode = mode._replace(problems=bfgs.convergence_problems(last, mode.curvature))
-        cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
-        problems = graded(move, _STEADY, 2 * _STEADY, cause, ep_correction.NEXT_STEP)
         if self._gives_up([]):
             return FitStatus.NOT_INTEGRABLE
         density = density.to_within(policy.sampling_site_tolerance)
         mode = mode._replace(density=density, value=last.value, error=measured.error)
-        return mode, _CorrectionChecks(measured, problems + measured.problems)
+        return mode, measured._replace(last_move=move)
 
     def judge(
-        self, mode: Mode, checks: _CorrectionChecks, posterior: Posterior
+        self, mode: Mode, measured: MeasuredCorrection, posterior: Result, /
     ) -> Result | FitStatus:
-        density, (measured, problems) = mode.density, checks
+        density, problems = mode.density, measured.problems
         if not self.ml:
-            problems = problems + ep_correction.check(density, measured, posterior.draws)
+            problems += ep_correction.check(density, measured, posterior.draws)
         if self._gives_up(problems + posterior.problems):
             return FitStatus.NOT_INTEGRABLE
         halvings = Policy(density).effect_halvings(is_nonlinear=posterior.tier in CORRECTED)
         diagnostics = {"remainder": measured.correction.value, "series_move": measured.series_move}
-        return Result.of(
-            posterior.after(diagnostics, problems)._replace(density=density.to_within(0.02)),
-            mode.curvature,
-            ml=self.ml,
+        return posterior.after(diagnostics, problems)._replace(
+            density=density.to_within(0.02),
             factor_effects=functools.partial(effects.draws, density, posterior.draws, halvings),
         )
 

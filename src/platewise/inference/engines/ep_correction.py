@@ -13,7 +13,9 @@ from platewise.integrate.ep import correction
 from platewise.integrate.ep.density import EPDensity, QuadraticCorrection
 from platewise.integrate.marginal_density import BLOCK, Particles, Positions, Vector
 
-NEXT_STEP = "Fit the posterior of at most 20,000 rows, which can turn to MCMC, or drop a factor."
+# The correction is measured again while it moves the mode by more than this many sd.
+STEADY = 0.5
+_NEXT_STEP = "Fit the posterior of at most 20,000 rows, which can turn to MCMC, or drop a factor."
 # These are in standard deviations of theta.
 _DIFFERENCE, _NEGLIGIBLE = 0.25, 0.05
 _RECHECKED = 8
@@ -30,6 +32,7 @@ class MeasuredCorrection(NamedTuple):
         noise: How far, in sd, that of its gradient moves theta.
         series_move: How far the series between groups does.
         particles: Those that measured it.
+        last_move: How far it moved the mode, in sd, from where the one before it had left that.
     """
 
     correction: QuadraticCorrection
@@ -37,16 +40,20 @@ class MeasuredCorrection(NamedTuple):
     noise: float = 0.0
     series_move: float = 0.0
     particles: Particles | None = None
+    last_move: float = 0.0
 
     @property
     def problems(self) -> list[Problem]:
+        move = self.last_move
+        cause = f"The correction for short groups still moves the estimate by {move:.2g} sd."
+        problems = graded(move, STEADY, 2 * STEADY, cause, _NEXT_STEP)
         cause = f"The Monte Carlo error of the estimate is {self.noise:.2g} sd."
-        problems = graded(self.noise, 0.2, 0.5, cause, NEXT_STEP)
+        problems += graded(self.noise, 0.2, 0.5, cause, _NEXT_STEP)
         cause = (
             "The rows say little about the effects of a factor other than the largest, and the "
             f"series that allows for that moves the estimate by {self.series_move:.2g} sd."
         )
-        return problems + graded(self.series_move, LIMITS["series_move"], 1.5, cause, NEXT_STEP)
+        return problems + graded(self.series_move, LIMITS["series_move"], 1.5, cause, _NEXT_STEP)
 
 
 def measure(rng: np.random.Generator, mode: Mode[EPDensity]) -> MeasuredCorrection:
@@ -96,7 +103,7 @@ def check(density: EPDensity, measured: MeasuredCorrection, draws: Positions) ->
     errors = _corrections(density, measured.particles, draws) @ _TOTAL
     spread = float(np.std(errors - [measured.correction(each)[0] for each in draws], ddof=1))
     cause = f"Over the posterior, the correction for short groups is off by {spread:.2g}."
-    return graded(spread, 0.2, 0.5, cause, NEXT_STEP)
+    return graded(spread, 0.2, 0.5, cause, _NEXT_STEP)
 
 
 def _corrections(density: EPDensity, particles: Particles, positions: Positions) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from platewise.inference.methods import LocalIW
 from platewise.inference.optimise import multistart, proposal_adaptation
 from platewise.inference.optimise.mode_search import Mode, find_mode, log_density_at
 from platewise.inference.policy import Effort, first_count
-from platewise.inference.result import FitStatus, Posterior, Result
+from platewise.inference.result import FitStatus, Result
 from platewise.inference.stochastic import bound_fit
-from platewise.inference.verdict import Problem
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import Vector
 from platewise.model.shards import Shards
@@ -22,13 +20,6 @@ from platewise.model.shards import Shards
 _MAX_ADAPTATIONS = 3
 _PILOT_GROUPS, _PILOT_SHARE = 10_000, 0.02
 _TRIAL_PARTICLES = 1024
-
-
-class _WeightChecks(NamedTuple):
-    """The worst group's effective number of particles, and the checks that the weights failed."""
-
-    effective_size: float
-    problems: list[Problem]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,26 +56,20 @@ class GroupedEngine:
             modes.append(_converged(rng, _adapted(rng, density, start, effort), effort))
         return modes
 
-    def refine(self, rng: np.random.Generator, mode: Mode) -> tuple[Mode, _WeightChecks]:
+    def refine(self, rng: np.random.Generator, mode: Mode) -> tuple[Mode, float]:
+        """Also return the worst group's effective number of particles."""
         mode.density.warm_start(mode.last)
         found, problems = log_density_at(rng, mode.density, mode.position, self.effort)
-        checks = _WeightChecks(found.effective_size, [*mode.proposal_problems, *problems])
-        return mode._replace(value=found.value, error=found.error), checks
+        problems = [*mode.proposal_problems, *problems]
+        mode = mode._replace(value=found.value, error=found.error, proposal_problems=problems)
+        return mode, found.effective_size
 
-    def judge(self, mode: Mode, checks: _WeightChecks, posterior: Posterior) -> Result:
+    def judge(self, mode: Mode, size: float, posterior: Result, /) -> Result:
         density = posterior.density or mode.density
-        diagnostics = {
-            "particles": density.num_particles,
-            "worst_group_effective_size": checks.effective_size,
-        }
-        has_converged = not mode.problems and checks.effective_size > 0
-        return Result.of(
-            posterior.after(diagnostics, checks.problems)._replace(density=density),
-            mode.curvature,
-            ml=self.job.ml,
-            model=self.job.model,
-            status=FitStatus.SUCCESSFUL if has_converged else FitStatus.NOT_CONVERGED,
-        )
+        diagnostics = {"particles": density.num_particles, "worst_group_effective_size": size}
+        status = FitStatus.SUCCESSFUL if size > 0 and not mode.problems else FitStatus.NOT_CONVERGED
+        result = posterior._replace(model=self.job.model, density=density, status=status)
+        return result.after(diagnostics, [*mode.proposal_problems]).resampling()
 
     def sample_jointly(self, rng: np.random.Generator) -> Result:
         return joint_grouped.fit(rng, self.job)

@@ -46,7 +46,7 @@ def fit(rng: np.random.Generator, density: EPDensity, of_theta: Globals, roles: 
         loadings = np.array([density.theta(each)[1].loadings for each in posterior.draws[:count]])
         return effects.by_factor(pattern, effects.times(pattern, loadings, latents(count).T))
 
-    return Result.of(posterior, ml=False, factor_effects=factor_effects)
+    return posterior._replace(factor_effects=factor_effects)
 
 
 def _placed(

@@ -45,9 +45,10 @@ def fit(rng: np.random.Generator, job: Job) -> Result:
         roles=job.roles,
     )
     by_group = np.argsort(np.asarray(trainer.batches.group)[0])
-    return Result.of(
-        posterior._replace(value=bound, error=error, is_bound=True),
-        ml=False,
+    return posterior._replace(
+        value=bound,
+        error=error,
+        measure="bound",
         model=job.model,
         draw_locals=lambda _, count: latents(count)[:, :, by_group],
     )

@@ -56,7 +56,7 @@ def distinct(modes: list[Mode], *, ml: bool) -> list[Mode]:
     """Keep the highest mode or, for a posterior, the distinct ones that may hold any mass."""
     if ml:
         return [max(modes, key=lambda mode: mode.value)]
-    masses = [mode.value + np.linalg.slogdet(mode.curvature.root)[1] for mode in modes]
+    masses = [mode.value + mode.curvature.log_volume for mode in modes]
     kept: list[Mode] = []
     for index in np.argsort(masses)[::-1]:
         mode = modes[index]

@@ -1,29 +1,18 @@
 """Self-tuning HMC chains, in coordinates that standardise a skewed proposal."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from platewise.inference.posterior.proposal import skewed
 from platewise.inference.posterior.proposal.skewed import Points, Skewed
+from platewise.inference.posterior.sampling import Chains
 from platewise.montecarlo.adaptation import Segment, ValueAndGradient, run_chains
-from platewise.montecarlo.diagnostics import r_hat_and_ess
 
 # The proposal is refitted after each window of the warm-up but the last.
 _WINDOWS = 20, 40, 20
 _SEGMENT = 64
 _MAX_RESTARTS = 2
-
-
-class HMCRun(NamedTuple):
-    """One chain's draws after another's, the proposal from the warm-up, and the diagnostics."""
-
-    draws: Points
-    proposal: Skewed
-    r_hat: float
-    effective_size: float
-    divergent_share: float
 
 
 def sample(
@@ -32,10 +21,10 @@ def sample(
     proposal: Skewed,
     start: Points,
     *,
-    is_enough: Callable[[HMCRun], bool],
+    is_enough: Callable[[Chains], bool],
     max_iterations: int,
-) -> HMCRun:
-    """Run a chain from each start until they agree, and together are enough."""
+) -> tuple[Chains, Skewed]:
+    """Run a chain from each start until they agree and are enough. Also return their proposal."""
     last = Segment(positions=start[None], step_size=0.3, divergences=0)
     for window, length in enumerate(_WINDOWS):
         if window:
@@ -54,16 +43,9 @@ def sample(
             # Steps this long cannot enter some narrow part of the target.
             kept, restarts, last = [], restarts + 1, last._replace(step_size=last.step_size / 2)
             continue
-        r_hat, size = r_hat_and_ess(draws)
-        run = HMCRun(
-            draws=np.concatenate(draws.swapaxes(0, 1)),
-            proposal=proposal,
-            r_hat=r_hat,
-            effective_size=size,
-            divergent_share=share,
-        )
-        if (r_hat <= 1.02 and is_enough(run)) or len(draws) >= max_iterations:
-            return run
+        run = Chains(draws, share)
+        if (run.have_mixed and is_enough(run)) or run.length >= max_iterations:
+            return run, proposal
 
 
 def _advance(

@@ -14,10 +14,9 @@ lazy import blackjax
 lazy from blackjax.adaptation.base import get_filter_adapt_info_fn
 
 from platewise.inference.job import Roles
-from platewise.inference.posterior.sampling import of_chains
-from platewise.inference.result import NUM_DRAWS, Posterior
+from platewise.inference.posterior.sampling import Chains
+from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.verdict import LIMITS
-from platewise.montecarlo import spread
 from platewise.montecarlo.diagnostics import r_hat_and_ess
 from platewise.runtime.compilation import jit
 from platewise.runtime.executor import Executor
@@ -46,7 +45,7 @@ def sample(
     max_iterations: int,
     executor: Executor,
     roles: Roles,
-) -> tuple[Posterior, Callable[[int], np.ndarray]]:
+) -> tuple[Result, Callable[[int], np.ndarray]]:
     """Run chains until the draws of theta are worth a thousand, and know their intervals' widths.
 
     Returns:
@@ -62,7 +61,7 @@ def sample(
         seeds = rng.integers(2**63, size=CHAINS)
         return list(in_parallel(run, list(zip(seeds, states, strict=True))))
 
-    def attempt(acceptance: float) -> tuple[Posterior, np.ndarray]:
+    def attempt(acceptance: float) -> tuple[Result, np.ndarray]:
         watched = rng.permutation(latent_size)[:_WATCHED]
         states, segments = each_chain(_warm_up, starts(), acceptance), []
         while True:
@@ -70,30 +69,18 @@ def sample(
             states, outputs = zip(*each_chain(_advance, states, thinning), strict=True)
             segments.append([np.stack(each, axis=1) for each in zip(*outputs, strict=True)])
             positions, z, divergent = map(np.concatenate, zip(*segments, strict=True))
-            r_hat, size = r_hat_and_ess(positions)
-            r_hat = max(r_hat, _r_hat_of_z(z.reshape(len(z), CHAINS, -1), watched))
-            error = _width_error(positions, roles)
-            is_enough = r_hat <= 1.02 and size >= _WANTED and error <= _WANTED_WIDTH_ERROR
-            if is_enough or len(positions) >= max_iterations:
-                draws, share = np.concatenate(positions), float(divergent.mean())
-                found = of_chains(
-                    draws, "joint", r_hat=r_hat, size=size, divergent_share=share, width_error=error
-                )
-                return found, np.concatenate(z)
+            run = Chains(positions, float(divergent.mean()))
+            run.r_hat = max(run.r_hat, _r_hat_of_z(z.reshape(len(z), CHAINS, -1), watched))
+            error = run.errors(roles.reported, _BATCHES_OF_A_CHAIN).width
+            is_precise = run.effective_size >= _WANTED and error <= _WANTED_WIDTH_ERROR
+            if (run.have_mixed and is_precise) or run.length >= max_iterations:
+                return run.posterior(np.concatenate(positions), "joint", error), np.concatenate(z)
 
     found, z = attempt(0.85)
     if found.diagnostics["divergent"] > LIMITS["divergent"]:
         found, z = attempt(0.97)
     order = np.resize(rng.permutation(len(z)), NUM_DRAWS)
     return found._replace(draws=found.draws[order]), lambda count: z[order[:count]]
-
-
-def _width_error(positions: np.ndarray, roles: Roles) -> float:
-    """A chain can mix well in the bulk, and visit a long tail only in rare, long excursions."""
-    by_chain = np.concatenate(positions.swapaxes(0, 1))
-    equal, batch = np.full(len(by_chain), 1 / len(by_chain)), len(positions) // _BATCHES_OF_A_CHAIN
-    with np.errstate(all="ignore"):
-        return spread.errors(roles.reported(by_chain), equal, batch).width
 
 
 def _r_hat_of_z(z: np.ndarray, watched: np.ndarray) -> float:

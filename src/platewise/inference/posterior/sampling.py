@@ -1,7 +1,7 @@
 """What the samplers of theta share: the density that they see, and when their draws are enough."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from platewise.inference.job import Roles
 from platewise.inference.policy import Effort, Policy
 from platewise.inference.posterior.proposal.conditional import Conditional
-from platewise.inference.result import NUM_DRAWS, Posterior, Tier
+from platewise.inference.result import NUM_DRAWS, Result, Tier
 from platewise.inference.verdict import LIMITS, Problem, graded
 from platewise.integrate.marginal_density import MarginalDensity, Positions, Status
 from platewise.montecarlo import spread, weights
+from platewise.montecarlo.diagnostics import r_hat_and_ess
 
 NEXT_STEP = "Simplify the model, or give it more informative priors."
 # A proposal that wastes most of its draws seldom reaches some tails, and no error shows that.
@@ -63,29 +64,14 @@ class Standardised(NamedTuple):
         return self.policy.min_effective_draws(self.effort)
 
 
-class Weighted(NamedTuple):
+class Weighted:
     """Points with Pareto-smoothed weights from the true density, and the checks on those."""
 
-    target: Standardised
-    points: Positions
-    log_weights: np.ndarray
-    shares: np.ndarray
-    pareto_k: float
-    size: float
-    errors: spread.Errors
-
-    @staticmethod
-    def of(target: Standardised, points: Positions, log_weights: np.ndarray) -> Weighted:
-        shares, pareto_k = weights.pareto_smooth(log_weights)
-        return Weighted(
-            target=target,
-            points=points,
-            log_weights=log_weights,
-            shares=shares,
-            pareto_k=pareto_k,
-            size=weights.effective_size(shares),
-            errors=spread.errors(target.reported(points), shares),
-        )
+    def __init__(self, target: Standardised, points: Positions, log_weights: np.ndarray) -> None:
+        self.target, self.points, self.log_weights = target, points, log_weights
+        self.shares, self.pareto_k = weights.pareto_smooth(log_weights)
+        self.size = weights.effective_size(self.shares)
+        self.errors = spread.errors(target.reported(points), self.shares)
 
     @property
     def wanted(self) -> int:
@@ -109,7 +95,7 @@ class Weighted(NamedTuple):
         enough = self.is_reliable and target.policy.is_precise(self.errors, count)
         return enough or hopeless or spent >= 1 or not target.is_alive
 
-    def posterior(self, rng: np.random.Generator, tier: Tier) -> Posterior:
+    def posterior(self, rng: np.random.Generator, tier: Tier) -> Result:
         problems = _width_problems(self.errors.width)
         if not self.is_reliable:
             found = f"Pareto k {self.pareto_k:.2f}, {self.size:.0f} effective draws"
@@ -117,7 +103,7 @@ class Weighted(NamedTuple):
         diagnostics = {"pareto_k": max(self.pareto_k, -1.0), "effective_draws": self.size}
         diagnostics["interval_error"] = self.errors.width
         diagnostics["failed_share"] = float(np.mean(self.log_weights == -np.inf))
-        return Posterior(
+        return Result(
             draws=self.target.draws(rng, self.points, self.shares),
             value=weights.log_mean_exp(self.log_weights),
             error=max(1 / self.size - 1 / len(self.points), 0) ** 0.5,
@@ -127,29 +113,43 @@ class Weighted(NamedTuple):
         )
 
 
-def of_chains(
-    draws: Positions,
-    tier: Tier,
-    *,
-    r_hat: float,
-    size: float,
-    divergent_share: float,
-    width_error: float,
-) -> Posterior:
-    """Grade the diagnostics of a set of chains, which give no evidence themselves."""
-    cause = f"The chains mixed poorly: R-hat {r_hat:.2f}, {size:.0f} effective draws."
-    problems = graded(max(r_hat - 1, 10 / max(size, 1)), LIMITS["r_hat"], 0.1, cause, NEXT_STEP)
-    cause = f"{divergent_share:.1%} of the chains' trajectories diverged."
-    problems += graded(divergent_share, LIMITS["divergent"], 0.1, cause, NEXT_STEP)
-    diagnostics = {"r_hat": r_hat, "effective_draws": size, "divergent": divergent_share}
-    return Posterior(
-        draws=draws,
-        value=math.nan,
-        error=math.nan,
-        tier=tier,
-        diagnostics=diagnostics | {"interval_error": width_error},
-        problems=problems or _width_problems(width_error),
-    )
+class Chains:
+    """The positions of a set of chains, as (iteration, chain, coordinate), and the checks on those.
+
+    `draws` has one chain's positions after another's.
+    """
+
+    def __init__(self, positions: np.ndarray, divergent_share: float) -> None:
+        self.length, self.divergent_share = len(positions), divergent_share
+        self.draws = np.concatenate(positions.swapaxes(0, 1))
+        self.shares = np.full(len(self.draws), 1 / len(self.draws))
+        self.r_hat, self.effective_size = r_hat_and_ess(positions)
+
+    @property
+    def have_mixed(self) -> bool:
+        return self.r_hat <= 1.02
+
+    @np.errstate(all="ignore")
+    def errors(self, reported: Callable[[Positions], np.ndarray], batches: int) -> spread.Errors:
+        """Cut each chain into batches: it may visit a long tail only in rare, long excursions."""
+        return spread.errors(reported(self.draws), self.shares, max(self.length // batches, 1))
+
+    def posterior(self, draws: Positions, tier: Tier, width_error: float) -> Result:
+        """Grade the chains, which give no evidence themselves."""
+        r_hat, size, share = self.r_hat, self.effective_size, self.divergent_share
+        cause = f"The chains mixed poorly: R-hat {r_hat:.2f}, {size:.0f} effective draws."
+        problems = graded(max(r_hat - 1, 10 / max(size, 1)), LIMITS["r_hat"], 0.1, cause, NEXT_STEP)
+        cause = f"{share:.1%} of the chains' trajectories diverged."
+        problems += graded(share, LIMITS["divergent"], 0.1, cause, NEXT_STEP)
+        diagnostics = {"r_hat": r_hat, "effective_draws": size, "divergent": share}
+        return Result(
+            draws=draws,
+            value=math.nan,
+            error=math.nan,
+            tier=tier,
+            diagnostics=diagnostics | {"interval_error": width_error},
+            problems=problems or _width_problems(width_error),
+        )
 
 
 def _width_problems(error: float) -> list[Problem]:

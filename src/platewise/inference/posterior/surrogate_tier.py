@@ -14,7 +14,7 @@ from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import fresh, thinned
 from platewise.inference.posterior.proposal import skewed, surrogate
 from platewise.inference.posterior.sampling import Standardised, Weighted
-from platewise.inference.result import Posterior
+from platewise.inference.result import Result
 from platewise.integrate.marginal_density import Positions, Vector
 from platewise.montecarlo import spread
 
@@ -43,7 +43,7 @@ class _Anchor(NamedTuple):
 
 def sample(
     rng: np.random.Generator, target: Standardised, start: skewed.Skewed, mode: Mode
-) -> Posterior | None:
+) -> Result | None:
     """Return the weighted draws of a surrogate, or None if none comes close to the density."""
     target, size = target.during("Fitting a surrogate"), len(mode.position)
     batch = _SHARING * -(-max(_MIN_IN_A_ROUND, 2 * size) // _SHARING)
@@ -95,7 +95,7 @@ def _weigh(
     model: surrogate.Surrogate,
     pool: Positions,
     anchor: _Anchor,
-) -> Posterior:
+) -> Result:
     """Sweep at draws of the surrogate, and more often at those that decide an interval."""
     pool = surrogate.sample(rng, model, pool, -(-_POOL // len(pool)))
     log_normaliser, error = surrogate.log_normaliser(rng, model, pool[: _POOL // 4])
@@ -107,7 +107,7 @@ def _weigh(
         values -= model.log_density(pool[picked]) + np.log(len(pool) * chances[picked])
         points = np.r_[points, pool[picked]]
         log_weights = np.r_[log_weights, values + log_normaliser]
-        weighted = Weighted.of(target, points, log_weights)
+        weighted = Weighted(target, points, log_weights)
         if weighted.is_finished:
             found = weighted.posterior(rng, "surrogate")
             return found._replace(error=math.hypot(found.error, error))

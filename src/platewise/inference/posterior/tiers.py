@@ -15,33 +15,34 @@ from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort, Policy, fresh, thinned
 from platewise.inference.posterior import chains, gaussian, probes, surrogate_tier
 from platewise.inference.posterior.proposal import conditioning, skewed
-from platewise.inference.posterior.sampling import NEXT_STEP, Standardised, Weighted, of_chains
-from platewise.inference.result import Posterior
+from platewise.inference.posterior.sampling import NEXT_STEP, Chains, Standardised, Weighted
+from platewise.inference.result import Result
 from platewise.inference.verdict import LIMITS, graded
 from platewise.integrate.marginal_density import MarginalDensity, Positions
 from platewise.montecarlo import spread, weights
 
-_CHAINS = 16
+_CHAINS, _BATCHES = 16, 4
 _BRIDGED = 512
 _PILOT = 128
 
 
-def maximum(rng: np.random.Generator, mode: Mode) -> Posterior:
+def maximum(rng: np.random.Generator, mode: Mode) -> Result:
     """Return the Gaussian sampling distribution of a maximum, and its checks."""
     centre, curvature = mode.position, mode.curvature
     problems = probes.check_standard_errors(thinned(mode.density), centre, mode.value, curvature)
-    return Posterior(
+    return Result(
         draws=gaussian.draws(rng, centre, curvature),
         value=mode.value,
         error=mode.error,
         tier="maximum",
         diagnostics={},
         problems=mode.problems + problems,
-        centre=centre,
+        measure="log_likelihood",
+        estimate=centre,
     )
 
 
-def sample(rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles) -> Posterior:
+def sample(rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles) -> Result:
     """Return the posterior. The mode only starts the samplers, whose checks replace its own."""
     if not mode.problems and (confirmed := gaussian.confirmed(rng, mode)):
         return confirmed
@@ -100,7 +101,7 @@ def _suits(rng: np.random.Generator, target: Standardised, proposal: skewed.Skew
 
 def _importance(
     rng: np.random.Generator, target: Standardised, fitted: skewed.Skewed
-) -> tuple[Posterior, skewed.Skewed]:
+) -> tuple[Result, skewed.Skewed]:
     """Adapt the proposal in rounds, weighting all rounds' draws against their mixture.
 
     Once the bulk is well covered, the proposal shifts to the tails that decide the intervals. All
@@ -115,7 +116,7 @@ def _importance(
         of_new = np.logaddexp.reduce([skewed.log_density(each, new) for each in proposals])
         points, log_total = np.r_[points, new], np.r_[log_total, of_new]
         values = np.r_[values, target.evaluate(new, gradient=False)[0]]
-        weighted = Weighted.of(target, points, values - log_total + math.log(len(proposals)))
+        weighted = Weighted(target, points, values - log_total + math.log(len(proposals)))
         proposal = fitted = skewed.refit(fitted, points, weighted.shares)
         if weighted.is_finished:
             return weighted.posterior(rng, "importance"), fitted
@@ -127,20 +128,16 @@ def _importance(
 
 def _chains(
     rng: np.random.Generator, target: Standardised, proposal: skewed.Skewed, start: Positions
-) -> Posterior | None:
+) -> Result | None:
     """Run chains from the importance draws, and bridge to the proposal for the evidence."""
     target = target.during("Running chains")
+    errors = functools.partial(Chains.errors, reported=target.reported, batches=_BATCHES)
 
-    def errors(run: chains.HMCRun) -> spread.Errors:
-        count = len(run.draws)
-        equal = np.full(count, 1 / count)
-        return spread.errors(target.reported(run.draws), equal, max(count // (4 * _CHAINS), 1))
-
-    def is_enough(run: chains.HMCRun) -> bool:
+    def is_enough(run: Chains) -> bool:
         size, wanted = run.effective_size, min(target.wanted_draws, 1000)
         return size >= wanted and target.policy.is_precise(errors(run), size)
 
-    run = chains.sample(
+    run, proposal = chains.sample(
         rng,
         functools.partial(target.evaluate, gradient=True),
         proposal,
@@ -151,19 +148,13 @@ def _chains(
     if not target.is_alive:
         return None
     inside = rng.choice(run.draws, _BRIDGED)
-    both = np.concatenate([inside, skewed.sample(rng, run.proposal, _BRIDGED)])
-    ratios = target.evaluate(both, gradient=False)[0] - skewed.log_density(run.proposal, both)
+    both = np.concatenate([inside, skewed.sample(rng, proposal, _BRIDGED)])
+    ratios = target.evaluate(both, gradient=False)[0] - skewed.log_density(proposal, both)
     value, error = weights.bridge_log_normaliser(
         ratios[:_BRIDGED], ratios[_BRIDGED:], float(np.clip(run.effective_size, 1, _BRIDGED))
     )
-    found = of_chains(
-        target.draws(rng, run.draws, np.full(len(run.draws), 1 / len(run.draws))),
-        "mcmc",
-        r_hat=run.r_hat,
-        size=run.effective_size,
-        divergent_share=run.divergent_share,
-        width_error=errors(run).width,
-    )
+    draws = target.draws(rng, run.draws, run.shares)
+    found = run.posterior(draws, "mcmc", errors(run).width)
     return found._replace(value=value, error=error)
 
 

@@ -90,8 +90,13 @@ def _axes(
 def _root(covariance: np.ndarray) -> np.ndarray:
     """Take the symmetric root, which keeps each axis close to one coefficient."""
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
-    values, vectors = np.linalg.eigh(covariance / np.outer(sd, sd))
-    return sd[:, None] * (vectors * np.sqrt(np.maximum(values, 1e-14)) @ vectors.T)
+    return sd[:, None] * _spectral(covariance / np.outer(sd, sd), np.sqrt, 1e-14)
+
+
+def _spectral(matrix: Matrix, function: np.ufunc, least: float, most: float = np.inf) -> Matrix:
+    """Apply a function to the eigenvalues of a matrix's symmetric part, once they are clipped."""
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    return vectors * function(np.clip(values, least, most)) @ vectors.T
 
 
 def _log_precision(
@@ -102,9 +107,7 @@ def _log_precision(
     steps = _DIFFERENCE * np.eye(size + 1, size, -1)
     theta = conditional.theta(steps, np.tile(scales, (size + 1, 1)))
     slopes = conditional.split(target(theta)[1])[0] @ conditional.axes
-    change = (slopes[0] - slopes[1:]) / _DIFFERENCE
-    values, vectors = np.linalg.eigh((change + change.T) / 2)
-    return vectors * np.log(np.maximum(values, 1e-4)) @ vectors.T
+    return _spectral((slopes[0] - slopes[1:]) / _DIFFERENCE, np.log, 1e-4)
 
 
 def _design(dense: int, size: int) -> np.ndarray:
@@ -234,7 +237,6 @@ def _by_gradients(proposal: Skewed, scales: Scales, gradients: Scales) -> Skewed
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
     slopes = slopes / np.maximum(lengths / (2 * np.median(lengths)), 1)
     hessian = np.linalg.lstsq(standard, slopes - slopes.mean(axis=0))[0]
-    values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)
-    covariance = vectors / np.clip(values, 0.3, 4) @ vectors.T
+    covariance = _spectral(-hessian, np.reciprocal, 0.3, 4)
     step = np.clip(covariance @ slopes.mean(axis=0), -2, 2)
     return skewed.symmetric(centre + root @ step, root @ covariance @ root.T)

@@ -17,7 +17,8 @@ from jaxtyping import Float
 
 from platewise.inference.posterior.proposal import skewed
 from platewise.inference.posterior.proposal.skewed import Points, Values
-from platewise.montecarlo import adaptation, weights
+from platewise.montecarlo import adaptation
+from platewise.montecarlo.weights import bridge_log_normaliser
 
 _KNOTS = np.array([-5, -3.5, -2.4, -1.5, -0.75, 0, 0.75, 1.5, 2.4, 3.5, 5])
 _GAPS = np.diff(_KNOTS)
@@ -81,7 +82,7 @@ def log_normaliser(
         surrogate.log_density(points) - skewed.log_density(proposal, points)
         for points in (draws, skewed.sample(rng, proposal, len(draws)))
     )
-    return weights.bridge_log_normaliser(inside, outside, len(draws) / 2)
+    return bridge_log_normaliser(inside, outside, len(draws) / 2)
 
 
 def _features(u: Points) -> tuple[np.ndarray, np.ndarray]:
@@ -105,72 +106,65 @@ def fit(centre: np.ndarray, root: np.ndarray, points: Points, gradients: Points)
     hats = np.stack([np.interp(u.T, _KNOTS, unit) for unit in np.eye(len(_KNOTS))], axis=2)
     degree = np.repeat(np.arange(_FEATURES), size)
     expected = 0.03 * 0.1 ** (degree[:, None] + degree)
-    features, derivatives = _features(u)
-    problem = _Regression(
-        hats=hats,
-        features=features,
-        derivatives=derivatives,
-        weights=np.ones_like(u),
-        variances=expected,
-    )
+    weights, variances = np.ones_like(u), expected
     pairs, slopes = np.zeros_like(expected), np.zeros((size, len(_KNOTS)))
     for _ in range(_REWEIGHTINGS):
-        pairs, slopes, errors, uncertainty = problem.solve(targets, pairs)
+        pairs, slopes, errors, uncertainty = _regress(hats, u, targets, weights, variances, pairs)
         noise = 2.2 * np.median(errors**2, axis=0) + 1e-4
         strength = ((pairs**2 + uncertainty) / expected).reshape(_FEATURES, size, _FEATURES, size)
         variances = expected * np.tile(strength.mean(axis=(0, 2)), (_FEATURES, _FEATURES))
-        problem = problem._replace(weights=1 / (noise + errors**2 / 4), variances=variances)
+        weights = 1 / (noise + errors**2 / 4)
     # Beyond the data the density must fall.
     slopes[:, 0], slopes[:, -1] = np.maximum(slopes[:, 0], 0.5), np.minimum(slopes[:, -1], -0.5)
     return Surrogate(centre=centre, root=root, slopes=slopes, pairs=pairs)
 
 
-class _Regression(NamedTuple):
-    """Weighted least squares for the slopes and C, with a normal prior on each entry of C."""
+def _regress(
+    hats: Float[np.ndarray, "dimension points knots"],
+    u: Points,
+    targets: Points,
+    weights: Points,
+    variances: Float[np.ndarray, "features features"],
+    pairs: Float[np.ndarray, "features features"],
+) -> tuple[np.ndarray, ...]:
+    """Improve C by conjugate gradients on weighted least squares, with the slopes eliminated.
 
-    hats: Float[np.ndarray, "dimension points knots"]
-    features: Float[np.ndarray, "points features"]
-    derivatives: Float[np.ndarray, "points features"]
-    weights: Points
-    variances: Float[np.ndarray, "features features"]
+    Each entry of C has a normal prior, of its one of `variances`.
 
-    def solve(self, targets: Points, pairs: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Improve `pairs` by conjugate gradients, with the slopes eliminated.
+    Returns:
+        C, the slopes, the errors, and roughly the variance of each entry of C.
+    """
+    features, derivatives = _features(u)
+    second_differences = np.diff(np.diff(np.eye(len(_KNOTS)), axis=0) / _GAPS[:, None], axis=0)
+    penalty = (
+        _SMOOTHNESS
+        * weights.mean(axis=0)[:, None, None]
+        * (second_differences.T @ second_differences)
+    )
+    weighted = hats.transpose(0, 2, 1) * weights.T[:, None]
+    smoother = np.linalg.solve(weighted @ hats + penalty, weighted)
+    owner, by_feature = np.tile(np.arange(len(hats)), _FEATURES), np.tile(weights, _FEATURES)
 
-        Returns:
-            C, the slopes, the errors, and roughly the variance of each entry of C.
-        """
-        hats, features, derivatives, weights, variances = self
-        second_differences = np.diff(np.diff(np.eye(len(_KNOTS)), axis=0) / _GAPS[:, None], axis=0)
-        penalty = (
-            _SMOOTHNESS
-            * weights.mean(axis=0)[:, None, None]
-            * (second_differences.T @ second_differences)
-        )
-        weighted = hats.transpose(0, 2, 1) * weights.T[:, None]
-        smoother = np.linalg.solve(weighted @ hats + penalty, weighted)
-        owner, by_feature = np.tile(np.arange(len(hats)), _FEATURES), np.tile(weights, _FEATURES)
+    def predicted(pairs: np.ndarray) -> Points:
+        return _by_coordinate(features @ pairs * derivatives)
 
-        def predicted(pairs: np.ndarray) -> Points:
-            return _by_coordinate(features @ pairs * derivatives)
+    def split(values: Points) -> tuple[np.ndarray, Points]:
+        slopes = smoother @ values.T[:, :, None]
+        return slopes[:, :, 0], values - (hats @ slopes)[:, :, 0].T
 
-        def split(values: Points) -> tuple[np.ndarray, Points]:
-            slopes = smoother @ values.T[:, :, None]
-            return slopes[:, :, 0], values - (hats @ slopes)[:, :, 0].T
+    def pulled_back(values: Points) -> np.ndarray:
+        product = features.T @ (np.tile(split(values)[1], _FEATURES) * by_feature * derivatives)
+        return (product + product.T) * (owner[:, None] != owner)
 
-        def pulled_back(values: Points) -> np.ndarray:
-            product = features.T @ (np.tile(split(values)[1], _FEATURES) * by_feature * derivatives)
-            return (product + product.T) * (owner[:, None] != owner)
-
-        information = (features**2).T @ (by_feature * derivatives**2)
-        uncertainty = 1 / (information + information.T + 1 / variances)
-        residual = pulled_back(targets - predicted(pairs)) - pairs / variances
-        direction, previous = 0 * pairs, math.inf
-        for _ in range(_ITERATIONS):
-            if (current := np.sum(residual**2 * uncertainty)) < 1e-2:
-                break
-            direction, previous = residual * uncertainty + current / previous * direction, current
-            image = pulled_back(predicted(direction)) + direction / variances
-            length = current / np.sum(direction * image)
-            pairs, residual = pairs + length * direction, residual - length * image
-        return pairs, *split(targets - predicted(pairs)), uncertainty
+    information = (features**2).T @ (by_feature * derivatives**2)
+    uncertainty = 1 / (information + information.T + 1 / variances)
+    residual = pulled_back(targets - predicted(pairs)) - pairs / variances
+    direction, previous = 0 * pairs, math.inf
+    for _ in range(_ITERATIONS):
+        if (current := np.sum(residual**2 * uncertainty)) < 1e-2:
+            break
+        direction, previous = residual * uncertainty + current / previous * direction, current
+        image = pulled_back(predicted(direction)) + direction / variances
+        length = current / np.sum(direction * image)
+        pairs, residual = pairs + length * direction, residual - length * image
+    return pairs, *split(targets - predicted(pairs)), uncertainty
