@@ -15,7 +15,6 @@ from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import MarginalDensity, Positions, Vector
 from platewise.model.hierarchy import Densities
 
-Posterior = dict
 NUM_DRAWS = 4096
 Tier = Literal[
     "maximum", "gaussian", "surrogate", "importance", "mcmc", "joint", "variational", "mode"
@@ -92,16 +91,6 @@ class Result(NamedTuple):
         assert isinstance(density, Marginal)
         draw = functools.partial(latents.resampled, density, self.draws, density.num_particles)
         return self._replace(draw_locals=draw)
-
-    @staticmethod
-    def of(
-        fields: dict, curvature: Curvature, *, ml: bool, model: Densities, draw_locals: Any = None
-    ) -> Result:
-        measure = "log_likelihood" if ml else "log_evidence"
-        fields["measure"] = "bound" if fields.pop("is_bound", False) else measure
-        fields["estimate"] = fields.pop("centre")
-        found = Result(**fields, measured_curvature=curvature, model=model, draw_locals=draw_locals)
-        return found if draw_locals else found.resampling()
 
     def local_draws(self, seed: int, num_draws: int) -> Float[np.ndarray, "draws size groups"]:
         """Draw the z of the fitted groups, paired with the first `draws`."""

@@ -10,7 +10,7 @@ from platewise.inference.job import Job
 from platewise.inference.methods import Method
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.posterior import gaussian
-from platewise.inference.result import NUM_DRAWS, Posterior, Result
+from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.stochastic import diagnostics
 from platewise.inference.stochastic.bounds import training
 from platewise.inference.stochastic.bounds.draws import resampled
@@ -71,20 +71,23 @@ def fit(rng: np.random.Generator, job: Job, method: Method) -> Result:
         density, curvature, of_z = found.density, found.curvature, found.of_z
         problems += found.of_theta
     draws = gaussian.draws(rng, centre, curvature) if draws is None else draws
-    # Nothing checks the bound's own particles, which may miss a mode or a correlation.
-    draw_locals = functools.partial(_local_draws, trainer, draws, joint) if of_z else None
-    posterior = Posterior(
+    result = Result(
         draws=draws,
         value=bound,
         error=error,
         tier="maximum" if job.ml else "variational",
         diagnostics={"particles": method.particles, "steps": steps},
         problems=problems + of_z,
-        centre=centre,
-        is_bound=True,
+        measure="bound",
+        estimate=centre,
+        measured_curvature=curvature,
+        model=job.model,
         density=density,
     )
-    return Result.of(posterior, curvature, ml=job.ml, model=job.model, draw_locals=draw_locals)
+    if not of_z:
+        return result.resampling()
+    # Nothing checks the bound's own particles, which may miss a mode or a correlation.
+    return result._replace(draw_locals=functools.partial(_local_draws, trainer, draws, joint))
 
 
 def _local_draws(

@@ -18,7 +18,7 @@ from platewise.inference.optimise import hessian
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import first_count, fresh
 from platewise.inference.posterior import gaussian
-from platewise.inference.result import Posterior, Result
+from platewise.inference.result import Result
 from platewise.inference.stochastic import diagnostics
 from platewise.inference.stochastic.batch_density import BatchDensity
 from platewise.inference.stochastic.persistent_chains import CompleteDataObjective
@@ -136,17 +136,19 @@ def fit(rng: np.random.Generator, job: Job, method: MCMCEM) -> Result:
         centre, curvature = _in_stages(rng, search, density, length)
 
     found = diagnostics.check(rng, job, density, centre, curvature, "Train for longer")
-    posterior = Posterior(
+    return Result(
         draws=gaussian.draws(rng, centre, found.curvature),
         value=float(found.log_density.value + (0 if job.ml else found.curvature.log_volume)),
         error=found.log_density.error,
         tier="maximum" if job.ml else "mode",
         diagnostics={"steps": search.steps, "acceptance": search.counts.acceptance},
         problems=found.of_theta + found.of_z,
-        centre=centre,
+        measure="log_likelihood" if job.ml else "log_evidence",
+        estimate=centre,
+        measured_curvature=found.curvature,
+        model=job.model,
         density=found.density,
-    )
-    return Result.of(posterior, found.curvature, ml=job.ml, model=job.model)
+    ).resampling()
 
 
 def _in_stages(
