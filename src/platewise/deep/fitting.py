@@ -74,7 +74,8 @@ def fit(
 
     digest, earlier = fingerprint({}, data), start.fitted.split if start else None
     kept_out, rows, leaks = held_out.split(rng, data, options.held_out, digest, earlier)
-    size = min(batch_size or _usual_batch_size(len(rows)), len(rows))
+    usual_size = 256 if len(rows) > 8192 else 128 if len(rows) > 1024 else 64
+    size = min(batch_size or usual_size, len(rows))
     task = Task(
         spec=spec,
         scaling=scaling,
@@ -104,7 +105,7 @@ def fit(
     theta = estimator.theta if checks is None else checks.kept(estimator.theta).theta
     decoder = Decoder(joint, theta, spec.latent)
     typical, spectrum = examined(decoder, scaling, data.covariates, seed)
-    report = summary.of(spec, name, run, decoder, scaling, spectrum, len(data.x), len(rows))
+    report = summary.of(task, name, run, decoder, spectrum)
     report = dataclasses.replace(report, problems=problems + leaks + report.problems)
     fitted = TrainedModel(
         spec=spec,
@@ -127,10 +128,6 @@ def examined(
     return decoder.typical_curvature(rng, covariates), spectrum
 
 
-def _usual_batch_size(examples: int) -> int:
-    return 256 if examples > 8192 else 128 if examples > 1024 else 64
-
-
 def _begin(
     rng: np.random.Generator,
     spec: DeepLatent,
@@ -150,11 +147,9 @@ def _begin(
     for name, value in old.spec.settings().items():
         if spec.settings()[name] != value:
             raise ModelError(f"To start from that fit, the model needs its {name}: {value!r}.")
-    try:
-        weights = saved_weights.by_number("theta", old.decoder.theta)
-        theta = saved_weights.like(model.first_theta(rng, spec, old.scaling), "theta", weights)
-    except saved_weights.MismatchError as error:
-        raise ModelError("The fit to start from has a decoder of another shape.") from error
+    weights = saved_weights.by_number("theta", old.decoder.theta)
+    refusal = ModelError("The fit to start from has a decoder of another shape.")
+    theta = saved_weights.like(model.first_theta(rng, spec, old.scaling), "theta", weights, refusal)
     if kept := set(old.scaling.form.names or []) & set(map(str, np.atleast_1d(options.drop))):
         raise DataError(f"The fit to start from models {listed(sorted(kept))}, so it must stay.")
     cells, data = old.prepared(source, options.covariates, memory)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,23 +13,19 @@ from platewise.io.archive.container import Arrays
 from platewise.runtime.pytrees import PyTree
 
 
-class MismatchError(ValueError):
-    """Stored arrays do not have the shapes of the pytree that they should fill."""
-
-
 def by_number(prefix: str, tree: PyTree) -> dict[str, np.ndarray]:
     return container.numbered(prefix, jax.tree.leaves(tree))
 
 
-def like(template: PyTree, prefix: str, arrays: Mapping[str, np.ndarray]) -> PyTree:
-    """Invert `by_number`. A file keeps a scalar as a vector of one."""
+def like(template: PyTree, prefix: str, arrays: Arrays, refusal: Exception | None = None) -> PyTree:
+    """Invert `by_number`, if the shapes match. A file keeps a scalar as a vector of one."""
     leaves, structure = jax.tree.flatten(template)
     stored = container.in_order(prefix, arrays)
     found, wanted = (
         [(np.shape(x) or (1,), np.result_type(x).kind) for x in each] for each in (stored, leaves)
     )
     if found != wanted:
-        raise MismatchError(prefix)
+        raise refusal or ValueError(prefix)
     shaped = (new.reshape(np.shape(old)) for new, old in zip(stored, leaves, strict=True))
     return jax.tree.unflatten(structure, shaped)
 

@@ -74,9 +74,6 @@ class Scaling:
     """What a fit remembers of its data.
 
     Attributes:
-        likelihood: The likelihood's name.
-        form: The examples' shape and names.
-        covariate_form: The covariates'.
         units: Each column's centre, and then its unit.
         covariate_units: The same for the covariates.
         grey_range: The range of the training data, if they were binarised at its middle.
@@ -132,7 +129,7 @@ class Scaling:
         if self.likelihood == "gaussian":
             convert = functools.partial(_standardised, units=self.units)
         else:
-            convert = self._binamonotone(cells) if self.likelihood == "bernoulli" else self._counts
+            convert = self._binarising(cells) if self.likelihood == "bernoulli" else self._counts
         values = cells.values
         if convert is not None or values.dtype != np.float32:
             values = spill.empty(values.shape, memory)
@@ -196,7 +193,7 @@ class Scaling:
             )
         return values
 
-    def _binamonotone(self, cells: Cells) -> Callable[[Cells], np.ndarray] | None:
+    def _binarising(self, cells: Cells) -> Callable[[Cells], np.ndarray] | None:
         """Return what turns the cells into 0 and 1, or None if they are that already."""
         values = cells.values
         wrong = cells.find(lambda rows: ((x := values[rows]) != 0) & (x != 1) & ~np.isnan(x))

@@ -22,18 +22,10 @@ METHODS: dict[str, AnyMethod] = {
 class DeepLatent:
     """A latent vector z ~ N(0, I) for each example, and a decoder from z to the example's cells.
 
-    Attributes:
-        latent: The size of z.
-        hidden: The widths of the MLP decoder's hidden layers. An encoder has them in reverse.
-            With none, the decoder is linear.
-        likelihood: That of each cell, given z.
-        binarise: For `bernoulli`, cut the cells into 0 and 1 at the middle of their range.
-        noise: For `gaussian`, whether the cells have one noise level, or each column its own. By
-            default it is `shared` for images and `columns` for tables.
-        decoder: An Equinox module in place of the MLP. It takes one z, and then the example's
-            covariates if there are any. It returns an example's logits, means or log means.
-        encoder: The same for the methods that use one. It takes one example, and returns the
-            mean and the log sd of z.
+    The decoder is an MLP with the `hidden` widths, and an encoder has them in reverse. An Equinox
+    module can take the place of either. A `decoder` takes one z, and then any covariates, and
+    returns an example's logits, means or log means. An `encoder` takes one example, and returns
+    the mean and the log sd of z. docs/api.md lists the other arguments.
     """
 
     latent: int

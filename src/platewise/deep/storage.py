@@ -121,11 +121,9 @@ def read(contents: Contents, module: Any) -> TrainedModel:
         sizes = itertools.pairwise([spec.latent + covariates, *spec.hidden, cells])
         for layer, (columns, rows) in enumerate(sizes):
             array(f"theta.{2 * layer}", f"{rows} {columns}")
-    try:
-        template = model.first_theta(np.random.default_rng(0), spec, scaling)
-        theta = saved_weights.like(template, "theta", arrays)
-    except saved_weights.MismatchError as error:
-        raise ModelError("The decoder's layers do not match the weights in the file.") from error
+    template = model.first_theta(np.random.default_rng(0), spec, scaling)
+    refusal = ModelError("The decoder's layers do not match the weights in the file.")
+    theta = saved_weights.like(template, "theta", arrays, refusal)
     saved_weights.check(theta.network, "decoder", arrays)
     joint = model.model_of(scaling, Marginals._make(array("marginals", "5 cells")), theta)
     split = document["split"]

@@ -10,10 +10,8 @@ import numpy as np
 from platewise.deep.decoder import Decoder
 from platewise.deep.postfit.evaluation import standard_error
 from platewise.deep.postfit.spectrum import Spectrum
-from platewise.deep.scaling import Scaling
-from platewise.deep.spec import DeepLatent
 from platewise.deep.train import held_out
-from platewise.deep.train.recipe import DeepTraining
+from platewise.deep.train.recipe import DeepTraining, Task
 from platewise.inference.verdict import Problem, Verdict, graded, verdict
 from platewise.report.summary import json_ready
 from platewise.report.text import one_line
@@ -27,17 +25,10 @@ class DeepSummary:
     """What was fitted, how training went, and the verdict. `to_dict` is what `--json` prints.
 
     Attributes:
-        model: The settings of the `DeepLatent`.
-        method: The method's name.
-        examples: The number of examples given.
-        shape: That of one.
-        epochs: The passes made over the training examples.
-        seconds: The time taken.
         used: The latent directions in use.
         held_out: The number of examples held out, their mean log-likelihood and its error, the
             same for independent columns, the epoch kept, and each check's epoch and value.
         diagnostics: The share of moves accepted late in training, and counts of failures.
-        problems: The checks that failed.
     """
 
     model: dict[str, Any]
@@ -86,17 +77,10 @@ class DeepSummary:
 
 
 def of(
-    spec: DeepLatent,
-    method: str,
-    run: DeepTraining,
-    decoder: Decoder,
-    scaling: Scaling,
-    spectrum: Spectrum,
-    examples: int,
-    trained_on: int,
+    task: Task, method: str, run: DeepTraining, decoder: Decoder, spectrum: Spectrum
 ) -> DeepSummary:
     """Sum up a finished run, whose chosen decoder this is."""
-    total = run.total
+    spec, total = task.spec, run.total
     late = run.late if run.late.visits else total
     acceptance, skipped = late.acceptance, float(late.skipped / late.visits)
     cause = f"Only {acceptance:.0%} of the chains' moves were accepted."
@@ -109,12 +93,12 @@ def of(
     if steps < _MIN_STEPS or by_method < _MIN_STEPS / 2:
         cause = f"The method took only {by_method} steps, too few to settle."
         problems.append(Problem("caution", cause, "Train for longer, or in smaller batches."))
-    checks, unfit = _held_out(run, decoder, scaling, trained_on)
+    checks, unfit = _held_out(task, run, decoder)
     return DeepSummary(
         model=spec.settings() | ({} if spec.decoder is None else {"hidden": None}),
         method=method,
-        examples=examples,
-        shape=list(scaling.form.shape),
+        examples=len(task.data.x),
+        shape=list(task.scaling.form.shape),
         epochs=run.estimator.epochs_by(run.estimator.step),
         seconds=time.monotonic() - run.started,
         used=spectrum.used,
@@ -130,16 +114,16 @@ def of(
 
 
 def _held_out(
-    run: DeepTraining, decoder: Decoder, scaling: Scaling, trained_on: int
+    task: Task, run: DeepTraining, decoder: Decoder
 ) -> tuple[dict[str, Any] | None, list[Problem]]:
     checks, epochs_by = run.held_out, run.estimator.epochs_by
     if checks is None:
-        few = trained_on < held_out.MIN_EXAMPLES
+        few = len(task.rows) < held_out.MIN_EXAMPLES
         step = f"The check needs {held_out.MIN_EXAMPLES} examples." if few else "Evaluate it."
         cause = "No examples were held out, so the fit may have overfitted."
         return None, [Problem("caution", cause, step)]
     kept_step, _, values = checks.kept(decoder.theta)
-    independent, volume = decoder.independent(checks.data), scaling.log_volume(checks.data)
+    independent, volume = decoder.independent(checks.data), task.scaling.log_volume(checks.data)
     problems = []
     if not held_out.is_clearly_below(independent, values):
         worse = held_out.is_clearly_below(values, independent) or not np.isfinite(values).all()

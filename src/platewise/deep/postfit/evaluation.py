@@ -76,7 +76,7 @@ class Annealer(NamedTuple):
             for rows, batch in self.decoder.blocks(data):
                 if report is not None:
                     report("Annealing", rows.start, len(data.x))
-                yield rows, BatchPosterior.fit(rng, self.decoder, batch, self.typical, self.chains)
+                yield rows, BatchPosterior(rng, self.decoder, batch, self.typical, self.chains)
 
     def evaluate(self, rng: np.random.Generator, data: Data) -> Evaluation:
         """Evaluate in the model's units."""

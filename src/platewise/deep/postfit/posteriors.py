@@ -5,7 +5,6 @@ curvature where they end, and is widened as they disagree. It depends on the exa
 annealing that starts from it is unbiased, and no method's encoder is favoured.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -57,33 +56,24 @@ class AISProposal[A: AnyArray](NamedTuple):
         return np.linalg.solve(self.root, centred).transpose(1, 2, 0)
 
 
-@dataclasses.dataclass(kw_only=True)
 class BatchPosterior:
     """The fitted Gaussians of one batch, with each chain's step size."""
 
-    rng: np.random.Generator
-    decoder: Decoder
-    batch: DeepBatch
-    proposal: AISProposal
-    log_step: Float[np.ndarray, "chains slots"]
-
-    @staticmethod
-    def fit(
+    def __init__(
+        self,
         rng: np.random.Generator,
         decoder: Decoder,
         batch: DeepBatch,
         typical: Float[np.ndarray, "latent latent"],
         chains: int,
-    ) -> BatchPosterior:
+    ) -> None:
         """Adapt the proposals. The first mass is the `typical` curvature, for the cells seen."""
         size, slots, seen = len(typical), len(batch.filled), 1 - np.isnan(batch.x).mean(axis=0)
         values, axes = np.linalg.eigh(typical)
         curvature = 1 + np.outer(np.maximum(values - 1, 0), seen)
         prior = AISProposal.of(np.zeros((size, slots)), np.tile(axes, (slots, 1, 1)), curvature)
-        log_step = np.full((chains, slots), math.log(0.8 * size**-0.25))
-        self = BatchPosterior(
-            rng=rng, decoder=decoder, batch=batch, proposal=prior, log_step=log_step
-        )
+        self.rng, self.decoder, self.batch, self.proposal = rng, decoder, batch, prior
+        self.log_step = np.full((chains, slots), math.log(0.8 * size**-0.25))
         annealed = self._run(self._fresh(), 0, 1, _PILOT_TEMPERATURES, _ADAPTATION)
         kept = _survivors(annealed.log_densities[(_PILOT_TEMPERATURES - 1) % NUM_KEPT], 3, size)
         z = prior.place(np.take_along_axis(annealed.end, kept[None], axis=1))
@@ -97,7 +87,6 @@ class BatchPosterior:
         self.proposal = _widened(self.proposal, values, draws)
         steps = np.take_along_axis(pilot.log_step, kept, axis=0)
         self.log_step = np.broadcast_to(steps.mean(axis=0), steps.shape)
-        return self
 
     @property
     def enough_temperatures(self) -> int:
