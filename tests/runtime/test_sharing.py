@@ -74,6 +74,30 @@ def test_two_processes_agree_with_one_and_share_their_errors(table, alone):
     assert all("must be given the same data" in each["errors"][1] for each in (first, second))
 
 
+class Echo(pw.Cluster):
+    """One process, whose values come back as another's would."""
+
+    def gather(self, value):
+        return [_decoded(_encoded(value))]
+
+
+@pytest.mark.parametrize(
+    ("response", "options"),
+    [
+        ("x", {"ml": True}),
+        pytest.param("x", {"ml": True, "dispersion": "~ f"}, marks=pytest.mark.slow),
+        pytest.param("y", {"ml": True, "family": "poisson"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_intervals_of_few_groups_survive_an_exchange(response, options):
+    table = examples.simulate("poisson", np.full(8, 12))
+    formula = f"{response} ~ f + (1 | g)"
+    # Only a table in several pieces is ever gathered.
+    found = pw.fit(formula, table, cluster=Echo(), memory=1e-4, **options)
+    direct = pw.fit(formula, table, memory=1e-4, **options)
+    np.testing.assert_allclose(found.summary().to_frame(), direct.summary().to_frame(), rtol=1e-6)
+
+
 def test_chains_on_disk_take_the_same_steps(alone):
     found = scale_worker.of_deep(ALONE, memory=1e-9)
     assert (found["window"], alone["deep"]["window"]) == (2, None)

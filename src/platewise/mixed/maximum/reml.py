@@ -97,10 +97,10 @@ class RestrictedLikelihood(DeterministicDensity):
         """`start` is the fit's whole vector. If the dispersion is held there, rows can merge."""
         found = model.rows.over(functools.partial(_read, model, start, holds_dispersion))
         pieces, first = [], 0
-        for piece, _ in found:
-            # Each piece numbers its groups from 0.
-            pieces.append(piece._replace(levels=first + piece.levels))
-            first += piece.levels.max() + 1
+        # Another process's rows come as a plain list, and each piece numbers its groups from 0.
+        for (levels, z, values, side), _ in found:
+            pieces.append(_ScaledRows(levels=first + levels, z=z, values=values, side=side))
+            first += levels.max() + 1
         rows = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
         factors = zip(rows.levels.T, spans(model.widths or [1]), strict=True)
         return RestrictedLikelihood(
