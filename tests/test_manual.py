@@ -22,7 +22,7 @@ NUMBER = re.compile(r"(-?\d+\.\d+)")
 FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")
 FITS = pw.MixedFit, pw.HierarchyFit, pw.DeepFit
 # Members that only the package itself uses.
-INTERNAL = {"input_files", "of", "from_dict"}
+INTERNAL = {"input_files", "of"}
 
 by_name = {"ids": lambda page: page.name}
 

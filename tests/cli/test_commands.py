@@ -149,7 +149,7 @@ def test_help_imports_no_numpy():
 
 def test_programs_are_cached_in_a_private_folder(fitted, folder):
     assert (folder / "cache/platewise").stat().st_mode & 0o077 == 0
-    assert any("estimate" in path.name for path in (folder / "cache/platewise").iterdir())
+    assert any("contribution" in path.name for path in (folder / "cache/platewise").iterdir())
 
 
 def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
