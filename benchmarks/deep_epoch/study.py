@@ -17,15 +17,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from platewise.inference.stochastic.ascent import State
 
 import platewise as pw
 from benchmarks.common import digits
 from benchmarks.harness import header, print_row
 from platewise.deep import examples, model, networks
 from platewise.deep.scaling import Scaling
-from platewise.deep.train.recipe import Recipe, Task
+from platewise.deep.train.recipe import DeepTraining, Task
 from platewise.inference.budget import Budget
+from platewise.inference.stochastic.point_estimate import PointOptimiser
 
 SIZES, LEAPFROG_STEPS, STEPS_A_TURN = (100, 800, 800, 784), 10, 6
 WEIGHTS = sum(rows * columns for rows, columns in itertools.pairwise(SIZES))
@@ -43,17 +43,21 @@ def ours(x: np.ndarray, batch_size: int, force_type: str) -> Turn:
     data, theta = scaling.apply(*cells), model.first_theta(rng, spec, scaling)
     joint = model.model_of(scaling, model.Marginals.of(scaling, data), theta)
     joint = dataclasses.replace(joint, force_type=force_type)
-    task = Task(spec, scaling, joint, theta, data, np.arange(len(x)))
-    recipe = Recipe.of(rng, task, pw.MCMCEM(LEAPFROG_STEPS), batch_size, Budget(epochs=30))
-    recipe.end_opening()
+    task = Task(
+        spec=spec, scaling=scaling, joint=joint, theta=theta, data=data, rows=np.arange(len(x))
+    )
+    run = DeepTraining.of(rng, task, pw.MCMCEM(LEAPFROG_STEPS), batch_size, Budget(epochs=30))
+    run.end_warm_up()
     # The peer's optimiser is Adam, so whitening is left out.
-    ascent = recipe.ascent
-    ascent.state = State.first(ascent.state.carried, np.float32)
+    estimator, trainer = run.estimator, run.estimator.trainer
+    assert isinstance(trainer.optimiser, PointOptimiser)
+    trainer.optimiser = dataclasses.replace(trainer.optimiser, whitens=False)
+    trainer.reset_optimiser()
 
     def turn() -> int:
-        last, visits = ascent.step + STEPS_A_TURN, 0.0
-        while ascent.step < last:
-            visits += ascent.advance(last - ascent.step).visits
+        last, visits = estimator.step + STEPS_A_TURN, 0.0
+        while estimator.step < last:
+            visits += float(estimator.advance(last - estimator.step).visits)
         return round(visits)
 
     return turn

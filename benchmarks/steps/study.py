@@ -5,11 +5,12 @@ import time
 
 import jax
 import numpy as np
-from platewise.inference.stochastic.learner import Learner, Plan
 
 import platewise as pw
 from benchmarks.common import regression
 from benchmarks.harness import header, print_row
+from platewise.inference.stochastic.bounds.training import initial_trainer
+from platewise.inference.stochastic.trainer import Plan
 from platewise.model.hierarchy import densities
 from platewise.runtime.stacks import SEGMENT
 
@@ -25,12 +26,19 @@ BATCH, REPEATS = 125, 9
 
 def milliseconds(model: pw.Hierarchy, data: pw.Groups, method: pw.ELBO) -> float:
     rng, times = np.random.default_rng(0), []
-    learner = Learner.of(rng, densities(model, ml=False), data, method, BATCH)
+    trainer = initial_trainer(rng, densities(model, ml=False), data, method, BATCH)
+    size, zero = len(trainer.state.parameters.q.mean), np.zeros(SEGMENT, np.float32)
     for _ in range(REPEATS):
-        batches, seeds = rng.integers([[learner.num_batches], [2**62]], size=(2, SEGMENT))
-        noise = rng.standard_normal((SEGMENT, 1, len(learner.q.mean)))
+        plan = Plan(
+            batch=rng.integers(trainer.num_batches, size=SEGMENT),
+            key_data=rng.integers(2**32, size=(SEGMENT, 2), dtype=np.uint32),
+            rate=np.full(SEGMENT, 0.01, np.float32),
+            held=zero,
+            setting=zero,
+            noise=rng.standard_normal((SEGMENT, 1, size)),
+        )
         start = time.perf_counter()
-        learner.run(Plan(batches, noise, seeds, np.full(SEGMENT, 0.01), np.zeros(SEGMENT)))
+        trainer.run(plan)
         times.append(time.perf_counter() - start)
     return 1000 * float(np.median(times)) / SEGMENT
 
