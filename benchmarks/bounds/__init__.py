@@ -1,4 +1,4 @@
-"""The five bounds' gaps to the evidence, against K and against time."""
+"""The five bounds' gaps to the evidence, against K."""
 
 TAKES = "hours"
 NEEDS = "a MovieLens folder for two cases"

@@ -1,4 +1,4 @@
-"""The table and the two figures."""
+"""The table and the figure."""
 
 from pathlib import Path
 from typing import Any
@@ -28,34 +28,31 @@ def title(case: str) -> str:
     raise ValueError(case)
 
 
-def curve(results: Results, case: str, method: str) -> tuple[np.ndarray, ...]:
-    """Return K, and at each K every seed's seconds and gap to the evidence."""
+def curve(results: Results, case: str, method: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return K, and at each K every seed's gap to the evidence."""
     mine = sorted((each for each in results if each["case"] == case), key=lambda each: each["K"])
     [evidence] = mine[0]["values"]
-    counts, seconds, values = (
+    counts, values = (
         np.array([each[key] for each in mine if each["method"] == method])
-        for key in ("K", "seconds", "values")
+        for key in ("K", "values")
     )
-    return counts, seconds, evidence - values
+    return counts, evidence - values
 
 
-def draw(results: Results, cases: list[str], path: Path, *, by_time: bool) -> None:
+def draw(results: Results, cases: list[str], path: Path) -> None:
     rows = -(-len(cases) // 4)
     figure, grid = plt.subplots(rows, 4, figsize=(13, 2.7 * rows), layout="constrained")
     for axes, case in zip(grid.flat, cases, strict=False):
         for method, style in STYLES.items():
-            counts, seconds, gaps = curve(results, case, method)
+            counts, gaps = curve(results, case, method)
             middle = np.median(gaps, axis=1)
             reach = middle - gaps.min(axis=1), gaps.max(axis=1) - middle
-            x = np.median(seconds, axis=1) if by_time else counts
-            axes.errorbar(x, middle, reach, **{"markersize": 4} | style)
+            axes.errorbar(counts, middle, reach, **{"markersize": 4} | style)
         # A run that diverged leaves the panel, and does not flatten the rest.
-        axes.set(xscale="log", ylim=(0, 1.3 * curve(results, case, "elbo")[2].max()))
+        axes.set(xscale="log", ylim=(0, 1.3 * curve(results, case, "elbo")[1].max()))
         axes.set_title(title(case), size=10)
-        axes.set_xlabel("processor seconds" if by_time else "K")
-        axes.xaxis.set_major_locator(
-            ticker.LogLocator(subs=(1, 2, 5)) if by_time else ticker.FixedLocator(counts.tolist())
-        )
+        axes.set_xlabel("K")
+        axes.xaxis.set_major_locator(ticker.FixedLocator(counts.tolist()))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     for axes in grid.flat[len(cases) :]:
@@ -66,12 +63,11 @@ def draw(results: Results, cases: list[str], path: Path, *, by_time: bool) -> No
 
 
 def report(results: Results, cases: list[str], folder: Path) -> None:
-    """Print each bound's gap at the largest K, as the median over seeds, and draw the figures."""
+    """Print each bound's gap at the largest K, as the median over seeds, and draw the figure."""
     print(header("Model", "Log evidence", *(style["label"] for style in STYLES.values())))
     for case in cases:
         [truth] = [each for each in results if (each["case"], each["K"]) == (case, 0)]
-        gaps = [f"{np.median(curve(results, case, method)[2][-1]):.1f}" for method in STYLES]
+        gaps = [f"{np.median(curve(results, case, method)[1][-1]):.1f}" for method in STYLES]
         value = f"{truth['values'][0]:.2f} ± {truth['errors'][0]:.2f}"
         print_row(title(case), value, *gaps)
-    draw(results, cases, folder / "bounds-by-k.png", by_time=False)
-    draw(results, cases, folder / "bounds-by-time.png", by_time=True)
+    draw(results, cases, folder / "bounds-by-k.png")

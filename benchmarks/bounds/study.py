@@ -1,7 +1,7 @@
-"""Compare the five bounds, against K and against time, with diagonal Gaussians throughout.
+"""Compare the five bounds against K, with diagonal Gaussians throughout.
 
 Each result is added to a file as it is made, so a run that was stopped carries on from there.
-One worker runs on each core, and a time is that worker's processor time for compiling and training.
+One worker runs on each core. The file's seconds are its processor time for compiling and training.
 """
 
 import argparse
@@ -23,8 +23,8 @@ lazy from benchmarks.bounds.report import report
 lazy from benchmarks.common import movielens, regression
 lazy from platewise.inference import methods
 lazy from platewise.inference.job import Job
-lazy from platewise.inference.optimise.mode_search import Effort
-lazy from platewise.inference.stochastic import bound_fit, minibatch
+lazy from platewise.inference.stochastic import bound_fit
+lazy from platewise.inference.stochastic.bounds.training import estimate_bound
 lazy from platewise.model.hierarchy import densities
 
 COUNTS = (1, 5, 10, 15, 50)
@@ -72,16 +72,16 @@ def bounds(case: str, name: str, count: int, folder: str | None) -> dict[str, An
     def train(seed: int, steps: int) -> tuple[float, Any]:
         method = methods.named(name)(count, covariance="diagonal", steps=steps)
         start = time.process_time()
-        learner = bound_fit.trained(np.random.default_rng(seed), job, method)[0]
-        return time.process_time() - start, learner
+        trainer = bound_fit.trained(np.random.default_rng(seed), job, method)[0]
+        return time.process_time() - start, trainer
 
     with jax.enable_x64():
-        job = Job(densities(model, ml=False), data, None, None, Effort(), log_concave=True)
+        job = Job(densities(model, ml=False), data, log_concave=True)
         compiling, found = train(0, 1)[0], []
         for seed in range(SEEDS if len(data.sizes) <= 100 else SEEDS - 1):
-            seconds, learner = train(seed, STEPS)
-            value, error = minibatch.estimate_bound(
-                np.random.default_rng(seed), learner, most_draws
+            seconds, trainer = train(seed, STEPS)
+            value, error = estimate_bound(
+                np.random.default_rng(seed), trainer, most_draws, job.executor
             )
             found.append((value, error, compiling + seconds))
     jax.clear_caches()

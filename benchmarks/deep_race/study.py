@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-lazy from matplotlib.figure import Figure
 lazy from scipy.stats import sem
 lazy from sklearn.datasets import load_breast_cancer
 
@@ -22,7 +21,7 @@ import platewise as pw
 from benchmarks.common import digits
 from benchmarks.harness import Outcomes, Record, elsewhere, header, print_row
 lazy from platewise.deep.fitting import examined
-lazy from platewise.deep.train.recipe import Recipe
+lazy from platewise.deep.train.recipe import DeepTraining
 lazy from platewise.io import arrays
 
 COPIES, VALIDATION, TEST = 6, 384, 1024
@@ -31,7 +30,7 @@ BASELINES = {
     "VAE": {"method": "vae"},
     "IWAE, K = 50": {"method": pw.LocalIW(50), "batch_size": 128},
 }
-# The best on the validation images, of the trials in docs/benchmarks.md.
+# The best of the settings that were tried, by the validation images.
 TUNED = {
     ("mnist", "VAE"): {"learning_rate": 1.5e-3, "regularisation": 0.8},
     ("mnist", "IWAE"): {"learning_rate": 2.5e-3, "regularisation": 0.55},
@@ -76,30 +75,30 @@ CASES = {
 def contest(
     name: str, folder: Path, options: dict[str, Any], started: float, saved: Path
 ) -> Record:
-    case, copies, advance = CASES[name], [], Recipe.advance
+    case, copies, advance = CASES[name], [], DeepTraining.advance
     train, validation, test = case.splits(folder)
 
-    def copying(recipe: Recipe, most: int) -> Any:
-        if recipe.ascent.done > (len(copies) + 1) / COPIES:
-            copies.append((time.time() - started, recipe.ascent.theta))
-        return advance(recipe, most)
+    def copying(run: DeepTraining, max_steps: int) -> None:
+        if run.estimator.done > (len(copies) + 1) / COPIES:
+            copies.append(run.estimator.theta)
+        advance(run, max_steps)
 
-    with mock.patch.object(Recipe, "advance", copying):
+    with mock.patch.object(DeepTraining, "advance", copying):
         fit = pw.fit(case.model, train, minutes=case.minutes, **options)
-    copies.append((time.time() - started, fit.fitted.decoder.theta))
+    seconds = time.time() - started
+    copies.append(fit.fitted.decoder.theta)
     fit.save(saved)
 
     fits = []
-    for _, theta in copies:
+    for theta in copies:
         decoder = dataclasses.replace(fit.fitted.decoder, theta=theta)
         typical, spectrum = examined(decoder, fit.fitted.scaling, np.zeros((1, 0), np.float32), 0)
         parts = {"decoder": decoder, "typical_curvature": typical, "spectrum": spectrum}
         fits.append(pw.DeepFit(fit.fitted._replace(**parts)))
-    curve = [each.evaluate(validation[:VALIDATION], **QUICK).values.mean() for each in fits]
-    best, summary = fits[int(np.argmax(curve))], fit.summary()
+    scores = [each.evaluate(validation[:VALIDATION], **QUICK).values.mean() for each in fits]
+    best, summary = fits[int(np.argmax(scores))], fit.summary()
     return {
-        "seconds": [seconds for seconds, _ in copies],
-        "validation": curve,
+        "seconds": seconds,
         "test": best.log_likelihood(test[:TEST]).tolist(),
         "used": best.spectrum().used,
         "epochs": summary.epochs,
@@ -107,27 +106,21 @@ def contest(
     }
 
 
-def report(results: dict[str, dict[str, Any]], figure: Path | None) -> None:
+def report(results: dict[str, dict[str, Any]]) -> None:
     columns = "Test log-likelihood", "The default's lead", "Verdict"
     print(header("Fit", "Seconds", "Epochs", "Used", *columns))
-    canvas = Figure((6, 3.5), layout="constrained")
-    axes = canvas.add_subplot(xlabel="minutes", ylabel="validation log-likelihood")
     for name, found in results.items():
         lead = np.subtract(results.get("Default", found)["test"], found["test"])
         margin = f"{lead.mean():.2f} ± {sem(lead):.2f}" if lead.any() else ""
         print_row(
             name,
-            f"{found['seconds'][-1]:.0f}",
+            f"{found['seconds']:.0f}",
             f"{found['epochs']:.0f}",
             found["used"],
             f"{np.mean(found['test']):.2f}",
             margin,
             found["verdict"],
         )
-        axes.plot(np.divide(found["seconds"], 60), found["validation"], "o-", label=name)
-    axes.legend()
-    if figure is not None:
-        canvas.savefig(figure, dpi=90)
 
 
 def main(parser: argparse.ArgumentParser) -> None:
@@ -136,7 +129,6 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, nargs="?", help="the images, for a case that has any")
     parser.add_argument("--only", action="append", help="train no others, such as VAE")
     parser.add_argument("--fits", type=Path, default=Path("mnist-fits"))
-    parser.add_argument("--figure", type=Path)
     arguments, results = parser.parse_args(), {}
     arguments.fits.mkdir(exist_ok=True)
     kept = Outcomes(arguments.fits / "races.jsonl", "case", "fit")
@@ -148,4 +140,4 @@ def main(parser: argparse.ArgumentParser) -> None:
             kept.add({"case": case, "fit": short} | found)
         if key in kept.found:
             results[name] = kept.found[key]
-    report(results, arguments.figure)
+    report(results)
