@@ -11,7 +11,7 @@ import platewise as pw
 from platewise.inference.engines import crossed as crossed_engine
 from platewise.inference.result import FitStatus
 from platewise.integrate.ep.elimination import Factorisation, Pattern
-from platewise.model.crossed import Factor
+from platewise.model.latent_gaussian import Factor
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from platewise.inference.stochastic import persistent_chains
 from platewise.inference.stochastic.batch_density import BatchDensity
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.propagation import Propagation, Tolerance
-from platewise.model.crossed import Crossed, Factor, Theta
+from platewise.model.latent_gaussian import Factor, LatentGaussian, Theta
 from platewise.montecarlo import ais, hmc
 from platewise.montecarlo.adaptation import run_chains
 
@@ -136,7 +136,9 @@ def test_the_metropolis_refinement_of_several_factors_effects():
     def kernel(rng, y, z):
         level = np.repeat(np.arange(len(y)), len(geweke.X))
         factors = [Factor(level, np.tile(column, len(y))[None]) for column in geweke.X.T]
-        model = Crossed(np.empty((y.size, 0)), np.zeros(1), factors, y.ravel(), bernoulli, False)
+        model = LatentGaussian(
+            np.empty((y.size, 0)), np.zeros(1), factors, y.ravel(), None, bernoulli, False
+        )
         propagation, theta = Propagation(model), Theta(np.empty(0), np.eye(2), np.empty(0))
         at, u = propagation.approximate(theta, None, Tolerance(move=np.inf)), np.empty(z.size)
         for place, column in zip(propagation.pattern.places, z.T, strict=True):

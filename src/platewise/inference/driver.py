@@ -27,9 +27,9 @@ from platewise.inference.stochastic import bound_fit, mcmc_em
 from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Vector
 from platewise.integrate.programs import constrained
-from platewise.model.crossed import Crossed, Globals
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import Hierarchy, densities
+from platewise.model.latent_gaussian import Globals, LatentGaussian
 from platewise.model.shards import Shards
 from platewise.runtime.executor import Executor
 from platewise.runtime.settings import one_blas_thread
@@ -56,7 +56,7 @@ class InDouble(NamedTuple):
 @one_blas_thread()
 def run(
     model: Hierarchy | Globals,
-    data: Groups | Shards | Crossed,
+    data: Groups | Shards | LatentGaussian,
     *,
     ml: bool = False,
     method: methods.AnyMethod | str | None = None,
@@ -71,7 +71,7 @@ def run(
     restricted: bool = False,
     in_double: InDouble | None = None,
 ) -> Result:
-    """Fit a `Hierarchy` to its groups, or `Globals` to rows that are `Crossed`.
+    """Fit a `Hierarchy` to its groups, or `Globals` to rows that are `LatentGaussian`.
 
     Most options are those of `platewise.fit`. The default fit also searches from `other_starts`.
     A front end that knows every z's posterior to be `log_concave` saves the search for other
@@ -82,13 +82,13 @@ def run(
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
 
-    def fit(model: Hierarchy | Globals, data: Groups | Shards | Crossed) -> Result:
+    def fit(model: Hierarchy | Globals, data: Groups | Shards | LatentGaussian) -> Result:
         rng = np.random.default_rng(seed)
         if isinstance(model, Globals):
-            assert isinstance(data, Crossed)
+            assert isinstance(data, LatentGaussian)
             engine = CrossedEngine(data, model, roles or Roles(), executor, restricted=restricted)
             return _default_fit(rng, engine, engine.roles, ml=ml)
-        assert not isinstance(data, Crossed)
+        assert not isinstance(data, LatentGaussian)
         compiled = densities(model, ml=ml)
         reported = functools.partial(constrained, compiled.global_density.space)
         job = Job(

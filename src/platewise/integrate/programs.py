@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from platewise.integrate.marginal_density import Evaluations, Positions
+from platewise.integrate.marginal_density import Positions
+from platewise.model.derived import Derive, Derived
 from platewise.model.hierarchy import GlobalDensity
 from platewise.model.space import Packing, Space
 from platewise.runtime.compilation import jit
@@ -49,28 +49,7 @@ def padded(rows: np.ndarray, size: int) -> np.ndarray:
     return block
 
 
-class Derived(NamedTuple):
-    """At each position, the log prior and the flat theta that the groups see, with derivatives."""
-
-    log_prior: Float[np.ndarray, " points"]
-    prior_gradient: Positions
-    theta: Float[np.ndarray, "points derived"]
-    jacobian: Float[np.ndarray, "points derived theta"]
-
-    @np.errstate(all="ignore")
-    def log_density(self, log_likelihood: np.ndarray, score: np.ndarray | None) -> Evaluations:
-        """Add the prior, and carry any score back to the position by the chain rule.
-
-        Where anything is not finite, the value is minus infinity and the gradient zero.
-        """
-        value, gradient = self.log_prior + log_likelihood, np.zeros_like(self.prior_gradient)
-        if score is not None:
-            gradient = self.prior_gradient + np.vecmat(score, self.jacobian)
-        finite = np.isfinite(value) & np.isfinite(gradient).all(axis=1)
-        return np.where(finite, value, -np.inf), np.where(finite[:, None], gradient, 0)
-
-
-def compile_global(density: GlobalDensity) -> Callable[[Positions], Derived]:
+def compile_global(density: GlobalDensity) -> Derive:
     """This program does so little that optimising it would cost more than it saves."""
     size, density = density.space.packing.size, jax.device_put(density)
     block = int(np.clip(_MAX_JACOBIAN_ENTRIES // size**2, 1, MAX_BLOCK))
@@ -83,10 +62,11 @@ def compile_global(density: GlobalDensity) -> Callable[[Positions], Derived]:
         outputs = [(len(x), program(density, np.int32(len(x)), padded(x, block))) for x in blocks]
         table = np.concatenate([np.asarray(output)[:count] for count, output in outputs])
         return Derived(
+            positions=positions,
             log_prior=table[:, 0, 0],
-            prior_gradient=table[:, 0, 1:],
+            prior_gradient=lambda: table[:, 0, 1:],
             theta=table[:, 1:, 0],
-            jacobian=table[:, 1:, 1:],
+            pull_back=lambda score: score @ table[:, 1:, 1:],
         )
 
     return derive

@@ -201,7 +201,7 @@ def _run(
         is_identified=is_identified,
     )
     if factors > 1 or reml:
-        rows, fitted = mixed.crossed()
+        rows, fitted = mixed.latent_gaussian()
     else:
         fitted, rows = mixed.hierarchy(), mixed.data(np.float32 if single else np.float64)
         how |= {

@@ -9,8 +9,9 @@ from jax.tree_util import Partial
 
 from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status
-from platewise.model.crossed import Crossed, Factor, Theta
+from platewise.integrate.programs import compile_global
 from platewise.model.hierarchy import GlobalDensity
+from platewise.model.latent_gaussian import Factor, LatentGaussian, Theta
 from platewise.model.space import unconstrain
 from platewise.runtime.executor import Executor
 
@@ -30,17 +31,18 @@ def unit_normal(y, eta, extras):
 
 @pytest.fixture
 def density():
-    model = Crossed(
+    model = LatentGaussian(
         fixed=np.ones((24, 1)),
         offset=np.zeros(24),
         factors=[Factor(level, np.ones((1, 24))) for level in LEVELS],
         rows=Y,
+        expansion=None,
         row_likelihood=unit_normal,
         is_gaussian=True,
     )
     space, start = unconstrain(np.ones(3), None, "global")
     prior = GlobalDensity(space=space, prior=None, derive=Partial(derive))
-    return EPDensity.of(model, prior, start, restricted=False, executor=Executor())
+    return EPDensity.of(model, compile_global(prior), start, restricted=False, executor=Executor())
 
 
 def exact(position):

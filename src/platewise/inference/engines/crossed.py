@@ -19,23 +19,29 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status, Sweep, Vector
-from platewise.model.crossed import Crossed, Globals
+from platewise.model.latent_gaussian import Globals, LatentGaussian
 from platewise.runtime.executor import Executor
 
 _MAX_ROUNDS = 6
 
 
 class CrossedEngine:
-    """An `Engine` for `Crossed` rows. If it `has_chains`, it gives up at any failed check."""
+    """An `Engine` for several factors. If it `has_chains`, it gives up at any failed check."""
 
     def __init__(
-        self, rows: Crossed, model: Globals, roles: Roles, executor: Executor, *, restricted: bool
+        self,
+        rows: LatentGaussian,
+        model: Globals,
+        roles: Roles,
+        executor: Executor,
+        *,
+        restricted: bool,
     ) -> None:
         self.model, self.roles = model, roles
         self.plain = EPDensity.of(
-            rows, model.density, model.starts[0], restricted=restricted, executor=executor
+            rows, model.derive, model.starts[0], restricted=restricted, executor=executor
         )
-        self.ml, self.is_exact = model.density.prior is None, rows.is_gaussian
+        self.ml, self.is_exact = model.ml, rows.is_gaussian
         is_small = self.plain.num_rows <= joint_crossed.MAX_ROWS
         self.has_chains = is_small and not (self.ml or self.is_exact)
         # Chains on everything at once are far sooner done than chains whose every step is a sweep.

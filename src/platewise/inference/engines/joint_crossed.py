@@ -12,8 +12,8 @@ from platewise.inference.posterior import nuts
 from platewise.inference.result import Result
 from platewise.integrate.ep import effects, rows
 from platewise.integrate.ep.density import EPDensity
-from platewise.model.crossed import Globals
 from platewise.model.hierarchy import GlobalDensity
+from platewise.model.latent_gaussian import Globals
 
 # Beyond this many rows, the chains would take many minutes.
 MAX_ROWS = 20_000
@@ -26,7 +26,7 @@ def fit(rng: np.random.Generator, density: EPDensity, of_theta: Globals, roles: 
     model, pattern = propagation.model, propagation.pattern
     design = model.fixed, model.offset, propagation.columns, pattern.index
     likelihood = Partial(rows.of_every_row, Partial(model.row_likelihood), model.rows)
-    placed = Partial(_placed, *jax.device_put((of_theta.density, likelihood, design)))
+    placed = Partial(_placed, *jax.device_put((of_theta.traced(), likelihood, design)))
     centre = np.r_[start, np.zeros(pattern.size)]
 
     def starts() -> list[np.ndarray]:

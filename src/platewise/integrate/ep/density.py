@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.integrate import programs
 from platewise.integrate.ep.elimination import inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, SiteStart, Tolerance
 from platewise.integrate.ep.rows import Sites
@@ -22,8 +21,8 @@ from platewise.integrate.marginal_density import (
     Vector,
     stacked,
 )
-from platewise.model.crossed import Crossed, Theta
-from platewise.model.hierarchy import GlobalDensity
+from platewise.model.derived import Derive, Derived
+from platewise.model.latent_gaussian import LatentGaussian, Theta
 from platewise.runtime.executor import Executor
 
 # In standard deviations. Further out the correction was not measured, and is taken to level off.
@@ -99,7 +98,7 @@ class EPDensity(DeterministicDensity):
     """
 
     propagation: Propagation
-    derive: Callable[[Positions], programs.Derived]
+    derive: Derive
     correction: QuadraticCorrection
     restricted: bool
     executor: Executor
@@ -110,11 +109,16 @@ class EPDensity(DeterministicDensity):
 
     @staticmethod
     def of(
-        model: Crossed, prior: GlobalDensity, start: Vector, *, restricted: bool, executor: Executor
+        model: LatentGaussian,
+        derive: Derive,
+        start: Vector,
+        *,
+        restricted: bool,
+        executor: Executor,
     ) -> EPDensity:
         return EPDensity(
             propagation=Propagation(model),
-            derive=programs.compile_global(prior),
+            derive=derive,
             correction=QuadraticCorrection(origin=start, direction=0 * start),
             restricted=restricted,
             executor=executor,
@@ -153,14 +157,14 @@ class EPDensity(DeterministicDensity):
         yield
         self._starts.learn_slopes()
 
-    def theta(self, position: Vector) -> tuple[programs.Derived, Theta]:
+    def theta(self, position: Vector) -> tuple[Derived, Theta]:
         """Return the global part of the model at one position, and the parameters in it."""
         derived = self.derive(position[None])
         size, width = self.propagation.model.fixed.shape[1], len(self.propagation.columns)
         fixed, loadings, extras = np.split(derived.theta[0], [size, size + width**2])
         return derived, Theta(fixed=fixed, loadings=loadings.reshape(width, width), extras=extras)
 
-    def approximate(self, position: Vector) -> tuple[programs.Derived, Approximation | None]:
+    def approximate(self, position: Vector) -> tuple[Derived, Approximation | None]:
         """Return the global part, and the Gaussian if it could be found."""
         (derived, theta), starts = self.theta(position), self._starts
         if starts.status is not Status.OK:

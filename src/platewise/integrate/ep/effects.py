@@ -14,7 +14,7 @@ from platewise.integrate.ep.elimination import Pattern, inverse_root
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance
 from platewise.integrate.grouped import latents
 from platewise.integrate.marginal_density import Particles, Positions, Vector
-from platewise.model.crossed import Crossed, Theta
+from platewise.model.latent_gaussian import LatentGaussian, Theta
 from platewise.montecarlo.streams import stream
 
 _NUMBERS_AT_ONCE = 2**19
@@ -138,7 +138,7 @@ def times(pattern: Pattern, matrices: np.ndarray, vectors: np.ndarray) -> np.nda
 
 
 def unit_likelihoods(
-    model: Crossed, unit: np.ndarray, thetas: Iterable[Theta], offsets: np.ndarray
+    model: LatentGaussian, unit: np.ndarray, thetas: Iterable[Theta], offsets: np.ndarray
 ) -> np.ndarray:
     """Return the log-likelihood of each row's `unit`, as (unit, draw), with no effects left in it.
 

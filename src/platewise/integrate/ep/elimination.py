@@ -21,7 +21,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from platewise.errors import ModelError
-from platewise.model.crossed import Factor
+from platewise.model.latent_gaussian import Factor
 
 MAX_COUPLED = 6000
 _ALWAYS_DENSE, _SMALLEST_HALVED = 128, 40

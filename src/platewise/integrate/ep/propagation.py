@@ -19,7 +19,7 @@ from platewise.integrate.ep import rows
 from platewise.integrate.ep.elimination import Factorisation, Pattern
 from platewise.integrate.ep.rows import Nodes, Sites
 from platewise.integrate.ep.runner import Runner
-from platewise.model.crossed import Crossed, Theta
+from platewise.model.latent_gaussian import LatentGaussian, Theta
 
 _MAX_ITERATIONS, _PATIENCE = 80, 25
 _MAX_NODES = 120
@@ -89,7 +89,7 @@ def _nodes(count: int, dtype: type) -> Nodes:
 class Propagation:
     """A model, laid out for approximations at many values of theta."""
 
-    def __init__(self, model: Crossed) -> None:
+    def __init__(self, model: LatentGaussian) -> None:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
         self.run = Runner(model)

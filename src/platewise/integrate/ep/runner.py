@@ -7,7 +7,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from platewise.integrate.ep import rows
-from platewise.model.crossed import Crossed
+from platewise.model.latent_gaussian import LatentGaussian
 from platewise.model.layout import round_up
 from platewise.runtime.compilation import jit
 from platewise.runtime.pytrees import PyTree
@@ -23,7 +23,7 @@ class Runner:
         is_real: Which rows are not padding.
     """
 
-    def __init__(self, model: Crossed) -> None:
+    def __init__(self, model: LatentGaussian) -> None:
         self._count = len(model.fixed)
         is_single = model.allows_single and self._count > _MAX_DOUBLE_ROWS
         self.dtype = np.float32 if is_single else np.float64

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from platewise.integrate import programs
 from platewise.integrate.grouped import importance
 from platewise.integrate.grouped.importance import Estimate, Request
-from platewise.integrate.marginal_density import Positions
+from platewise.model.derived import Derive
 from platewise.model.hierarchy import Densities, LocalDensity
 from platewise.model.layout import Chunk, Part
 from platewise.runtime.compilation import jit
@@ -50,7 +50,7 @@ class ChunkDensity:
         fallback: The model's first z, to which a search backs off if its start overflows.
     """
 
-    derive: Callable[[Positions], programs.Derived]
+    derive: Derive
     local_density: LocalDensity
     fallback: Array
     estimator: Estimator

@@ -214,7 +214,8 @@ class Marginal:
     @np.errstate(all="ignore")
     def sweep(self, position: Vector, *, gradient: bool = True) -> Sweep:
         modes, derived = {}, self.density.derive(position[None])
-        [jacobian], size = derived.jacobian, derived.theta.shape[1]
+        size = derived.theta.shape[1]
+        [jacobian] = derived.pull_back(np.eye(size)[None])
 
         def read(visit: Visit) -> np.ndarray:
             visit.keep_modes(modes)

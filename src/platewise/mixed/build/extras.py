@@ -8,11 +8,11 @@ import numpy as np
 from platewise.mixed.build import distributions, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.distributions import HalfStudent
-from platewise.mixed.build.likelihood import SideColumns
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.build.priors import Term
 from platewise.mixed.build.standard import Standard
 from platewise.mixed.families import Extra
+from platewise.model.latent_gaussian import SideColumns
 
 
 class ExtraPredictor(NamedTuple):

@@ -12,26 +12,11 @@ from jaxtyping import Array
 
 from platewise.errors import ModelError
 from platewise.mixed.families import NAMES, Family, Response
+from platewise.model.latent_gaussian import Expansion, Observed, SideColumns
 from platewise.montecarlo.special import with_stored_slopes
-from platewise.runtime.pytrees import PyTree
+from platewise.runtime.pytrees import PyTree, map_arrays
 
 _ROWS_IN_A_STAND_IN = 16
-
-SideColumns = tuple[np.ndarray, np.ndarray]
-"""The columns of an extra's formula, and their offset."""
-
-
-class Observed(NamedTuple):
-    """What the likelihood reads of the rows, apart from eta.
-
-    Attributes:
-        y: The family's columns.
-        sides: For each extra. They are None if it is one number.
-    """
-
-    y: PyTree
-    weight: np.ndarray | None
-    sides: tuple[SideColumns | None, ...]
 
 
 class ModelRows(NamedTuple):
@@ -69,6 +54,33 @@ def observe(
     y, constant = family.columns(response)
     constant = constant * (1 if response.weights is None else response.weights)
     return Observed(y, response.weights, tuple(sides)), np.broadcast_to(constant, len(response[0]))
+
+
+@functools.cache
+def expansion_of(family: Family) -> Callable[..., Expansion]:
+    """Return the `expansion` of a `LatentGaussian`."""
+
+    def total(y: PyTree, *arguments: Array) -> tuple[Array, Array]:
+        values = jax.vmap(family.log_likelihood)(y, *arguments)
+        return values.sum(), values
+
+    @jax.jit
+    def program(y: PyTree, eta: Array, *extras: Array) -> tuple:
+        gradient = jax.grad(total, range(1, 2 + len(extras)), has_aux=True)
+        slopes, changes, values = jax.jvp(
+            lambda x: gradient(y, x, *extras), (eta,), (jnp.ones_like(eta),), has_aux=True
+        )
+        return values, changes[0], *slopes
+
+    def expansion(y: PyTree, eta: np.ndarray, *extras: np.ndarray) -> Expansion:
+        flat = map_arrays(lambda x: np.broadcast_to(x, eta.shape).ravel(), (y, eta, *extras))
+        with jax.enable_x64():
+            value, second, first, *rest = (
+                np.reshape(np.asarray(x), eta.shape) for x in program(*flat)
+            )
+        return Expansion(value, lambda: first, lambda: second, lambda: rest)
+
+    return expansion
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Float
 
+from platewise.integrate import programs
 from platewise.io.pieces import Pieces
 from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.basis import Basis
@@ -17,9 +18,9 @@ from platewise.mixed.build.parameters import Parameterisation, pairs
 from platewise.mixed.families import Family
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.formula.design import spans
-from platewise.model.crossed import Crossed, Factor, Globals
 from platewise.model.groups import Groups
 from platewise.model.hierarchy import GlobalDensity, Hierarchy
+from platewise.model.latent_gaussian import Factor, Globals, LatentGaussian
 from platewise.model.shards import Shards
 from platewise.model.space import unconstrain
 from platewise.runtime.spill import Spill
@@ -103,23 +104,28 @@ class MixedModel:
             shards=self.rows.map(groups).each(), first=first, num_groups=sum(counts), keep=keep
         )
 
-    def crossed(self) -> tuple[Crossed, Globals]:
+    def latent_gaussian(self) -> tuple[LatentGaussian, Globals]:
         """Return a model of any number of grouping factors. The rows must be in one piece."""
         rows = self.rows.first
         columns = rows.z.T.copy()
         factors = zip(rows.groups, spans(self.widths), strict=True)
-        model = Crossed(
+        model = LatentGaussian(
             fixed=rows.x,
             offset=np.zeros(1) if rows.offset is None else rows.offset,
             factors=[Factor(level, columns[span]) for level, span in factors],
             rows=rows.observed,
+            expansion=likelihood.expansion_of(self.family),
             row_likelihood=likelihood.of_row(self.family),
             is_gaussian=self.family.is_gaussian,
             allows_single=self.is_single,
         )
         space = unconstrain(self.starts[0], None, "global")[0]
         derive = Partial(Parameterisation.for_factors, self.parameters)
-        return model, Globals(GlobalDensity(space, self.log_prior(), derive), self.starts)
+        traced = GlobalDensity(space, self.log_prior(), derive)
+        with jax.enable_x64():
+            compiled = programs.compile_global(traced)
+        ml = self.parameters.ml
+        return model, Globals(derive=compiled, traced=lambda: traced, starts=self.starts, ml=ml)
 
     @property
     def extra_links(self) -> list[str]:

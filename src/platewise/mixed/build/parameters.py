@@ -20,7 +20,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from platewise.mixed.formula.design import spans
-from platewise.model.crossed import Theta
+from platewise.model.latent_gaussian import Theta
 
 Vector = Any
 """A NumPy or JAX array with the parameters on its last axis."""

@@ -20,7 +20,7 @@ from platewise.mixed.build.model import MixedModel
 from platewise.mixed.build.parameters import entries
 from platewise.mixed.formula.design import spans
 from platewise.mixed.formula.groupings import cells, crossproducts, members
-from platewise.model.crossed import Factor
+from platewise.model.latent_gaussian import Factor
 
 
 class _ScaledRows(NamedTuple):

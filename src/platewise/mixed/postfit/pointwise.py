@@ -13,7 +13,7 @@ from platewise.mixed.effects import Sampler
 from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula.groupings import is_constant_within
 from platewise.mixed.predictor import Design, Predictor
-from platewise.model.crossed import Crossed, Factor, Theta
+from platewise.model.latent_gaussian import Factor, LatentGaussian, Theta
 from platewise.montecarlo.streams import stream
 from platewise.runtime.compilation import jit
 from platewise.runtime.settings import one_blas_thread
@@ -64,11 +64,12 @@ def _of_groups(
     sides = [x if x is None else (x[:, :-1], x[:, -1]) for x in new.columns[1:]]
     observed, constants = likelihood.observe(family, predictor.response(new.table), sides)
     factors = [Factor(new.groups[j], new.z[:, predictor.spans[j]].T.copy()) for j in inside]
-    model = Crossed(
+    model = LatentGaussian(
         fixed=np.empty((len(unit), 0)),
         offset=np.zeros(1),
         factors=factors,
         rows=observed,
+        expansion=likelihood.expansion_of(family),
         row_likelihood=likelihood.of_row(family),
         is_gaussian=family.is_gaussian,
     )
