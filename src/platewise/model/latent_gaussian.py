@@ -99,6 +99,6 @@ class Globals(NamedTuple):
     """
 
     derive: Derive
-    traced: Callable[[], GlobalDensity]
+    traced: "Callable[[], GlobalDensity]"
     starts: list[np.ndarray]
     ml: bool

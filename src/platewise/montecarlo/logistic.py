@@ -1,25 +1,25 @@
-"""Lattice points on the device, a lattice for each group, with logistic tails.
+"""Lattice points in NumPy or JAX, a lattice for each group, with logistic tails.
 
 Exponential tails bound the importance weights of a log-concave likelihood under a normal prior.
 """
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Float, UInt32
+
+from platewise.runtime.backend import Array
 
 
 def random_shifts(
-    seed: UInt32[Array, ""], identity: UInt32[Array, " lattices"], dimension: int
+    seed: UInt32[Array, "..."], identity: UInt32[Array, " lattices"], dimension: int
 ) -> UInt32[Array, "dimension lattices"]:
     """Hash a seed and each identity into a shift, wherever that identity stands.
 
     Three rounds of an integer mixer compile to one small kernel, where `jax.random`
     compiles to a loop.
     """
-    axis = jnp.arange(1, dimension + 1, dtype=np.uint32)[:, None]
+    axis = np.arange(1, dimension + 1, dtype=np.uint32)[:, None]
     return _mix(_mix(_mix(identity) + seed)[None] + axis * np.uint32(0x9E3779B9))
 
 
@@ -53,11 +53,12 @@ def logistic_points(
     bits = (step[:, None] * index[None])[:, :, None] + shifts[:, None]
     uniform = ((bits >> 9).astype(np.float32) + 0.5) * 2.0**-23
     product = uniform * (1 - uniform)
-    heavy = tail * lax.rsqrt(product)
-    log_density = jnp.sum(jnp.log(product / (width + heavy / 2)), axis=0)
-    return width * jnp.log(uniform / (1 - uniform)) + heavy * (2 * uniform - 1), log_density
+    xp = product.__array_namespace__()
+    heavy = tail / xp.sqrt(product)
+    log_density = xp.log(product / (width + heavy / 2)).sum(axis=0)
+    return width * xp.log(uniform / (1 - uniform)) + heavy * (2 * uniform - 1), log_density
 
 
 def log_standard_normal(points: Float[Array, "dimension *rest"]) -> Float[Array, "*rest"]:
     """Return the standard normal log density of points whose coordinates come first."""
-    return -0.5 * jnp.sum(points * points, axis=0) - 0.5 * len(points) * math.log(2 * math.pi)
+    return -0.5 * (points * points).sum(axis=0) - 0.5 * len(points) * math.log(2 * math.pi)

@@ -21,7 +21,7 @@ from jaxtyping import Array, Float
 
 from platewise.montecarlo.annealing import run_annealing
 from platewise.montecarlo.hmc import AnyArray, HMCState, differentiated, leapfrog
-from platewise.runtime.pytrees import selected
+from platewise.runtime import backend
 
 Points = Float[Array, "dimension chains"]
 
@@ -116,7 +116,9 @@ def anneal(
         added = 0.5 * jnp.sum(change, axis=0)
         error = added - beta * (moved.log_density - state.log_density)
         taken = (jnp.abs(error) < _MAX_ERROR + len(start) / 20) | (stretch == 0)
-        state, momentum, work = selected(taken, (moved, after, added), (state, -momentum, 0))
+        state, momentum, work = backend.traced().selected(
+            taken, (moved, after, added), (state, -momentum, 0)
+        )
         at_start = jnp.where(index == 0, moved.log_density, at_start)
         return state, (momentum, refused | ~taken, at_start), work
 

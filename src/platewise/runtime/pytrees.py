@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-lazy import jax
-lazy import jax.numpy as jnp
-
 PyTree = Any
 
 
@@ -15,10 +12,3 @@ def map_arrays(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> P
         return None if tree is None else function(tree, *others)
     mapped = (map_arrays(function, *each) for each in zip(tree, *others, strict=True))
     return getattr(type(tree), "_make", type(tree))(mapped)
-
-
-def selected(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """Take `new` where the condition, which spans each leaf's last axes, holds, and else `old`."""
-    return jax.tree.map(
-        lambda x, y: jnp.where(jnp.broadcast_to(condition, x.shape), x, y), new, old
-    )

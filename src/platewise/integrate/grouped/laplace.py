@@ -18,7 +18,8 @@ from platewise.integrate.grouped.matrices import Matrices, Vectors
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk, lane_sum, pool
 from platewise.model.space import Packing
-from platewise.runtime.pytrees import PyTree, selected
+from platewise.runtime import backend
+from platewise.runtime.pytrees import PyTree
 
 _MAX_STEPS = 120
 # The squared length of the last Newton step, in standard deviations.
@@ -67,7 +68,7 @@ def find(
         better = value + slack * (1 + jnp.abs(value)) >= best.log_density
         accept = better & jnp.isfinite(decrement)
         damped = best._replace(step=best.step / 4)
-        return count + 1, selected(accept, new, damped)
+        return count + 1, backend.traced().selected(accept, new, damped)
 
     def unfinished(state: tuple[Array, _Iterate]) -> Array:
         count, best = state
