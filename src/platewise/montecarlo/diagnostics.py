@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-lazy from scipy.special import ndtri
+
+from platewise.montecarlo.quantiles import ndtri
 
 
 def r_hat_and_ess(draws: Float[np.ndarray, "iterations chains dimension"]) -> tuple[float, float]:

@@ -11,7 +11,8 @@ import functools
 
 import numpy as np
 from jaxtyping import Float, UInt32
-lazy from scipy.special import ndtri
+
+from platewise.montecarlo.quantiles import ndtri
 
 _CANDIDATES = 64
 _INTERACTION_WEIGHT = 0.3

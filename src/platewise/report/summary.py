@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 lazy import pandas as pd
-lazy from scipy.special import stdtr, stdtrit
 
 from platewise.inference.verdict import Problem, Verdict, verdict
+from platewise.montecarlo.quantiles import stdtr, stdtrit
 from platewise.report.text import one_line, without_mathematics
 lazy from platewise.report.frames import Frame
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-lazy from scipy.special import ndtri
 
 from platewise.errors import ModelError, require_choice
 from platewise.inference.verdict import LIMITS
@@ -18,6 +17,7 @@ from platewise.mixed.formula import design
 from platewise.mixed.formula.groupings import groups_in
 from platewise.mixed.postfit import groups, prediction, residuals
 from platewise.mixed.postfit.averages import Averages, By
+from platewise.montecarlo.quantiles import ndtri
 from platewise.report.summary import INTERVAL
 from platewise.report.text import plot_text
 
