@@ -2,18 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from platewise.errors import DataError, ModelError, listed
 from platewise.io.pieces import Pieces
-from platewise.mixed.build import likelihood, priors
+from platewise.mixed.build import likelihood, priors, traced  # noqa: F401
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import Parameterisation, joined, pairs
+from platewise.mixed.build.parameters import Parameterisation, block_diagonal, joined, pairs
 from platewise.mixed.build.pieces import Piece
 from platewise.mixed.build.pooled import PooledFit
 from platewise.mixed.build.standard import Standard
@@ -97,17 +96,12 @@ def _parameters(
         origin=inverse @ pooled.subtracted,
         to_coefficients=pooled.unit * inverse,
         extra_origin=joined(extra.origin for extra in extras),
-        to_extras=_block_diagonal(extra.matrix for extra in extras),
-        group_triangle=_block_diagonal(basis.triangle for basis in standard.effects),
+        to_extras=block_diagonal(extra.matrix for extra in extras),
+        group_triangle=block_diagonal(basis.triangle for basis in standard.effects),
         unit=pooled.unit,
         blocks=standard.blocks,
         ml=ml,
     )
-
-
-def _block_diagonal(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    # Given no block at all, SciPy would return one row.
-    return np.asarray(block_diag(np.empty((0, 0)), *blocks))
 
 
 def _names(

@@ -9,24 +9,13 @@ lazy import jax
 lazy from numpyro import distributions
 
 from platewise.errors import ModelError, excerpt, nearest
+from platewise.mixed.build.named import KINDS, Named
 from platewise.mixed.formula.limits import LARGEST_IN_A_PRIOR, MAX_PRIOR_CHARACTERS
 from platewise.runtime.pytrees import PyTree
 
-# NumPyro's name for each, and the parameters that the text gives in order.
-_WRITTEN = {
-    "Normal": ("loc", "scale"),
-    "StudentT": ("df", "loc", "scale"),
-    "Cauchy": ("loc", "scale"),
-    "Logistic": ("loc", "scale"),
-    "HalfNormal": ("scale",),
-    "HalfCauchy": ("scale",),
-    "HalfStudentT": ("df", "loc", "scale"),
-    "Exponential": ("rate",),
-    "Gamma": ("concentration", "rate"),
-    "InverseGamma": ("concentration", "rate"),
-    "LogNormal": ("loc", "scale"),
-    "Beta": ("concentration1", "concentration0"),
-    "Uniform": ("low", "high"),
+# The parameters that the text gives, in order.
+_WRITTEN = {name: kind.fields for name, kind in KINDS.items()} | {
+    "HalfStudentT": KINDS["StudentT"].fields,
     "LKJ": ("concentration",),
 }
 RANGES = {"identity": (-math.inf, math.inf), "log": (0.0, math.inf), "logit": (0.0, 1.0)}
@@ -72,31 +61,63 @@ class Lkj(NamedTuple):
         return np.clip(2 * rng.beta(self.shape, self.shape, count) - 1, -inside, inside)
 
 
-class Truncated(NamedTuple):
-    """A NumPyro distribution, truncated to a parameter's `limits`, which hold `mass` of it."""
+class OfNumPyro(NamedTuple):
+    """A user's NumPyro distribution, with the methods of a `Named` one. Only JAX can run it."""
 
     distribution: PyTree
-    limits: tuple[float, float]
-    mass: float
-
-    def __str__(self) -> str:
-        name = type(self.distribution).__name__
-        fields = _WRITTEN.get(name, self.distribution.arg_constraints)
-        values = ", ".join(f"{float(getattr(self.distribution, each)):.6g}" for each in fields)
-        return f"{name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
 
     @property
-    def heavy_tailed_core(self) -> tuple[float, float] | None:
-        """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
-        base: Any = getattr(self.distribution, "base_dist", self.distribution)
-        if type(base).__name__ not in ("StudentT", "Cauchy", "HalfCauchy"):
-            return None
-        return float(getattr(base, "loc", 0)), float(base.scale)
+    def name(self) -> str:
+        return type(self.distribution).__name__
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        fields = _WRITTEN.get(self.name, self.distribution.arg_constraints)
+        return {field: float(getattr(self.distribution, field)) for field in fields}
+
+    @property
+    def support(self) -> tuple[float, ...]:
+        ends = {"lower_bound": -math.inf, "upper_bound": math.inf}
+        return tuple(float(getattr(self.distribution.support, *end)) for end in ends.items())
+
+    @property
+    def base(self) -> OfNumPyro:
+        """The distribution before any folding or truncation."""
+        return OfNumPyro(getattr(self.distribution, "base_dist", self.distribution))
+
+    def log_density(self, x: Any) -> Any:
+        return jax.vmap(self.distribution.log_prob)(x)
+
+    def cdf(self, x: float) -> float:
+        with jax.enable_x64():
+            return float(self.distribution.cdf(x))
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         with jax.enable_x64(), jax.threefry_partitionable(True):
             key = jax.random.key(int(rng.integers(2**31)), impl="threefry2x32")
-            drawn = np.asarray(self.distribution.sample(key, (int(2 * count / self.mass),)), float)
+            return np.asarray(self.distribution.sample(key, (count,)), float)
+
+
+class Truncated(NamedTuple):
+    """A distribution, truncated to a parameter's `limits`, which hold `mass` of it."""
+
+    distribution: Named | OfNumPyro
+    limits: tuple[float, float]
+    mass: float
+
+    def __str__(self) -> str:
+        values = ", ".join(f"{each:.6g}" for each in self.distribution.parameters.values())
+        return f"{self.distribution.name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
+
+    @property
+    def heavy_tailed_core(self) -> tuple[float, float] | None:
+        """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
+        if (base := self.distribution.base).name not in ("StudentT", "Cauchy", "HalfCauchy"):
+            return None
+        return base.parameters.get("loc", 0.0), base.parameters["scale"]
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        drawn = self.distribution.draw(rng, int(2 * count / self.mass))
         low, high = self.limits
         kept = drawn[(low <= drawn) & (drawn <= high)][:count]
         if len(kept) < count:
@@ -125,20 +146,25 @@ def read(given: Any, name: str, link: str) -> Distribution:
         return Normal(*numbers)
     if kind == "HalfStudentT" and link == "identity":
         raise ModelError(f"The prior of {name!r} must allow negative values.")
+    distribution = _named(kind, numbers, name) if numbers else _of_numpyro(given, name)
+    return _truncated(distribution, name, RANGES[link])
 
-    with jax.enable_x64(), np.errstate(all="ignore"):
-        return _truncated(_of_numpyro(given, kind, numbers, name), name, RANGES[link])
+
+def _named(kind: str, numbers: list[float], name: str) -> Named:
+    named = Named(kind.replace("HalfStudentT", "StudentT"), tuple(numbers))
+    for field, number in named.parameters.items():
+        if number <= 0 and field not in ("loc", "low", "high"):
+            raise ModelError(f"The prior of {name!r} is not valid: its {field} must be above 0.")
+    return named
 
 
-def _of_numpyro(given: Any, kind: str, numbers: list[float], name: str) -> Any:
+def _of_numpyro(given: Any, name: str) -> OfNumPyro:
     try:
-        if numbers:
-            maker = getattr(distributions, kind.replace("HalfStudentT", "StudentT"))
-            given = maker(*map(np.float64, numbers), validate_args=False)
         is_scalar = isinstance(given, distributions.Distribution) and not given.shape()
         if is_scalar and not given.is_discrete:
-            given.validate_args()
-            return given
+            with jax.enable_x64(), np.errstate(all="ignore"):
+                given.validate_args()
+            return OfNumPyro(given)
     except ValueError as error:
         raise ModelError(f"The prior of {name!r} is not valid: {error}") from error
     raise ModelError(
@@ -176,17 +202,19 @@ def _parsed(text: str, name: str) -> tuple[str, list[float]]:
     return kind, numbers
 
 
-def _truncated(distribution: Any, name: str, limits: tuple[float, float]) -> Truncated:
-    low = float(getattr(distribution.support, "lower_bound", -math.inf))
-    high = float(getattr(distribution.support, "upper_bound", math.inf))
+@np.errstate(all="ignore")
+def _truncated(
+    distribution: Named | OfNumPyro, name: str, limits: tuple[float, float]
+) -> Truncated:
+    low, high = distribution.support
     if low > limits[0] or high < limits[1]:
         raise ModelError(
             f"The prior of {name!r} must allow every value from {limits[0]:g} to {limits[1]:g}, "
             f"but it runs from {low:g} to {high:g}."
         )
     try:
-        mass = float(distribution.cdf(limits[1])) if high > limits[1] else 1.0
-        mass -= float(distribution.cdf(limits[0])) if low < limits[0] else 0.0
+        mass = distribution.cdf(limits[1]) if high > limits[1] else 1.0
+        mass -= distribution.cdf(limits[0]) if low < limits[0] else 0.0
     except NotImplementedError as error:
         raise ModelError(f"The prior of {name!r} allows values that it cannot take.") from error
     if not mass >= _MIN_MASS:

@@ -11,13 +11,12 @@ priors are simple.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from scipy.linalg import block_diag
 
 from platewise.mixed.formula.design import spans
 from platewise.model.latent_gaussian import Theta
@@ -43,13 +42,47 @@ def joined(vectors: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0), *vectors])
 
 
+def block_diagonal(squares: Iterable[np.ndarray]) -> np.ndarray:
+    sizes = list(map(len, squares := list(squares)))
+    matrix = np.zeros((sum(sizes), sum(sizes)))
+    for square, span in zip(squares, spans(sizes), strict=True):
+        matrix[span, span] = square
+    return matrix
+
+
 def log_cosh(x: Vector) -> Vector:
     xp = x.__array_namespace__()
-    size = xp.where(xp.real(x) < 0, -x, x)
+    size = xp.where(x.real < 0, -x, x)
     return size + xp.log1p(xp.exp(-2 * size)) - math.log(2)
 
 
-@jax.tree_util.register_dataclass
+class _Layout(NamedTuple):
+    """Where the vector's middle entries are in L.
+
+    Attributes:
+        is_later: 1 above the diagonal.
+        places: For each correlation, a flat L that is 1 at its entry.
+        rows: With `columns`, the `entries`.
+    """
+
+    identity: np.ndarray
+    is_later: np.ndarray
+    places: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @staticmethod
+    def of(blocks: tuple[int, ...]) -> _Layout:
+        size, (rows, columns) = sum(blocks), entries(blocks)
+        return _Layout(
+            identity=np.eye(size),
+            is_later=1 - np.tri(size),
+            places=1.0 * ((rows * size + columns)[size:, None] == np.arange(size**2)),
+            rows=rows,
+            columns=columns,
+        )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parameterisation:
     """The map from the unconstrained vector. It works on NumPy and JAX arrays alike.
@@ -82,22 +115,47 @@ class Parameterisation:
         """Like `group_triangle`, with each of the user's columns scaled to a mean square of 1."""
         return self.group_triangle / np.linalg.norm(self.group_triangle, axis=0)
 
+    @functools.cached_property
+    def _parts(self) -> list[slice]:
+        middle = sum(self.blocks), len(pairs(self.blocks)[0])
+        return spans([len(self.origin), *middle, len(self.extra_origin)])
+
+    @functools.cached_property
+    def _layout(self) -> _Layout:
+        return _Layout.of(self.blocks)
+
+    @property
+    def size(self) -> int:
+        return self._parts[-1].stop
+
     def split(self, vector: Vector) -> list[Vector]:
         """Return the fixed effects, the diagonal, the correlations and the extras."""
-        middle = sum(self.blocks), len(pairs(self.blocks)[0])
-        return [vector[..., x] for x in spans([len(self.origin), *middle, len(self.extra_origin)])]
+        return [vector[..., part] for part in self._parts]
 
     def inner_loadings(self, vector: Vector) -> Vector:
         """Return L for the orthonormal group design, in the fit's `unit`."""
+        return self.loadings_with_pull_back(vector)[0]
+
+    def loadings_with_pull_back(self, vector: Vector) -> tuple[Vector, Callable[..., np.ndarray]]:
+        """Also return what takes scores in L, (point, any, row, column), to the middle entries."""
         xp, (_, diagonal, below, _) = vector.__array_namespace__(), self.split(vector)
-        identity, (rows, columns) = np.eye(sum(self.blocks)), pairs(self.blocks)
-        lower = xp.tensordot(below, identity[rows, :, None] * identity[columns, None, :], 1)
-        ones = xp.broadcast_to(identity, lower.shape)
+        identity, is_later, places, rows, columns = self._layout
+        lower = (below @ places).reshape(*below.shape[:-1], *identity.shape)
+        ones = identity[(None,) * (vector.ndim - 1)]
         if self.ml:
-            return lower + ones * diagonal[..., None]
-        log_remaining = -log_cosh(lower) @ np.triu(np.ones_like(identity), 1)
-        factor = (xp.tanh(lower) + ones) * xp.exp(log_remaining + diagonal[..., None])
-        return self._vector_triangle @ factor
+            return lower + ones * diagonal[..., None], lambda score: score[..., rows, columns]
+        partial = xp.tanh(lower)
+        remaining = xp.exp(diagonal[..., None] - log_cosh(lower) @ is_later)
+        factor = (partial + ones) * remaining
+
+        def pull_back(score: np.ndarray) -> np.ndarray:
+            score = self._vector_triangle.T @ score
+            in_logs = score * factor[:, None]
+            in_lower = score * ((1 - partial**2) * remaining)[:, None]
+            in_lower -= in_logs @ is_later.T * partial[:, None]
+            return np.where(identity, in_logs.sum(-1, keepdims=True), in_lower)[..., rows, columns]
+
+        return self._vector_triangle @ factor, pull_back
 
     def natural(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the coefficients, L and the links of the extras, in the user's units."""
@@ -109,9 +167,9 @@ class Parameterisation:
     def linear_map(self) -> tuple[np.ndarray, np.ndarray]:
         """Return a matrix and an origin that put a posterior's vector in the user's units."""
         size, correlations = sum(self.blocks), len(pairs(self.blocks)[0])
-        matrix = block_diag(self.to_coefficients, np.eye(size + correlations), self.to_extras)
+        matrix = block_diagonal([self.to_coefficients, np.eye(size + correlations), self.to_extras])
         middle = np.repeat([math.log(self.unit), 0], [size, correlations])
-        return np.asarray(matrix), np.concatenate([self.origin, middle, self.extra_origin])
+        return matrix, np.concatenate([self.origin, middle, self.extra_origin])
 
     def for_factors(self, vector: Vector) -> Theta:
         fixed, _, _, extras = self.split(vector)

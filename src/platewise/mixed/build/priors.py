@@ -1,28 +1,28 @@
-"""The priors, default or given, as one density of the unconstrained vector.
-
-The three default densities are written out because importing NumPyro's would add a tenth to the
-time of a small fit.
-"""
+"""The priors, default or given, as one density of the unconstrained vector."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from platewise.errors import ModelError, nearest
 from platewise.mixed.build import distributions
 from platewise.mixed.build.basis import Basis
-from platewise.mixed.build.distributions import Distribution, HalfStudent, Lkj, Normal, Truncated
-from platewise.mixed.build.parameters import Parameterisation, log_cosh, pairs
+from platewise.mixed.build.distributions import (
+    Distribution,
+    HalfStudent,
+    Lkj,
+    Normal,
+    OfNumPyro,
+    Truncated,
+)
+from platewise.mixed.build.named import Named, log_logistic
+from platewise.mixed.build.parameters import Parameterisation, Vector, log_cosh, pairs
 from platewise.mixed.build.standard import Standard
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.formula.design import spans
-from platewise.runtime.pytrees import PyTree
 
 WIDTH = 2.5
 AT_MEANS = " (at the columns' means)"
@@ -33,6 +33,7 @@ _SCALES_APART = 5
 # On a link's scale or in residual sd. A start any further off could overflow.
 _MAX_MOVE = 10
 _MAX_STARTS = 8
+_COMPLEX_STEP = 1e-100
 
 
 class Term(NamedTuple):
@@ -177,32 +178,32 @@ def centred(
     return terms, centring
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prior:
-    """The terms as arrays. Each one's linked quantity, less its location, is `matrix v + shift`.
+    """The terms as arrays. A term's linked quantity, less its location, is x = `matrix v + shift`.
+
+    Its log density is `-precision x^2 / 2 - tilt x - 2 shape log cosh x`, unless it is one of the
+    `others`. A partial correlation has the shape of its beta distribution. The log of a half
+    Student-t with 3 degrees of freedom has a tilt and a shape of 1.
 
     Attributes:
-        precision: Its reciprocal variance if its prior is normal, and otherwise 0.
-        half_student: 1 if it is the log of a half Student-t, and otherwise 0.
-        shape: If it is a partial correlation, the shape of its beta distribution.
-        others: The NumPyro distributions, whose terms' numbers and links are in `places`.
+        others: The other distributions, whose terms' numbers and link are in `places`.
         constant: The log of all normalising constants and of the linear map's determinant.
     """
 
     matrix: np.ndarray
     shift: np.ndarray
     precision: np.ndarray
-    half_student: np.ndarray
+    tilt: np.ndarray
     shape: np.ndarray
-    others: list[PyTree]
+    others: list[Named | OfNumPyro]
     constant: float
-    places: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
+    places: tuple[tuple[tuple[int, ...], str], ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(terms: list[Term], parameters: Parameterisation) -> Prior:
         matrix, shift = _linear_map(terms, parameters)
-        (precision, half_student, shape), others = np.zeros((3, len(terms))), {}
+        (precision, tilt, shape), others = np.zeros((3, len(terms))), {}
         constant = np.linalg.slogdet(matrix)[1]
         for j, term in enumerate(terms):
             match term.distribution:
@@ -211,39 +212,59 @@ class Prior:
                     shift[j], precision[j] = shift[j] - location, scale**-2
                     constant -= math.log(scale * math.sqrt(2 * math.pi))
                 case HalfStudent(scale):
-                    shift[j], half_student[j] = shift[j] - math.log(scale), 1
-                    constant += math.log(4 / (math.pi * math.sqrt(3)))
+                    shift[j], tilt[j], shape[j] = shift[j] - math.log(scale * math.sqrt(3)), 1, 1
+                    constant -= math.log(math.pi)
                 case Lkj() as lkj:
                     shape[j] = b = lkj.shape
                     constant += math.lgamma(b + 0.5) - math.lgamma(b) - math.lgamma(0.5)
                 case Truncated(distribution, _, mass):
-                    others[j, term.link] = distribution
+                    others.setdefault((distribution, term.link), []).append(j)
                     constant -= math.log(mass)
         return Prior(
             matrix=matrix,
             shift=shift,
             precision=precision,
-            half_student=half_student,
+            tilt=tilt,
             shape=shape,
-            others=list(others.values()),
+            others=[distribution for distribution, _ in others],
             constant=constant,
-            places=tuple(others),
+            places=tuple((tuple(numbers), link) for (_, link), numbers in others.items()),
         )
 
-    def log_density(self, vector: Array) -> Array:
-        x = self.matrix @ vector + self.shift
-        half_student = x - 2 * jnp.logaddexp(0, 2 * x - math.log(3))
-        terms = self.half_student * half_student - 2 * self.shape * log_cosh(x)
-        total = self.constant + jnp.sum(terms - self.precision * x**2 / 2)
-        for distribution, (j, link) in zip(self.others, self.places, strict=True):
-            value, log_slope = x[j], 0.0
-            if link == "log":
-                value, log_slope = jnp.exp(value), value
-            elif link == "logit":
-                log_slope = LINKS[link].log_below(value) + LINKS[link].log_above(value)
-                value = jnp.clip(jax.nn.sigmoid(value), 1e-300, 1 - 1e-16)
-            total += distribution.log_prob(value) + log_slope
+    @property
+    def needs_jax(self) -> bool:
+        return any(isinstance(each, OfNumPyro) for each in self.others)
+
+    def log_density(self, vector: Vector) -> Vector:
+        """Take one vector in JAX, or any number in NumPy."""
+        x = vector @ self.matrix.T + self.shift
+        terms = (self.precision / 2 * x + self.tilt) * x + 2 * self.shape * log_cosh(x)
+        total = self.constant - terms.sum(-1)
+        for distribution, (numbers, link) in zip(self.others, self.places, strict=True):
+            total += _linked_log_density(distribution, link, x[..., numbers]).sum(-1)
         return total
+
+    def gradient(self, vectors: np.ndarray) -> np.ndarray:
+        """The `others` are differentiated by a complex step, which is exact to rounding."""
+        x = vectors @ self.matrix.T + self.shift
+        slopes = -self.precision * x - self.tilt - 2 * self.shape * np.tanh(x)
+        for distribution, (numbers, link) in zip(self.others, self.places, strict=True):
+            stepped = _linked_log_density(distribution, link, x[..., numbers] + 1j * _COMPLEX_STEP)
+            slopes[..., numbers] = stepped.imag / _COMPLEX_STEP
+        return slopes @ self.matrix
+
+
+def _linked_log_density(distribution: Named | OfNumPyro, link: str, x: Vector) -> Vector:
+    """Return the log density of the link of a variable with this distribution."""
+    xp = x.__array_namespace__()
+    if link == "log":
+        return distribution.log_density(xp.exp(x)) + x
+    if link == "logit":
+        # Beyond these ends, the probability would round to 0 or 1.
+        low, high = math.log(xp.finfo(x.dtype).tiny) / 2, -math.log(xp.finfo(x.dtype).eps)
+        inside = xp.where(x.real < low, low, xp.where(x.real > high, high, x))
+        return distribution.log_density(1 / (1 + xp.exp(-inside))) + log_logistic(x)
+    return distribution.log_density(x)
 
 
 def _linear_map(terms: list[Term], parameters: Parameterisation) -> tuple[np.ndarray, np.ndarray]:
