@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 
-import jax
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Float
+lazy from jax.tree_util import Partial
 
-from platewise.integrate import programs
 from platewise.io.pieces import Pieces
-from platewise.mixed.build import likelihood, priors
+from platewise.mixed.build import global_part, likelihood, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
@@ -18,12 +16,13 @@ from platewise.mixed.build.parameters import Parameterisation, pairs
 from platewise.mixed.families import Family
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.formula.design import spans
-from platewise.model.groups import Groups
-from platewise.model.hierarchy import GlobalDensity, Hierarchy
 from platewise.model.latent_gaussian import Factor, Globals, LatentGaussian
-from platewise.model.shards import Shards
-from platewise.model.space import unconstrain
-from platewise.runtime.spill import Spill
+from platewise.runtime.pytrees import map_arrays
+lazy from platewise.mixed.build import traced
+lazy from platewise.model.groups import Groups
+lazy from platewise.model.hierarchy import Hierarchy
+lazy from platewise.model.shards import Shards
+lazy from platewise.runtime.spill import Spill
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,9 +73,7 @@ class MixedModel:
         return self.family.is_gaussian and self.extras[0].is_one_number
 
     def log_prior(self) -> Partial | None:
-        if self.parameters.ml:
-            return None
-        return Partial(priors.Prior.log_density, priors.Prior.of(self.terms, self.parameters))
+        return traced.log_prior(self.parameters, self.terms)
 
     def hierarchy(self) -> Hierarchy:
         """Return a model of at most one grouping factor. With none, its one z has no effect."""
@@ -85,14 +82,14 @@ class MixedModel:
             # Separate scalars keep the arithmetic on particles elementwise, which is far faster.
             local_start=(0.0,) * max(sum(self.parameters.blocks), 1),
             global_prior=self.log_prior(),
-            derive=Partial(Parameterisation.for_groups, self.parameters),
+            derive=traced.for_groups(self.parameters),
             local_prior=likelihood.standard_normal,
             row_likelihood=likelihood.of_grouped_row(self.family),
         )
 
     def data(self, dtype: type) -> Groups | Shards:
         def groups(rows: ModelRows) -> Groups:
-            cast = jax.tree.map(lambda x: np.asarray(x, dtype, order="C"), rows._replace(groups=[]))
+            cast = map_arrays(lambda x: np.asarray(x, dtype, order="C"), rows._replace(groups=[]))
             return Groups(cast, rows.units)
 
         if self.rows.is_whole:
@@ -119,13 +116,12 @@ class MixedModel:
             is_gaussian=self.family.is_gaussian,
             allows_single=self.is_single,
         )
-        space = unconstrain(self.starts[0], None, "global")[0]
-        derive = Partial(Parameterisation.for_factors, self.parameters)
-        traced = GlobalDensity(space, self.log_prior(), derive)
-        with jax.enable_x64():
-            compiled = programs.compile_global(traced)
-        ml = self.parameters.ml
-        return model, Globals(derive=compiled, traced=lambda: traced, starts=self.starts, ml=ml)
+        return model, Globals(
+            derive=global_part.derive(self.parameters, self.terms),
+            traced=lambda: traced.global_density(self.parameters, self.terms),
+            starts=self.starts,
+            ml=self.parameters.ml,
+        )
 
     @property
     def extra_links(self) -> list[str]:
