@@ -25,7 +25,8 @@ def double_precision():
     ],
 )
 def test_logarithms_keep_their_digits_everywhere(function, expected, x):
-    np.testing.assert_allclose(jax.jit(function)(x), expected(x), rtol=2e-15, atol=1e-300)
+    for found in (jax.jit(function)(x), function(x), [function(float(each)) for each in x]):
+        np.testing.assert_allclose(found, expected(x), rtol=2e-15, atol=1e-300)
 
 
 def test_the_normal_tail_and_its_slope_are_scipys():
@@ -34,6 +35,10 @@ def test_the_normal_tail_and_its_slope_are_scipys():
     np.testing.assert_allclose(value, reference.log_ndtr(x), rtol=1e-12, atol=1e-300)
     expected = np.sqrt(2 / np.pi) / reference.erfcx(-x / np.sqrt(2))
     np.testing.assert_allclose(slope, expected, rtol=1e-7, atol=1e-300)
+    value = special.log_normal_below(x)
+    np.testing.assert_allclose(value, reference.log_ndtr(x), rtol=1e-12, atol=1e-15)
+    slope = special.inverse_mills_ratio(x, value)
+    np.testing.assert_allclose(slope, expected, rtol=1e-11, atol=1e-300)
 
 
 @pytest.mark.parametrize("order", range(5))
@@ -45,6 +50,11 @@ def test_log_gamma_and_its_derivatives_are_scipys(order):
     for _ in range(order):
         function = jax.grad(function)
     expected = reference.polygamma(order - 1, x) if order else reference.gammaln(x)
-    np.testing.assert_allclose(
-        jax.jit(jax.vmap(function))(x), expected, rtol=1e-11, atol=1e-12 * (order < 2)
-    )
+    for found in (jax.jit(jax.vmap(function))(x), special.log_gamma(x, order)):
+        np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-12 * (order < 2))
+
+
+@pytest.mark.parametrize("counts", [np.arange(40.0) % 9, np.array([0, 3, 1e12]), np.empty(0)])
+def test_log_factorials_are_scipys(counts):
+    expected = reference.gammaln(counts + 1)
+    np.testing.assert_allclose(special.log_factorial(counts), expected, rtol=1e-13, atol=1e-13)

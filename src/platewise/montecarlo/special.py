@@ -1,126 +1,108 @@
-"""The special functions of likelihoods, in forms that vectorise with all their derivatives.
+"""The special functions of likelihoods, for NumPy and JAX arrays alike.
 
-On a CPU, JAX's log-gamma and its derivatives are 10 to 100 times slower than these. In version 0.10
-its logarithm in double precision is 10 times slower too, as it takes one number at a time.
+Only a JAX array loads JAX. NumPy's forms are built on `exp` and `log`, which are its quickest, and
+only the normal tail needs SciPy, which takes a tenth of a second to import.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array
+lazy import jax.numpy as jnp
+lazy from jax import lax
+lazy from scipy.special import log_ndtr, ndtr
 
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
-# The coefficients of 1 / w, 1 / w^3 and so on in Stirling's series, good to 1e-13 from w = 7 up.
-_STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
-_SHIFT = 7
-_FAR_BELOW = -30.0
+from platewise.montecarlo import series
+from platewise.montecarlo.series import FAR_BELOW, LOG_ROOT_TWO_PI
+lazy from platewise.montecarlo import traced_special
 
-
-def _stored(x: Array, after: Array | None = None) -> Array:
-    """Return x, in a way that makes XLA work it out once and keep it. It is NaN if `after` is.
-
-    XLA repeats cheap arithmetic for each of its users, however long the chain is, but never a
-    division. A barrier would not do, as those are removed before that choice.
-    """
-    return x / jnp.where(jnp.isnan(x if after is None else after), np.nan, 1).astype(x.dtype)
+_HOST = np.ndarray, np.generic, float, int
+# The exponential of this is finite in single precision, and swamps 1 in double.
+_MAX_LOG_ODDS = 80
 
 
-def with_stored_slopes(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Have a scalar function of data and then scalars keep its derivatives in those scalars."""
-    wrapped = jax.custom_jvp(function)
-
-    def derivative(given: tuple, changes: tuple) -> tuple[Array, Any]:
-        moving = [j for j, x in enumerate(changes) if j and not isinstance(x, SymbolicZero)]
-        value, slopes = jax.value_and_grad(function, moving)(*given)
-        # A slope with only one user would be worked out inside its sum, which does not vectorise.
-        total, kept = 0, None
-        for j, slope in zip(moving[::-1], slopes[::-1], strict=True):
-            kept = _stored(slope, kept)
-            total += kept * changes[j]
-        return value, total
-
-    wrapped.defjvp(derivative, symbolic_zeros=True)
-    return wrapped
+def namespace(x: Any) -> ModuleType:
+    """Return `numpy` for its arrays and plain numbers, and otherwise `jax.numpy`."""
+    return np if isinstance(x, _HOST) else jnp
 
 
-def _polynomial(coefficients: list[float], x: Array) -> Array:
-    return functools.reduce(lambda total, each: total * x + each, coefficients[::-1])  # type: ignore[return-value]
+def log(x: Any) -> Any:
+    return np.log(x) if namespace(x) is np else traced_special.log(x)
 
 
-@jax.jit
-def _log(x: Array, excess: Array) -> Array:
-    """Write x as m 2^k with m near 1, and sum the series of log m. `excess` is x - 1."""
-    bits = lax.bitcast_convert_type(x, np.int64)
-    k = (bits - _ROOT_HALF_BITS) >> 52
-    m = lax.bitcast_convert_type(bits - (k << 52), np.float64)
-    s = jnp.where(k == 0, excess, m - 1) / (m + 1)
-    value = k.astype(x.dtype) * math.log(2) + s * _polynomial(
-        [2 / j for j in range(1, 21, 2)], s * s
-    )
-    edge = jnp.where(x == 0, -np.inf, jnp.where(x > 0, x, np.nan))
-    return jnp.where((x > 0) & (x < np.inf), value, edge)
+def log1p(x: Any) -> Any:
+    if namespace(x) is not np:
+        return traced_special.log1p(x)
+    # What rounding added to 1 + x is taken off again to first order. At an infinite value it is NaN.
+    total = np.add(x, 1, out=...)
+    error = np.subtract(total, 1, out=...)
+    error -= x
+    error /= total
+    np.log(total, out=total)
+    total -= np.fmin(error, 1, out=error)
+    return total
 
 
-@jax.custom_jvp
-def log(x: Any) -> Array:
-    return _log(x, x - 1) if x.dtype == np.float64 else jnp.log(x)
-
-
-@jax.custom_jvp
-def log1p(x: Any) -> Array:
-    return _log(1 + x, x) if x.dtype == np.float64 else jnp.log1p(x)
-
-
-@jax.custom_jvp
-def softplus(x: Any) -> Array:
+def softplus(x: Any) -> Any:
     """Return log(1 + exp(x)). In single precision its error is 1e-7, however small the value."""
-    small = jnp.exp(-jnp.abs(x))
-    return jnp.maximum(x, 0) + (log1p(small) if small.dtype == np.float64 else jnp.log(1 + small))
+    return softplus_and_slope(x)[0] if namespace(x) is np else traced_special.softplus(x)
 
 
-@jax.custom_jvp
-def log_normal_below(x: Any) -> Array:
+def softplus_and_slope(x: Any) -> tuple[Any, Any]:
+    """Return `softplus` and the logistic function, from one exponential, as new arrays."""
+    if namespace(x) is not np:
+        return traced_special.softplus(x), lax.logistic(x)
+    is_moderate = np.asarray(x).max(initial=0) < _MAX_LOG_ODDS
+    odds = np.exp(x if is_moderate else np.minimum(x, _MAX_LOG_ODDS), out=...)
+    precise = log1p(odds) if odds.dtype == np.float64 else None
+    total = np.add(odds, 1, out=...)
+    odds /= total
+    value = np.log(total, out=total) if precise is None else precise
+    return value if is_moderate else np.maximum(value, x), odds
+
+
+def log_normal_below(x: Any) -> Any:
     """Return the log of the standard normal distribution function, in double precision."""
-    tail, is_far = lax.erfc(jnp.abs(x) * math.sqrt(0.5)) / 2, x < _FAR_BELOW
-    mills = _polynomial([1.0, -1.0, 3.0, -15.0, 105.0, -945.0], 1 / (x * x)) / -x
-    below = log(jnp.where(is_far, mills, tail)) - jnp.where(is_far, x * x / 2 + _LOG_ROOT_TWO_PI, 0)
-    return jnp.where(x > 0, log1p(-tail), below)
+    if namespace(x) is not np:
+        return traced_special.log_normal_below(x)
+    return _in_far_tail(x, log_ndtr, np.log(ndtr(np.maximum(x, FAR_BELOW))))
 
 
-log.defjvps(lambda change, _, x: change / x)
-log1p.defjvps(lambda change, _, x: change / (1 + x))
-softplus.defjvps(lambda change, _, x: change * lax.logistic(x))
-log_normal_below.defjvps(lambda change, y, x: change * jnp.exp(-x * x / 2 - _LOG_ROOT_TWO_PI - y))
+def inverse_mills_ratio(x: Any, log_below: Any) -> Any:
+    """Return the slope of `log_normal_below`, given its value."""
+    exponent = x * x
+    exponent *= -0.5
+    exponent -= log_below
+    exponent -= LOG_ROOT_TWO_PI
+    return _in_far_tail(x, lambda x: _far_excess(x) - x, namespace(x).exp(exponent))
 
 
-def log_gamma(x: Any) -> Array:
-    """Return log Gamma(x) for x > 0: Stirling's series at w = x + 7, less the logs between."""
-    return _log_gamma(0, x)
+def mills_excess(x: Any, ratio: Any) -> Any:
+    """Return x plus its `inverse_mills_ratio`, which far in the tail would cancel."""
+    return _in_far_tail(x, _far_excess, x + ratio)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
-def _log_gamma(order: int, x: Array) -> Array:
-    """Return the derivative of that order."""
-    w, steps, sign = x + _SHIFT, [x + k for k in range(_SHIFT)], (-1) ** order
-    terms = [sign * c * math.perm(2 * j + order, order) for j, c in enumerate(_STIRLING)]
-    series = _polynomial(terms, (inverse := 1 / w) ** 2) * inverse ** (order + 1)
-    if order == 0:
-        between = log(math.prod(each * inverse for each in steps))  # type: ignore[arg-type]
-        return _stored((x - 0.5) * log(w) - w + _LOG_ROOT_TWO_PI + series - between)
-    powers = inverse**order / 2 + sum((1 / each) ** order for each in steps)
-    leading = log(w) if order == 1 else sign * math.factorial(order - 2) * inverse ** (order - 1)
-    return _stored(leading + sign * math.factorial(order - 1) * powers + series)
+def _far_excess(x: Any) -> Any:
+    return series.polynomial([1.0, -2.0, 10.0, -74.0, 706.0], 1 / (x * x)) / -x
 
 
-@_log_gamma.defjvp
-def _next_order(order: int, x: tuple[Array], change: tuple[Array]) -> tuple[Array, Array]:
-    return _log_gamma(order, *x), change[0] * _log_gamma(order + 1, *x)
+def _in_far_tail(x: Any, function: Callable[[Any], Any], elsewhere: Any) -> Any:
+    xp, is_far = namespace(x), x < FAR_BELOW
+    return (
+        elsewhere if xp is np and not np.any(is_far) else xp.where(is_far, function(x), elsewhere)
+    )
+
+
+def log_gamma(x: Any, order: int = 0) -> Any:
+    """Return log Gamma(x) for x > 0, or its derivative of that order."""
+    if namespace(x) is not np:
+        return traced_special.log_gamma(order, x)
+    return series.log_gamma(order, np.asarray(x, float)[()], np.log)
+
+
+def log_factorial(counts: np.ndarray) -> np.ndarray:
+    if (most := counts.max(initial=0)) < counts.size:
+        return log_gamma(np.arange(1.0, math.ceil(most) + 2))[counts.astype(int)]
+    return log_gamma(counts + 1)

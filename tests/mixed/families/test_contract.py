@@ -4,8 +4,11 @@ A new family joins by itself. `SCIPY` and `REAL` add an outside density and a re
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -185,8 +188,104 @@ def test_a_family_has_scipys_density(name, link):
     y, extras = drawn(family, np.full(DRAWS, 0.3)), extras_of(family)
     for eta in (-0.5, 0.3):
         expected = SCIPY[name, link](y, eta, *reported(family, extras))
-        found = expanded(family, y, eta, extras)[0]
-        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
+        for evaluate in (expanded, in_numpy):
+            found = evaluate(family, y, np.full(DRAWS, eta), extras)[0]
+            np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
+
+
+def in_numpy(family, y, eta, extras):
+    """Return the same as `expanded`, from the family's own derivatives."""
+    trials = [each.reshape(y.shape) for each in trials_of(family, y.size)]
+    columns, constant = family.columns(Response(y, *trials))
+    for each in jax.tree.leaves((columns, eta, extras)):
+        np.asarray(each).flags.writeable = False
+    with np.errstate(all="ignore"):
+        found = likelihood.expansion_of(family)(columns, eta, *extras)
+        # Asking twice, in two orders, shows a derivative that spoils what the others share.
+        found.curvature(), found.extra_slopes(), found.slope()
+        slopes, curvature = (found.slope(), *found.extra_slopes()), found.curvature()
+    for each in (found.value, *slopes, curvature):
+        assert (type(each), each.dtype, each.shape) == (np.ndarray, eta.dtype, eta.shape)
+    return found.value + constant, slopes, curvature
+
+
+@pytest.mark.parametrize(("name", "link"), list(every_family()))
+def test_an_expansion_has_the_derivatives_that_jax_finds(name, link):
+    family, rng = family_of(name, link), np.random.default_rng(0)
+    y = drawn(family, rng.normal(0.3, 1, 200)).reshape(100, 1, 2)
+    points = np.r_[-100, -35, -25, -8, rng.normal(0, 2, 92), 4, 12, 35, 100]
+    eta = np.broadcast_to(points[:, None], (100, 100, 2))
+    lanes = [each + np.array([0, 1.5]) for each in extras_of(family)]
+    found = jax.tree.leaves(in_numpy(family, y, eta, lanes))
+    for lane in range(2):
+        rows, extras = np.repeat(y[..., lane], 100), [float(each[lane]) for each in lanes]
+        expected = jax.tree.leaves(expanded(family, rows, np.tile(points, 100), extras))
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours[..., lane].ravel(), theirs, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize(("name", "link"), [x for x in every_family() if x[0] in families.NAMES])
+def test_an_expansion_is_a_number_however_far_out_eta_is(name, link):
+    family = family_of(name, link)
+    y, far = drawn(family, np.linspace(-2, 2, 200)), np.array([90, 400, 709.5, 800, 1e5, 1e30])
+    eta = np.broadcast_to(np.r_[-far, far][:, None], (12, 200))
+    value, slopes, curvature = in_numpy(family, y, eta, extras_of(family))
+    assert (value < 1e3).all()
+    assert not np.isnan([*slopes, curvature])[:, np.isfinite(value)].any()
+
+
+def test_the_far_normal_tail_keeps_its_curvature():
+    eta = -np.geomspace(1e4, 1e100, 20)
+    _, [slope], curvature = in_numpy(families.named("bernoulli", "probit"), np.ones(20), eta, [])
+    np.testing.assert_allclose(slope, np.sqrt(2 / np.pi) / special.erfcx(-eta / np.sqrt(2)))
+    np.testing.assert_allclose(curvature, -1)
+
+
+@pytest.mark.parametrize("name", ["poisson", "bernoulli", "binomial"])
+def test_single_precision_is_kept_and_is_close_to_double(name):
+    family = families.named(name)
+    y = drawn(family, np.linspace(-2, 2, 50))
+    points = np.r_[-1000, -100, -20:20:0.5, [100, 1000] * (name != "poisson")]
+    eta = np.broadcast_to(points[:, None], (len(points), 50))
+    single, double = (in_numpy(family, y, eta.astype(each), []) for each in "fd")
+    np.testing.assert_allclose(*map(jax.tree.leaves, (single, double)), rtol=1e-6, atol=1e-5)
+
+
+def test_a_family_with_another_log_likelihood_loses_the_built_in_expansion():
+    changed = dataclasses.replace(families.named("gaussian"), log_likelihood=GUMBEL.log_likelihood)
+    assert changed.expansion is GUMBEL.expansion is None
+
+
+def test_a_users_family_compiles_a_few_times_whatever_the_shapes(compilations):
+    expand = likelihood.expansion_of(dataclasses.replace(GUMBEL, name="fresh"))
+    for rows in (0, *np.geomspace(1, 40_000, 20).astype(int)):
+        y, eta = np.linspace(0, 1, rows), np.linspace(-1, 1, 2 * rows).reshape(2, rows)
+        np.testing.assert_allclose(expand(y, eta, 0.0).value, stats.gumbel_r.logpdf(y, eta))
+    assert len(compilations) <= 3
+
+
+def test_built_in_families_need_no_jax_and_only_the_probit_needs_scipy():
+    script = """
+import sys
+import numpy as np
+from platewise.mixed import families
+from platewise.mixed.build import likelihood
+
+def expand(family):
+    trials = [np.ones(2)] * family.response_type.has_trials
+    y = np.array([0.0, 1.0] if family.is_discrete else [0.2, 0.7])
+    rows, _ = likelihood.observe(family, families.Response(y, *trials), [])
+    likelihood.check(family, rows, extras := np.zeros(len(family.extras)))
+    for derivative in likelihood.expansion_of(family)(rows.y, np.zeros(2), *extras)[1:]:
+        derivative()
+
+for name in families.NAMES:
+    expand(families.named(name))
+assert "scipy.special" not in sys.modules
+expand(families.named("bernoulli", "probit"))
+assert "jax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def log_likelihood(density, eta, sd, group, weights=1):
@@ -368,3 +467,5 @@ def test_a_users_family_keeps_its_defaults_and_its_forward_derivatives():
     function, rows = likelihood.of_row(own), likelihood.Observed(np.array([0.0, 1.0]), None, ())
     slopes = jax.vmap(lambda row: jax.jacfwd(function, 1)(row, 0.5, None))(rows)
     np.testing.assert_allclose(slopes, [0, -0.5])
+    found = likelihood.expansion_of(own)(rows.y, np.full(2, 0.5))
+    np.testing.assert_allclose([found.slope(), found.curvature()], [[0, -0.5], [0, -1]])

@@ -5,18 +5,20 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jaxtyping import Array
 
 from platewise.errors import ModelError
-from platewise.mixed.families import NAMES, Family, Response
+from platewise.mixed.families import Family, Response
 from platewise.model.latent_gaussian import Expansion, Observed, SideColumns
-from platewise.montecarlo.special import with_stored_slopes
-from platewise.runtime.pytrees import PyTree, map_arrays
+from platewise.runtime.pytrees import PyTree
+lazy from platewise.montecarlo.traced_special import with_stored_slopes
 
 _ROWS_IN_A_STAND_IN = 16
+# A user's family is compiled for these lengths alone.
+_COMPILED_LENGTHS = 2**9, 2**12, 2**15
 
 
 class ModelRows(NamedTuple):
@@ -56,28 +58,35 @@ def observe(
     return Observed(y, response.weights, tuple(sides)), np.broadcast_to(constant, len(response[0]))
 
 
-@functools.cache
 def expansion_of(family: Family) -> Callable[..., Expansion]:
     """Return the `expansion` of a `LatentGaussian`."""
+    return family.expansion or _compiled_expansion(family)
 
-    def total(y: PyTree, *arguments: Array) -> tuple[Array, Array]:
-        values = jax.vmap(family.log_likelihood)(y, *arguments)
-        return values.sum(), values
+
+@functools.cache
+def _compiled_expansion(family: Family) -> Callable[..., Expansion]:
+    """Differentiate a user's family in forward mode, as it may have no other."""
 
     @jax.jit
+    @jax.vmap
     def program(y: PyTree, eta: Array, *extras: Array) -> tuple:
-        gradient = jax.grad(total, range(1, 2 + len(extras)), has_aux=True)
-        slopes, changes, values = jax.jvp(
-            lambda x: gradient(y, x, *extras), (eta,), (jnp.ones_like(eta),), has_aux=True
-        )
-        return values, changes[0], *slopes
+        def at(eta: Array, *extras: Array) -> Array:
+            return family.log_likelihood(y, eta, *extras)
+
+        first, *rest = (jax.jacfwd(at, j) for j in range(1 + len(extras)))
+        return tuple(each(eta, *extras) for each in (at, first, jax.jacfwd(first), *rest))
 
     def expansion(y: PyTree, eta: np.ndarray, *extras: np.ndarray) -> Expansion:
-        flat = map_arrays(lambda x: np.broadcast_to(x, eta.shape).ravel(), (y, eta, *extras))
+        length = next((x for x in _COMPILED_LENGTHS if x >= eta.size), _COMPILED_LENGTHS[-1])
+        shape = math.ceil(eta.size / length) or 1, length
+        leaves, tree = jax.tree.flatten((y, eta, *(np.asarray(x, eta.dtype) for x in extras)))
+        padded = [np.resize(np.broadcast_to(x, eta.shape), shape) for x in leaves]
         with jax.enable_x64():
-            value, second, first, *rest = (
-                np.reshape(np.asarray(x), eta.shape) for x in program(*flat)
-            )
+            parts = [program(*tree.unflatten(part)) for part in zip(*padded, strict=True)]
+        value, first, second, *rest = (
+            np.concatenate(each, dtype=eta.dtype)[: eta.size].reshape(eta.shape)
+            for each in zip(*parts, strict=True)
+        )
         return Expansion(value, lambda: first, lambda: second, lambda: rest)
 
     return expansion
@@ -88,7 +97,7 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
     """Return the same function for every fit of a family, so that they share programs."""
     of_eta = family.log_likelihood
     # A user's family may have no reverse mode, or default arguments that cannot be traced.
-    if family.name in NAMES:
+    if family.expansion:
         of_eta = with_stored_slopes(of_eta)
 
     def log_likelihood(row: Observed, eta: Array, coefficients: Any) -> Array:
@@ -126,12 +135,14 @@ def standard_normal(z: tuple[Array, ...], _: Any) -> Array:
     return jnp.asarray(-0.5 * sum(each * each for each in z) - len(z) / 2 * math.log(2 * math.pi))
 
 
-@jax.enable_x64()
 def check(family: Family, observed: Observed, coefficients: np.ndarray) -> None:
     """Refuse a family whose log-likelihood JAX cannot trace."""
+    if family.expansion:
+        return
     row = jax.tree.map(lambda column: column[0], observed)
     try:
-        shape = jax.eval_shape(of_row(family), row, np.float64(0), coefficients).shape
+        with jax.enable_x64():
+            shape = jax.eval_shape(of_row(family), row, np.float64(0), coefficients).shape
     except Exception as error:
         raise ModelError(
             f"The log_likelihood of {family.name!r} must take y, eta and each extra, and be "

@@ -6,32 +6,93 @@ import math
 from typing import Any
 
 import numpy as np
-lazy import jax.numpy as jnp
-lazy from scipy.special import polygamma
 
-from platewise.mixed.families.contract import Extra, Family
+from platewise.mixed.families.contract import Expanded, Extra, Family
 from platewise.mixed.families.links import LINKS
 from platewise.mixed.families.responses import Response
-lazy from platewise.montecarlo.special import log1p, log_gamma
+from platewise.model.latent_gaussian import Expansion
+from platewise.montecarlo.series import LOG_ROOT_TWO_PI
+from platewise.montecarlo.special import log1p, log_gamma, namespace
 
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _precision = functools.partial(Extra, prior="LogNormal(2, 2.5)", role="dispersion")
 
 
-def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Any:
-    return -0.5 * (y - eta) ** 2 * jnp.exp(-2 * log_sigma) - log_sigma
+@Expanded
+def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Expansion:
+    xp = namespace(eta)
+    residual, precision = y - eta, xp.exp(-2 * log_sigma)
+    value = residual * residual
+    value *= -0.5 * precision
+    value -= log_sigma
+    return Expansion(
+        value=value,
+        slope=lambda: residual * precision,
+        curvature=lambda: xp.broadcast_to(-precision, residual.shape),
+        extra_slopes=lambda: [value * -2 - (2 * log_sigma + 1)],
+    )
 
 
-def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Any:
-    nu = jnp.exp(log_nu)
+@Expanded
+def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Expansion:
+    xp = namespace(eta)
+    residual, nu, precision = y - eta, xp.exp(log_nu), xp.exp(-2 * log_sigma - log_nu)
+    square = residual * residual
+    square *= precision
+    log_total = log1p(square)
     constant = log_gamma((nu + 1) / 2) - log_gamma(nu / 2)
-    constant -= (log_nu + math.log(math.pi)) / 2 + log_sigma
-    return constant - (nu + 1) / 2 * log1p((y - eta) ** 2 * jnp.exp(-2 * log_sigma - log_nu))
+    value = log_total * (-(nu + 1) / 2)
+    value += constant - (log_nu + math.log(math.pi)) / 2 - log_sigma
+    weight = functools.cache(lambda: (nu + 1) / (square + 1))
+
+    def extra_slopes() -> list[Any]:
+        by_sigma = weight() * square - 1
+        by_nu = log_total * -nu
+        by_nu += by_sigma
+        by_nu += nu * (log_gamma((nu + 1) / 2, 1) - log_gamma(nu / 2, 1))
+        by_nu /= 2
+        return [by_sigma, by_nu]
+
+    return Expansion(
+        value=value,
+        slope=lambda: residual * weight() * precision,
+        curvature=lambda: (weight() * (-2 / (nu + 1)) + 1) * weight() * precision,
+        extra_slopes=extra_slopes,
+    )
 
 
-def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Any:
-    shape, excess = jnp.exp(log_shape), log_y - eta
-    return shape * (excess - jnp.expm1(excess)) + (shape * (log_shape - 1) - log_gamma(shape))
+@Expanded
+def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Expansion:
+    xp = namespace(eta)
+    shape, misfit = xp.exp(log_shape), log_y - eta
+    excess = xp.expm1(misfit)
+    misfit -= excess
+    misfit *= shape
+    return Expansion(
+        value=misfit + (shape * (log_shape - 1) - log_gamma(shape)),
+        slope=lambda: excess * shape,
+        curvature=lambda: excess * -shape - shape,
+        extra_slopes=lambda: [misfit + shape * (log_shape - log_gamma(shape, 1))],
+    )
+
+
+def _beta_side(log_y: Any, share: Expansion, log_phi: Any) -> Expansion:
+    """Expand the terms of one shape, whose log is that of phi plus that of its share."""
+    log_shape = share.value + log_phi
+    shape = namespace(log_shape).exp(log_shape)
+    # This form of 1 / gamma(shape) stays smooth as the shape underflows.
+    raised = shape + 1
+    by_log_shape = functools.cache(lambda: (log_y - log_gamma(raised, 1)) * shape + 1)
+
+    def curvature() -> Any:
+        second, slope = by_log_shape() - 1 - log_gamma(raised, 2) * shape * shape, share.slope()
+        return second * slope * slope + by_log_shape() * share.curvature()
+
+    return Expansion(
+        value=shape * log_y + log_shape - log_gamma(raised),
+        slope=lambda: by_log_shape() * share.slope(),
+        curvature=curvature,
+        extra_slopes=lambda: [by_log_shape()],
+    )
 
 
 def _of_logs(response: Response, constant: float = 0.0) -> tuple[Any, Any]:
@@ -54,7 +115,7 @@ GAUSSIAN = Family(
     extras=(SIGMA,),
     log_concave=True,
     residual_variance=lambda _, log_sigma: np.exp(2 * log_sigma),
-    columns=lambda response: (response.values, -_LOG_ROOT_TWO_PI),
+    columns=lambda response: (response.values, -LOG_ROOT_TWO_PI),
     is_gaussian=True,
     rescales=True,
 )
@@ -66,7 +127,7 @@ LOGNORMAL = dataclasses.replace(
     draw=lambda *arguments: np.exp(GAUSSIAN.draw(*arguments)),
     mean=lambda eta, log_sigma: np.exp(eta + np.exp(2 * log_sigma) / 2),
     extras=(dataclasses.replace(SIGMA, start=lambda y: SIGMA.start(np.log(y))),),
-    columns=functools.partial(_of_logs, constant=-_LOG_ROOT_TWO_PI),
+    columns=functools.partial(_of_logs, constant=-LOG_ROOT_TWO_PI),
     rescales=False,
     is_exponential=True,
 )
@@ -91,7 +152,7 @@ GAMMA = Family(
     draw=lambda rng, eta, log_shape: rng.gamma(np.exp(log_shape), np.exp(eta - log_shape)),
     extras=(_precision("shape", start=lambda y: -np.log(np.log(y).var())),),
     log_concave=True,
-    residual_variance=lambda _, log_shape: polygamma(1, np.exp(log_shape)),
+    residual_variance=lambda _, log_shape: log_gamma(np.exp(log_shape), 2),
     columns=_of_logs,
     is_exponential=True,
 )
@@ -102,13 +163,19 @@ def beta(link: str) -> Family:
     """The two shapes are phi times the mean, and phi times its complement."""
     chosen = LINKS[link]
 
-    def log_likelihood(logs: tuple, eta: Any, log_phi: Any) -> Any:
-        total = log_gamma(jnp.exp(log_phi))
-        for log_y, log_share in zip(logs, (chosen.log_below, chosen.log_above), strict=True):
-            # This form of 1 / gamma(shape) stays smooth as the shape underflows.
-            shape = jnp.exp(log_shape := log_phi + log_share(eta))
-            total = total + shape * log_y + log_shape - log_gamma(1 + shape)
-        return total
+    @Expanded
+    def log_likelihood(logs: tuple, eta: Any, log_phi: Any) -> Expansion:
+        phi = namespace(eta).exp(log_phi)
+        first = _beta_side(logs[0], chosen.below(eta), log_phi)
+        second = _beta_side(logs[1], chosen.above(eta), log_phi)
+        return Expansion(
+            value=first.value + second.value + log_gamma(phi),
+            slope=lambda: first.slope() + second.slope(),
+            curvature=lambda: first.curvature() + second.curvature(),
+            extra_slopes=lambda: [
+                first.extra_slopes()[0] + second.extra_slopes()[0] + phi * log_gamma(phi, 1)
+            ],
+        )
 
     def columns(response: Response) -> tuple[Any, Any]:
         logs = np.log(response.values), np.log1p(-response.values)

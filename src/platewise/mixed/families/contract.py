@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-lazy from scipy.special import gammaln
+lazy import jax.numpy as jnp
 
 from platewise.errors import ModelError, require_choice
 from platewise.io.tables.table import Table, quoted
@@ -13,6 +13,7 @@ from platewise.mixed.families.links import LINKS
 from platewise.mixed.families.responses import BY_SUPPORT, Response, ResponseReader, ResponseType
 from platewise.mixed.formula.expressions import State
 from platewise.mixed.formula.parser import Formula
+from platewise.model.latent_gaussian import Expansion
 
 ROLES = "dispersion", "zero_inflation"
 _AS_FREQUENCIES = (
@@ -44,6 +45,19 @@ class Extra:
             require_choice("role", self.role, ROLES)
         if self.prior is None and self.link != "log":
             raise ModelError(f"The extra {self.name!r} needs a prior, as it is not a scale.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Expanded:
+    """Makes a `log_likelihood` of a function that gives an `Expansion` for either kind of array.
+
+    That function may work in place on what it derives from eta, which has the full shape.
+    """
+
+    expansion: Callable[..., Expansion]
+
+    def __call__(self, y: Any, eta: Any, *extras: Any) -> Any:
+        return self.expansion(y, jnp.asarray(eta), *extras).value
 
 
 def _as_given(response: Response) -> tuple[Any, Any]:
@@ -96,6 +110,11 @@ class Family:
         object.__setattr__(self, "extras", tuple(self.extras))
 
     @property
+    def expansion(self) -> Callable[..., Expansion] | None:
+        """The log-likelihood with its derivatives, unless only JAX can find those."""
+        return self.log_likelihood.expansion if isinstance(self.log_likelihood, Expanded) else None
+
+    @property
     def response_type(self) -> ResponseType:
         return BY_SUPPORT[self.support]
 
@@ -133,7 +152,3 @@ def _no_precision(column: str, family: str) -> ModelError:
         f"The weight_type 'precision' is for the gaussian and student_t families, not {family}. "
         + instead
     )
-
-
-def log_factorial(counts: np.ndarray) -> np.ndarray:
-    return gammaln(counts + 1)

@@ -1,16 +1,17 @@
 """Families of counts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-lazy import jax.numpy as jnp
 
-from platewise.mixed.families.contract import Extra, Family, log_factorial
-from platewise.mixed.families.links import LINKS, log_complement
+from platewise.mixed.families.contract import Expanded, Extra, Family
+from platewise.mixed.families.links import LINKS, log_complement, logistic_above
 from platewise.mixed.families.responses import Response
-lazy from platewise.montecarlo.special import log_gamma
+from platewise.model.latent_gaussian import Expansion
+from platewise.montecarlo.special import log_factorial, log_gamma, namespace, softplus_and_slope
 
 # NumPy refuses to draw from a rate much above this.
 _MAX_RATE = 1e15
@@ -23,17 +24,57 @@ def _columns(response: Response) -> tuple[Any, Any]:
     return (counts, log_counts), counts * (log_counts - 1) - log_factorial(counts)
 
 
-def _poisson(columns: tuple, eta: Any) -> Any:
+@Expanded
+def _poisson(columns: tuple, eta: Any) -> Expansion:
+    xp = namespace(eta)
+    counts, log_counts = (xp.asarray(each, eta.dtype) for each in columns)
+    rate = xp.exp(eta)
+    slope = counts - rate
     # Measured from a perfect fit, the terms stay small however large the counts are.
-    counts, log_counts = columns
-    return counts * (eta - log_counts) + (counts - jnp.exp(eta))
+    value = eta - log_counts
+    value *= counts
+    value += slope
+    return Expansion(value, lambda: slope, lambda: -rate)
 
 
-def _negative_binomial(columns: tuple, eta: Any, log_shape: Any) -> Any:
-    (counts, log_counts), shape = columns, jnp.exp(log_shape)
-    rising = log_gamma(counts + shape) - log_gamma(shape) - counts * (log_counts - 1)
-    odds = eta - log_shape
-    return rising + counts * odds + (counts + shape) * _LOGIT.log_above(odds)
+@Expanded
+def _negative_binomial(columns: tuple, eta: Any, log_shape: Any) -> Expansion:
+    (counts, log_counts), shape = columns, namespace(eta).exp(log_shape)
+    value, total = eta - log_shape, counts + shape
+    stop = logistic_above(value)
+    value *= counts
+    value += log_gamma(total) - log_gamma(shape) - counts * (log_counts - 1)
+    value += stop.value * total
+
+    @functools.cache
+    def slope() -> Any:
+        return stop.slope() * total + counts
+
+    def extra_slopes() -> list[Any]:
+        by_shape = stop.value + (log_gamma(total, 1) - log_gamma(shape, 1))
+        by_shape *= shape
+        by_shape -= slope()
+        return [by_shape]
+
+    return Expansion(value, slope, lambda: stop.curvature() * total, extra_slopes)
+
+
+def _zero(eta: Any, log_shape: Any = None) -> Expansion:
+    """Expand the log chance of a zero, free of the terms that would cancel as the rate vanishes."""
+    if log_shape is None:
+        return LINKS["cloglog"].above(eta)
+    stop, shape = logistic_above(eta - log_shape), namespace(eta).exp(log_shape)
+    return Expansion(
+        value=stop.value * shape,
+        slope=lambda: stop.slope() * shape,
+        curvature=lambda: stop.curvature() * shape,
+        extra_slopes=lambda: [(stop.value - stop.slope()) * shape],
+    )
+
+
+def _finite(falling: Any) -> Any:
+    """Bound a derivative whose rate has overflowed, so that a weight of zero cancels it."""
+    return namespace(falling).maximum(falling, -np.finfo(float).max)
 
 
 def _events(rng: np.random.Generator, rate: Any) -> Any:
@@ -47,9 +88,7 @@ def _draw(rng: np.random.Generator, eta: Any, log_shape: Any = None) -> Any:
 
 
 def _chance_of_any(eta: Any, log_shape: Any = None) -> Any:
-    if log_shape is None:
-        return -np.expm1(-np.exp(eta))
-    return -np.expm1(-np.exp(log_shape) * np.logaddexp(0, eta - log_shape))
+    return -np.expm1(_zero(np.asarray(eta, float), log_shape).value)
 
 
 def _draw_positive(rng: np.random.Generator, eta: Any, log_shape: Any = None) -> Any:
@@ -90,10 +129,26 @@ def _with_zeros(base: Family, name: str, extra: Extra, **functions: Callable[...
 def zero_inflated(base: Family) -> Family:
     """With the chance `zi` a row is zero, and otherwise it is a count, which may be zero too."""
 
-    def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Any:
-        counted = base.log_likelihood(y, eta, *extras[:-1])
-        either = extras[-1] - _LOGIT.log_above(counted - extras[-1])
-        return jnp.where(y[0] == 0, either, counted) + _LOGIT.log_above(extras[-1])
+    @Expanded
+    def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Expansion:
+        xp, (*shape, log_odds) = namespace(eta), extras
+        counted, prior = base.expansion(y, eta, *shape), logistic_above(log_odds)  # type: ignore[misc]
+        either, chance = softplus_and_slope(counted.value - log_odds)
+        either += log_odds
+        value = xp.where(y[0] == 0, either, counted.value)
+        value += prior.value
+        # The chance that the row is a count, given its response.
+        share = functools.cache(lambda: xp.maximum(chance, xp.sign(y[0])))
+        slope = functools.cache(lambda: _finite(counted.slope()) * share())
+
+        def curvature() -> Any:
+            spread = (1 - share()) * slope() * _finite(counted.slope())
+            return spread + _finite(counted.curvature()) * share()
+
+        def extra_slopes() -> list[Any]:
+            return [*(x * share() for x in counted.extra_slopes()), 1 + prior.slope() - share()]
+
+        return Expansion(value, slope, curvature, extra_slopes)
 
     def draw(rng: np.random.Generator, eta: Any, *extras: Any) -> Any:
         return _draw(rng, eta, *extras[:-1]) * (rng.random(eta.shape) > _LOGIT.inverse(extras[-1]))
@@ -109,12 +164,33 @@ def zero_inflated(base: Family) -> Family:
 def hurdle(base: Family) -> Family:
     """With the chance `hu` a row is zero, and otherwise it is a count that is not."""
 
-    def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Any:
-        *shape, odds = extras
-        eta = jnp.where(y[0] == 0, 0, eta)
-        any_at_all = log_complement(base.log_likelihood((0.0, 0.0), eta, *shape))
-        counted = base.log_likelihood(y, eta, *shape) - any_at_all
-        return jnp.where(y[0] == 0, odds, counted) + _LOGIT.log_above(odds)
+    @Expanded
+    def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Expansion:
+        (*shape, log_odds), is_count = extras, namespace(eta).sign(y[0])
+        eta, prior = eta * is_count, logistic_above(log_odds)
+        counted, zero = base.expansion(y, eta, *shape), _zero(eta, *shape)  # type: ignore[misc]
+        any_at_all, odds_of_zero = log_complement(zero.value)
+        value = counted.value - any_at_all
+        value *= is_count
+        value += (1 - is_count) * log_odds + prior.value
+        odds = functools.cache(odds_of_zero)
+
+        def truncated(of_count: Any, of_zero: Any) -> Any:
+            return (of_zero * odds() + of_count) * is_count
+
+        def curvature() -> Any:
+            slope = zero.slope()
+            spread = odds() * slope * (odds() + 1) * slope
+            return truncated(spread + counted.curvature(), zero.curvature())
+
+        def extra_slopes() -> list[Any]:
+            by_odds = namespace(eta).broadcast_to(1 - is_count + prior.slope(), eta.shape)
+            by_shape = map(truncated, counted.extra_slopes(), zero.extra_slopes(), strict=True)
+            return [*by_shape, by_odds]
+
+        return Expansion(
+            value, lambda: truncated(counted.slope(), zero.slope()), curvature, extra_slopes
+        )
 
     def draw(rng: np.random.Generator, eta: Any, *extras: Any) -> Any:
         over = rng.random(eta.shape) > _LOGIT.inverse(extras[-1])

@@ -1,55 +1,109 @@
-"""Links between a mean and the linear predictor eta.
+"""Links between a mean and the linear predictor eta."""
 
-Here and in the families, JAX is imported only when a likelihood is traced, so that a saved fit
-predicts without it.
-"""
-
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-lazy import jax.numpy as jnp
 lazy from scipy import special
 
-lazy from platewise.montecarlo.special import log, log1p, log_normal_below, softplus
+from platewise.model.latent_gaussian import Expansion
+from platewise.montecarlo.special import (
+    inverse_mills_ratio,
+    log,
+    log_normal_below,
+    mills_excess,
+    namespace,
+    softplus_and_slope,
+)
 
 Function = Callable[[Any], Any]
+Tail = Callable[[Any], Expansion]
+
+# Beyond this the likelihood is as good as zero, and the square of its slope is still finite.
+_MAX_LOG_HAZARD = 300
 
 
 class Link(NamedTuple):
     """An increasing map, in NumPy. The inverse of a probability's link is a distribution function.
 
     Attributes:
-        log_below: For a probability p, log p in JAX.
-        log_above: log (1 - p).
+        below: For a probability p, log p and its derivatives in eta, for either kind of array.
+        above: The same of log (1 - p).
         variance: The variance of that distribution.
     """
 
     forward: Function
     inverse: Function
-    log_below: Function = NotImplemented
-    log_above: Function = NotImplemented
+    below: Tail = NotImplemented
+    above: Tail = NotImplemented
     variance: float = math.nan
 
+    def log_below(self, eta: Any) -> Any:
+        return self.below(eta).value
 
-def log_complement(log_p: Any) -> Any:
-    """Return log(1 - p). Each branch gets an input for which its derivatives are finite."""
-    near_one = log_p > -1
-    close, far = jnp.where(near_one, jnp.minimum(log_p, -1e-60), -1), jnp.where(near_one, -1, log_p)
-    return jnp.where(near_one, log(-jnp.expm1(close)), log1p(-jnp.exp(far)))
-
-
-def log_tail(link: str, eta: Any, is_above: Any) -> Any:
-    """Return `log_above` or `log_below`, from one evaluation if the link is symmetric."""
-    chosen = LINKS[link]
-    if link != "cloglog":
-        return chosen.log_below(jnp.where(is_above, -eta, eta))
-    return jnp.where(is_above, chosen.log_above(jnp.where(is_above, eta, 0)), chosen.log_below(eta))
+    def log_above(self, eta: Any) -> Any:
+        return self.above(eta).value
 
 
-def _log_extreme_below(eta: Any) -> Any:
-    return log_complement(-jnp.exp(jnp.clip(eta, -30, 30))) + jnp.minimum(eta + 30, 0)
+def log_complement(log_p: Any) -> tuple[Any, Callable[[], Any]]:
+    """Return log(1 - p), and a function for the odds p / (1 - p), which are minus its slope."""
+    xp = namespace(log_p)
+    chance = -xp.expm1(xp.minimum(log_p, -1e-60))
+    return log(chance), lambda: 1 / chance - 1
+
+
+def logistic_above(eta: Any, sign: Any = None) -> Expansion:
+    """Expand the log of the chance that a logistic variable exceeds eta, times any sign."""
+    value, chance = softplus_and_slope(eta if sign is None else sign * eta)
+    value *= -1
+
+    def curvature() -> Any:
+        product = chance - 1
+        product *= chance
+        return product
+
+    return Expansion(value, lambda: -chance if sign is None else chance * -sign, curvature)
+
+
+def _normal_above(eta: Any, sign: Any = 1) -> Expansion:
+    x = eta * -sign
+    value = log_normal_below(x)
+    ratio = functools.cache(lambda: inverse_mills_ratio(x, value))
+    return Expansion(value, lambda: ratio() * -sign, lambda: -mills_excess(x, ratio()) * ratio())
+
+
+def _extreme_below(eta: Any) -> Expansion:
+    xp = namespace(eta)
+    hazard = xp.exp(xp.clip(eta, -30, 30))
+    value, odds = log_complement(-hazard)
+    value += xp.minimum(eta + 30, 0)
+    slope = functools.cache(lambda: odds() * hazard)
+    return Expansion(value, slope, lambda: (1 - hazard - slope()) * slope())
+
+
+def _extreme_above(eta: Any) -> Expansion:
+    xp = namespace(eta)
+    value = -xp.exp(xp.minimum(eta, _MAX_LOG_HAZARD))
+    return Expansion(value, lambda: value, lambda: value)
+
+
+def tail(link: str, eta: Any, sign: Any) -> Expansion:
+    """Expand `above` where the sign is 1 and `below` where it is -1, as one if they are alike."""
+    if link == "cloglog":
+        return both_tails(link, eta, (1 - sign) / 2, (1 + sign) / 2)
+    return (logistic_above if link == "logit" else _normal_above)(eta, sign)
+
+
+def both_tails(link: str, eta: Any, successes: Any, failures: Any) -> Expansion:
+    """Expand the sum of `below` for each success and `above` for each failure."""
+    below, above = LINKS[link].below(eta), LINKS[link].above(eta)
+    return Expansion(
+        value=below.value * successes + above.value * failures,
+        slope=lambda: below.slope() * successes + above.slope() * failures,
+        curvature=lambda: below.curvature() * successes + above.curvature() * failures,
+    )
 
 
 # A lambda puts off a lazy import until it is called.
@@ -59,22 +113,22 @@ LINKS = {
     "logit": Link(
         forward=lambda p: np.log(p) - np.log1p(-p),
         inverse=lambda eta: 1 / (1 + np.exp(-eta)),
-        log_below=lambda eta: -softplus(-eta),
-        log_above=lambda eta: -softplus(eta),
+        below=lambda eta: logistic_above(eta, -1),
+        above=logistic_above,
         variance=math.pi**2 / 3,
     ),
     "probit": Link(
         forward=lambda p: special.ndtri(p),
         inverse=lambda eta: special.ndtr(eta),
-        log_below=lambda eta: log_normal_below(eta),
-        log_above=lambda eta: log_normal_below(-eta),
+        below=lambda eta: _normal_above(eta, -1),
+        above=_normal_above,
         variance=1.0,
     ),
     "cloglog": Link(
         forward=lambda p: np.log(-np.log1p(-p)),
         inverse=lambda eta: -np.expm1(-np.exp(eta)),
-        log_below=_log_extreme_below,
-        log_above=lambda eta: -jnp.exp(eta),
+        below=_extreme_below,
+        above=_extreme_above,
         variance=math.pi**2 / 6,
     ),
 }

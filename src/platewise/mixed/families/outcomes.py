@@ -8,16 +8,13 @@ import math
 from typing import Any
 
 import numpy as np
-lazy import jax.numpy as jnp
 
-from platewise.mixed.families.contract import Extra, Family, log_factorial
-from platewise.mixed.families.links import LINKS, log_complement, log_tail
+from platewise.mixed.families.contract import Expanded, Extra, Family
+from platewise.mixed.families.links import LINKS, both_tails, log_complement, logistic_above, tail
 from platewise.mixed.families.responses import Response
-lazy from platewise.montecarlo.special import with_stored_slopes
-
-
-def _signed(sign: Any, eta: Any) -> Any:
-    return LINKS["logit"].log_above(sign * eta)
+from platewise.model.latent_gaussian import Expansion
+from platewise.montecarlo.special import log_factorial, namespace
+lazy from platewise.montecarlo.traced_special import with_stored_slopes
 
 
 def _log_choices(response: Response) -> np.ndarray:
@@ -32,17 +29,29 @@ def _by_rarer_outcome(response: Response) -> tuple[Any, Any]:
     return (sign, np.minimum(successes, trials - successes), trials), _log_choices(response)
 
 
-def _logit_binomial(columns: tuple, eta: Any) -> Any:
-    sign, rarer, trials = columns
-    return rarer * (sign * eta) + trials * _signed(sign, eta)
+@Expanded
+def _logit_binomial(columns: tuple, eta: Any) -> Expansion:
+    sign, rarer, trials = (namespace(eta).asarray(each, eta.dtype) for each in columns)
+    commoner, lead = logistic_above(eta, sign), rarer * sign
+    value = commoner.value * trials
+    value += eta * lead
+
+    def slope() -> Any:
+        total = commoner.slope()
+        total *= trials
+        total += lead
+        return total
+
+    return Expansion(value, slope, lambda: commoner.curvature() * trials)
 
 
 @functools.cache
 def binomial(link: str) -> Family:
     chosen = LINKS[link]
 
-    def log_likelihood(y: tuple, eta: Any) -> Any:
-        return y[0] * chosen.log_below(eta) + (y[1] - y[0]) * chosen.log_above(eta)
+    @Expanded
+    def log_likelihood(y: tuple, eta: Any) -> Expansion:
+        return both_tails(link, eta, y[0], y[1] - y[0])
 
     def columns(response: Response) -> tuple[Any, Any]:
         return response[:2], _log_choices(response)
@@ -63,14 +72,15 @@ def binomial(link: str) -> Family:
 def bernoulli(link: str) -> Family:
     counted = binomial(link)
 
-    def log_likelihood(sign: Any, eta: Any) -> Any:
-        return log_tail(link, eta, sign > 0)
+    @Expanded
+    def log_likelihood(sign: Any, eta: Any) -> Expansion:
+        return tail(link, eta, namespace(eta).asarray(sign, eta.dtype))
 
     return dataclasses.replace(
         counted,
         name="bernoulli",
         support="binary",
-        log_likelihood=_signed if link == "logit" else log_likelihood,
+        log_likelihood=log_likelihood,
         draw=lambda rng, eta: counted.draw(rng, eta, 1),
         columns=lambda response: (1 - 2 * response.values, 0.0),
     )
@@ -90,30 +100,76 @@ def scores(levels: tuple[str, ...]) -> np.ndarray:
     return np.arange(1.0, len(levels) + 1)
 
 
+def _logistic_interval(place: tuple, lower: Any, width: Any) -> Expansion:
+    """Expand the log chance of an interval in its lower end, with its width as the extra.
+
+    `place` says whether a label has one before it and one after it. For the first label and the
+    last, `lower` is the one threshold that they have.
+    """
+    has_before, has_after = place
+    is_inner = has_before * has_after
+    above, below = logistic_above(lower), logistic_above(lower + is_inner * width, -1)
+    narrowing, odds = log_complement(-width)
+    upper_slope = functools.cache(below.slope)
+    return Expansion(
+        value=above.value * has_before + below.value * has_after + is_inner * narrowing,
+        slope=lambda: above.slope() * has_before + upper_slope() * has_after,
+        curvature=lambda: above.curvature() * has_before + below.curvature() * has_after,
+        extra_slopes=lambda: [upper_slope() + odds()],
+    )
+
+
+def _interval(link: str, place: tuple, lower: Any, width: Any) -> Expansion:
+    """The same for any link. A difference keeps its digits if both are of the nearer tail."""
+    xp, (has_before, has_after) = namespace(lower), place
+    is_inner = has_before * has_after
+    is_above = lower > xp.where(is_inner, -width / 2, xp.where(has_before, -np.inf, np.inf))
+    sign = is_above * 2.0 - 1
+    start, end = tail(link, lower, sign), tail(link, lower + width, sign)
+    from_start = is_above | (is_inner == 0)
+    narrowing, odds = log_complement(-xp.abs(end.value - start.value))
+    value = xp.where(from_start, start.value, end.value) + narrowing * is_inner
+    # The upper end's tail, as a signed share of the interval's chance.
+    share = functools.cache(lambda: ~from_start - odds() * sign * is_inner)
+    slopes = functools.cache(lambda: (start.slope(), end.slope()))
+
+    def curvature() -> Any:
+        first, step = start.curvature(), slopes()[1] - slopes()[0]
+        return (end.curvature() - first) * share() + first + share() * step * (1 - share()) * step
+
+    return Expansion(
+        value=value,
+        slope=lambda: (slopes()[1] - slopes()[0]) * share() + slopes()[0],
+        curvature=curvature,
+        extra_slopes=lambda: [slopes()[1] * share()],
+    )
+
+
 @functools.cache
 def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
     """The response counts the levels from 0. The extras are the gaps between thresholds."""
     chosen = LINKS[link]
+    interval = _logistic_interval if link == "logit" else functools.partial(_interval, link)
 
-    def between(y: Any, lower: Any, width: Any) -> Any:
-        """For the first label and the last, `lower` is the one threshold that they have."""
-        is_last = y == len(levels) - 1
-        is_inner = (y > 0) & ~is_last
-        if link == "logit":
-            above = jnp.where(y > 0, chosen.log_above(lower), 0)
-            below = jnp.where(is_last, 0, chosen.log_below(lower + jnp.where(is_inner, width, 0)))
-            return above + below + jnp.where(is_inner, log_complement(-width), 0)
-        # A difference of two chances keeps its digits if both are of the nearer tail.
-        is_above = jnp.where(is_inner, lower + width / 2 > 0, y > 0)
-        at_lower, at_upper = (log_tail(link, each, is_above) for each in (lower, lower + width))
-        larger = jnp.where(is_above, at_lower, at_upper)
-        return jnp.where(is_inner, larger + log_complement(-jnp.abs(at_upper - at_lower)), at_lower)
+    @Expanded
+    def log_likelihood(y: Any, eta: Any, *log_gaps: Any) -> Expansion:
+        xp = namespace(eta)
+        gaps = list(enumerate(map(xp.exp, log_gaps), 1))
+        lower = sum(xp.where(y > level, gap, 0) for level, gap in gaps) - eta
+        width = sum(xp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1.0
+        place = xp.sign(y), xp.sign(len(levels) - 1 - y)
+        between = functools.cache(lambda: interval(place, lower, width))
+        by_lower = functools.cache(lambda: between().slope())
+        if xp is np:
+            value = between().value
+        else:
+            value = with_stored_slopes(lambda *given: interval(*given).value)(place, lower, width)
 
-    def log_likelihood(y: Any, eta: Any, *log_gaps: Any) -> Any:
-        gaps = list(enumerate(map(jnp.exp, log_gaps), 1))
-        lower = sum(jnp.where(y > level, gap, 0) for level, gap in gaps) - eta
-        width = sum(jnp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1.0
-        return with_stored_slopes(between)(y, lower, width)
+        def extra_slopes() -> list[Any]:
+            [by_width] = between().extra_slopes()
+            return [by_lower() * (gap * (y > j)) + by_width * (gap * (y == j)) for j, gap in gaps]
+
+        return Expansion(value, lambda: -by_lower(), lambda: between().curvature(), extra_slopes)
 
     def draw(rng: np.random.Generator, eta: Any, *log_gaps: Any) -> Any:
         uniform = rng.random(eta.shape)
