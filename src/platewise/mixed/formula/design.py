@@ -7,17 +7,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import formulaic
 import numpy as np
-import pandas as pd
-from formulaic.materializers import PandasMaterializer
-from formulaic.parser.types import Factor, Term
 
 from platewise.errors import DataError, FormulaError, listed
 from platewise.io.partition import checksum
 from platewise.io.pieces import Pieces
 from platewise.io.tables.table import Table
-from platewise.mixed.formula import admissible, evaluation, limits, variables
+from platewise.mixed.formula import admissible, coding, evaluation, limits, variables
 from platewise.mixed.formula.expansion import Terms
 from platewise.mixed.formula.expressions import PI, State
 from platewise.mixed.formula.parser import NO_TERMS, Formula, Side
@@ -217,25 +213,7 @@ def repeated(names: Iterable[str]) -> list[str]:
 
 
 def _encode(terms: Terms, values: dict[str, Any], table: Table) -> Matrix:
-    """Have formulaic code the factors and multiply out the terms, from ready-made values."""
-    if not terms:
-        return Matrix([], np.zeros((len(table), 0)))
-    # formulaic knows a factor by its text, and a column may be called 1. None has a back quote.
-    intercept = [Factor("1 #`", eval_method="literal")]
-    lookups = [[Factor(each.text, eval_method="lookup") for each in term] for term in terms]
-    ordered: Any = formulaic.SimpleFormula([Term(factors or intercept) for factors in lookups])
-    spec = formulaic.ModelSpec(
-        formula=ordered,
-        na_action="ignore",  # type: ignore[arg-type]
-        output="numpy",
-    )
-    context = dict(values)
-    materializer = PandasMaterializer(pd.DataFrame(index=range(len(table))), context=context)
-    encoded: Any = materializer.get_model_matrix(spec)
-    # Cycles hold these two, so the columns in them would wait for the garbage collector.
-    for holder in (vars(materializer), context):
-        holder.clear()
-    names = [variables.plain_name(name) for name in encoded.model_spec.column_names]
-    columns = np.asarray(encoded, np.float64, order="F")
-    evaluation.require_moderate(names, columns, table)
-    return Matrix(names, columns)
+    texts = [[each.text for each in term] for term in terms]
+    names, columns = coding.encode(texts, values, len(table))
+    evaluation.require_moderate(names, columns.T, table)
+    return Matrix(names, columns.T)

@@ -1,20 +1,14 @@
 """Sums and products of variables, multiplied out into terms.
 
-formulaic reads the operators, and the terms come in its order. Its own expansion is not used, as
-that has no bound: it takes n^k steps for the kth power of n variables.
+The terms come in the order that formulaic gives them. The work is bounded, although the kth power
+of n variables has n^k products.
 """
 
 import ast
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable
-from typing import Any
-
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.algos import tokenize
-from formulaic.parser.types import ASTNode, Token
+from collections.abc import Iterable, Iterator
 
 from platewise.errors import FormulaError, excerpt
 from platewise.mixed.formula import expressions, syntax, variables
@@ -28,18 +22,27 @@ _Sum = dict[frozenset[str], tuple[str, ...]]
 
 _ONE = ("1",)
 _NESTED = "%in%"
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, ":": 3, "**": 4}
+_END = "end"
+_TOKEN = re.compile(
+    rf"(?P<column>`[^`]*`)|(?P<value>{syntax.QUOTED.pattern}|[0-9.]+(?![\w.]))"
+    rf"|(?P<call>[\w.]+[(\[]|\{{)|(?P<name>[\w.]+)|{_NESTED}|\*\s*\*|\S"
+)
 # Repeats are dropped, so a few terms can take many products to find.
 _PRODUCTS_FOR_A_TERM = 100
 
 
 def expand(text: str, most: int) -> Terms:
     """Return the terms by degree, refusing the text as soon as it has more than `most`."""
+    plain, named = _with_placeholders(text)
+    # There is an intercept unless it is taken away, and 0 stands for - 1.
+    plain = re.sub(r"\b0\b", "- 1", f"1 + {plain} {_END}")
+    plain = re.sub(r"[-+]( [-+])+", lambda signs: "+-"[signs[0].count("-") % 2], plain)
+    expansion = _Expansion(text, plain.split()[::-1], most, most * _PRODUCTS_FOR_A_TERM)
     try:
-        plain, named = _with_placeholders(text)
-        tree = DefaultFormulaParser().get_ast(plain)
-        found = _Expansion(text, most, most * _PRODUCTS_FOR_A_TERM).of(tree).values()
-    except (FormulaicError, RecursionError) as error:
-        raise FormulaError(f"Cannot read the terms {_shown(text)}: {_reason(error)}") from error
+        found = expansion.until(_END).values()
+    except RecursionError as error:
+        raise _unreadable(text, "There are too many powers of powers") from error
     products = sorted((() if term == _ONE else term for term in found), key=len)
     for name in itertools.chain(*products):
         if name not in named:
@@ -48,20 +51,35 @@ def expand(text: str, most: int) -> Terms:
 
 
 def _with_placeholders(text: str) -> tuple[str, dict[str, Expression]]:
-    """Give each variable a plain name, so that formulaic never reads Python or quotes."""
+    """Give each variable a plain name, and put a space between all words."""
     words, named = [], {}
-    for token in tokenize(text):
-        word = token.token
-        if token.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
-            variable = expressions.column(word) if token.kind is Token.Kind.NAME else _call(word)
-            word, _ = named.setdefault(variable.text, (f"v{len(named)}", variable))
-        elif token.kind is Token.Kind.VALUE and not word.isdecimal():
-            raise _no_variable(word)
-        words.append(_NESTED if word == "in" and token.kind is Token.Kind.OPERATOR else word)
+    for word in _words(text):
+        if isinstance(word, Expression):
+            word, _ = named.setdefault(word.text, (f"v{len(named)}", word))
+        words.append(word)
     plain = " ".join(words)
     if re.search(rf"{_NESTED} (v\d+ : )*[^v]", plain):
         raise FormulaError(f"Put one term after %in%, as in b %in% a, in {_shown(text)}.")
     return plain.replace(_NESTED, ":"), dict(named.values())
+
+
+def _words(text: str) -> Iterator[str | Expression]:
+    """Yield the variables, whole numbers, operators and brackets. The brackets must match."""
+    tokens = _TOKEN.finditer(text)
+    for token in tokens:
+        if token["call"]:
+            depth, last = 1, token
+            while depth:
+                last = next(tokens)
+                depth += (last[0][-1] in "([{") - (last[0] in ")]}")
+            is_braced = token[0] == "{"
+            yield _call(text[token.start() + is_braced : last.end() - is_braced])
+        elif token["column"] or token["name"]:
+            yield expressions.column(token[0].strip("`"))
+        elif token["value"] and not token[0].isdecimal():
+            raise _no_variable(token[0])
+        else:
+            yield "".join(token[0].split())
 
 
 def intercept_in_r(text: str) -> bool:
@@ -99,35 +117,39 @@ def _shown(text: str) -> str:
     return excerpt(text.strip(" +"))
 
 
-def _reason(error: Exception) -> str:
-    reason = str(error).split("\n")[0]
-    # This one would name the placeholders.
-    return "Missing operator." if reason.startswith("Missing operator") else reason[:200]
+def _unreadable(text: str, reason: str) -> FormulaError:
+    return FormulaError(f"Cannot read the terms {_shown(text)}: {reason}.")
 
 
 @dataclasses.dataclass
 class _Expansion:
+    """A parser by precedence climbing, which multiplies out as it goes. `words` are last first."""
+
     text: str
+    words: list[str]
     most: int
     products_left: int
 
-    def of(self, node: Any) -> _Sum:
-        # A long sum leans to the left, further than Python could recurse.
-        later = []
-        while isinstance(node, ASTNode) and len(arguments := list(node.args)) == 2:
-            later.append((node.operator.symbol, arguments[1]))
-            node = arguments[0]
-        found = self._operand(node)
-        for symbol, right in reversed(later):
-            found = self._combined(symbol, found, self.of(right))
+    def until(self, closer: str) -> _Sum:
+        found = self._operations({} if self.words[-1] in "+-" else self._operand(), 1)
+        if (word := self.words.pop()) != closer:
+            is_operand = word.isalnum() or word in "(["
+            raise _unreadable(self.text, "Missing operator" if is_operand else f"Unknown {word!r}")
         return found
 
-    def _operand(self, node: Any) -> _Sum:
-        if isinstance(node, Token):
-            return self._added({}, [(node.token,)])
-        if node is None or node.operator.symbol not in "+-~":
-            raise FormulaError(f"Cannot read the terms {_shown(self.text)}.")
-        return {} if node.operator.symbol == "-" else self.of(*node.args)
+    def _operations(self, found: _Sum, least: int) -> _Sum:
+        while (precedence := _PRECEDENCE.get(self.words[-1], 0)) >= least:
+            symbol = self.words.pop()
+            right = self._operations(self._operand(), precedence + (symbol != "**"))
+            found = self._combined(symbol, found, right)
+        return found
+
+    def _operand(self) -> _Sum:
+        if (word := self.words.pop()) in "([":
+            return self.until(")" if word == "(" else "]")
+        if word == _END or not word.isalnum():
+            raise _unreadable(self.text, "An operator lacks a term")
+        return self._added({}, [(word,)])
 
     def _combined(self, symbol: str, left: _Sum, right: _Sum) -> _Sum:
         """Apply an operator, changing `left`."""

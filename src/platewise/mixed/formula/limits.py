@@ -11,7 +11,7 @@ MAX_BRACKETS = 50
 MAX_OPERATIONS = 250
 MAX_TERMS = 5_000
 MAX_COLUMNS = 5_000
-# formulaic takes seconds to code this many factors without their margins, and then far longer.
+# The time to code a product of factors without its margins grows fourfold with each.
 MAX_FACTORS_WITHOUT_MARGINS = 8
 MAX_EFFECTS = 64
 MAX_EFFECTS_IN_ALL = 128

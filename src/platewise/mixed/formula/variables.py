@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from formulaic.transforms import contrasts
 lazy from scipy.interpolate import BSpline
 
 from platewise.errors import DataError, FormulaError, listed, nearest
@@ -16,19 +14,13 @@ from platewise.io.moments import Moments
 from platewise.io.tables import labels
 from platewise.io.tables.table import Labels, Table
 from platewise.mixed.formula import calls, evaluation, expressions, spellings
+from platewise.mixed.formula.coding import Columns, Factor
 from platewise.mixed.formula.expressions import Expression, State
 
 _MAX_DEGREE, _MAX_COLUMNS = 20, 100
-# This leads every level that formulaic sees, since it drops the columns of names like `__a`.
-_LEVEL_MARK = "\x01"
 _THINNING = 64
 
 _Argument = Callable[[Table], np.ndarray]
-
-
-def plain_name(column: str) -> str:
-    """Remove the marks from a column's name. A boolean's contrast is named like the boolean."""
-    return column.replace("[T.True]", "").replace(_LEVEL_MARK, "")
 
 
 def options(expression: Expression) -> dict[str, Any]:
@@ -182,36 +174,39 @@ def codes(expression: Expression, table: Table, state: State) -> np.ndarray:
     return matched
 
 
-def values(expression: Expression, table: Table, state: State) -> Any:
-    """Evaluate a variable to something that formulaic can encode."""
-    if "levels" in state.get(expression.text, {}):
-        return _encodable(expression, codes(expression, table, state), state)
+def values(expression: Expression, table: Table, state: State) -> Columns | Factor:
+    """Evaluate a variable to its columns, or to a factor that is still to be coded."""
+    text = expression.text
+    if "levels" in state.get(text, {}):
+        return _factor(expression, codes(expression, table, state), state)
     if expression.call in calls.BASES:
         try:
-            return dict(enumerate(_basis(expression, table, state).T, 1))
+            basis = _basis(expression, table, state).T
         except np.linalg.LinAlgError as error:
-            text = expression.text
             raise DataError(f"The values in {text} are too extreme. Rescale them.") from error
+        return Columns(names=[f"{text}[{j + 1}]" for j in range(len(basis))], values=basis)
     numbers = evaluation.numbers(expression, table, state)
-    if "boolean" not in state.get(expression.text, {}):
-        return numbers
+    if "boolean" not in state.get(text, {}):
+        return Columns(names=[text], values=numbers[None])
     if (wrong := (numbers != 0) & (numbers != 1)).any():
-        raise DataError(
-            f"{expression.text} is neither true nor false in {table.place(wrong.argmax())}."
-        )
-    return pd.Series(pd.Categorical.from_codes(numbers.astype(int), ["False", "True"]))
+        raise DataError(f"{text} is neither true nor false in {table.place(wrong.argmax())}.")
+    indicators = [f"{text}[False]", f"{text}[True]"]
+    return Factor(codes=numbers.astype(int), indicators=indicators, contrasts=[text, text])
 
 
-def _encodable(expression: Expression, codes: np.ndarray, state: State) -> Any:
+def _factor(expression: Expression, codes: np.ndarray, state: State) -> Factor:
     learned, chosen = state[expression.text], options(expression)
-    levels = learned["levels"]
-    marked = [_LEVEL_MARK + level for level in levels]
-    coding = contrasts.SumContrasts() if "sum" in chosen else contrasts.TreatmentContrasts()
-    if (baseline := chosen.get("baseline")) is not None:
-        index = _place(baseline, expression, levels, learned["numeric"])
-        coding = contrasts.TreatmentContrasts(base=marked[index])
-    series = pd.Series(pd.Categorical.from_codes(codes, marked))
-    return contrasts.C(series, coding, levels=marked)
+    levels, is_sum = learned["levels"], "sum" in chosen
+    baseline = len(levels) - 1 if is_sum else 0
+    if "baseline" in chosen:
+        baseline = int(_place(chosen["baseline"], expression, levels, learned["numeric"]))
+    return Factor(
+        codes=codes,
+        indicators=[f"{expression.text}[{level}]" for level in levels],
+        contrasts=[f"{expression.text}[{'S' if is_sum else 'T'}.{level}]" for level in levels],
+        baseline=baseline,
+        is_sum=is_sum,
+    )
 
 
 def _basis(call: Expression, table: Table, state: State) -> np.ndarray:
