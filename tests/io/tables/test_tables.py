@@ -227,10 +227,10 @@ def test_a_code_page_is_detected_and_noted_or_can_be_given(read, tmp_path, encod
         (b" \r\n,,\r\n", "empty"),
         (b"PK\x03\x04" + bytes(range(256)), "not text"),
         (b'x,g\n1,"a\n2,b\n', "quote"),
-        (b"x,f,g\n1,a,b\n2,a", "Line: 3"),
-        (b"x,g\n1,5,a\n2,5,b\n", "Line: 2"),
-        (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Line: 3"),
-        (b"x,y,z\n1,2,3\n4,5,6,7\n", "Line: 3"),
+        (b"x,f,g\n1,a,b\n2,a", "Row #3"),
+        (b"x,g\n1,5,a\n2,5,b\n", "Row #2"),
+        (b"x,y,z\n1,2,3\n4,5\n6,7,8\n", "Row #3"),
+        (b"x,y,z\n1,2,3\n4,5,6,7\n", "Row #3"),
         (b"x,g\n1,a\n#DIV/0!,b\n", "'#DIV/0!' in row 2, which is a spreadsheet's error"),
         (b"x,f,g\n1,a,b\nSource: me\n" + b"2,a,b\n" * 9, "no notes.*Source: me"),
     ],
@@ -391,7 +391,7 @@ def test_a_name_is_found_as_it_is_typed(tmp_path):
 @pytest.mark.parametrize("row", [1, 30_000])
 @pytest.mark.parametrize("line", ["1,a,extra\n", "1\n"])
 def test_a_ragged_row_is_refused_by_its_number(read, row, line):
-    with pytest.raises(pw.FileError, match=rf"(Row #|Line: ){row + 2}\b"):
+    with pytest.raises(pw.FileError, match=rf"Row #{row + 2}\b"):
         read("x,g\n" + "1,a\n" * row + line + "2,b\n" * 5).numbers("x")
 
 
@@ -445,3 +445,14 @@ def test_ids_match_across_types_but_text_only_as_written(known, new, expected):
 
 def test_an_accent_is_one_label_however_it_is_composed(read):
     assert read("x,f\n1,caf\u00e9\n2,cafe\u0301\n").labels("f").levels == ["caf\u00e9"]
+
+
+@pytest.mark.parametrize("row", ['1,"a"b', '1,"a\\"b"', '1,"a'])
+def test_a_quote_that_does_not_end_its_cell_is_refused_by_its_line(read, row):
+    with pytest.raises(pw.FileError, match="opens a cell on line 3"):
+        read(f"x,g\n1,a\n{row}\n" + "2,b\n" * 5)
+
+
+def test_spaces_around_quotes_and_spare_separators_are_passed_over(read):
+    table = read('x,g\n1, "a,b" \n2,c,,\n3,5" disc\n4,"d,",\n')
+    assert table.labels("g").levels == ['5" disc', "a,b", "c", "d,"]

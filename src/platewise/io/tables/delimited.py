@@ -1,20 +1,16 @@
-"""CSV and its kin. chardet finds the encoding, and DuckDB reads the rows below the header."""
+"""CSV and its kin. chardet finds the encoding, and Arrow reads the rows below the header."""
 
 import codecs
 import csv
-import glob
 import io
 import itertools
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
-import chardet
-import duckdb
 import pyarrow as pa
+from pyarrow import csv as arrow_csv
+lazy import chardet
 
 from platewise.errors import DataError, FileError
 from platewise.io.tables import numerals, sheets, totals
@@ -31,16 +27,8 @@ _ENCODINGS = [
 _PRIOR: dict[str | None, float] = {"Windows-1252": 1.6}
 _LONGEST_LINE = 2_000_000
 _AS_CSV = " as CSV, whose rows are as wide as the header, with no notes and no quote left open"
-_OPTIONS: dict[str, Any] = {
-    "auto_detect": False,
-    # The header is skipped, because DuckDB would rename names that differ only in case.
-    "header": False,
-    "quotechar": '"',
-    "escapechar": '"',
-    "comment": "",
-    "allow_quoted_nulls": False,
-    "hive_partitioning": False,
-}
+_PRINTABLE = b"\t\n\r" + bytes(range(32, 256))
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
 def read(content: bytes, file: TableFile, formula: str | None) -> Source:
@@ -52,7 +40,7 @@ def read(content: bytes, file: TableFile, formula: str | None) -> Source:
         )
     with explaining(file, f" as text in {encoding}. Give its `encoding`"):
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
-    # Python's reader looks at the first and last rows, and must take any cell that DuckDB does.
+    # Python's reader looks at the first and last rows, and must take any cell that Arrow does.
     usual_limit = csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     try:
         with explaining(file, _AS_CSV):
@@ -66,11 +54,17 @@ def read(content: bytes, file: TableFile, formula: str | None) -> Source:
 
 
 def _likeliest_encoding(content: bytes) -> str | None:
+    if not content.translate(None, _PRINTABLE) and (content.isascii() or _is_utf8(content)):
+        return "utf-8"
     # The first accent may be anywhere, so all of the file is evidence.
     found = chardet.detect_all(
         content, ignore_threshold=True, max_bytes=len(content) + 1, include_encodings=_ENCODINGS
     )
     return max(found, key=lambda x: x["confidence"] * _PRIOR.get(x["encoding"], 1))["encoding"]
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.decode(errors="ignore").encode() == content
 
 
 def _read(text: str, name: str, formula: str | None) -> Source:
@@ -97,7 +91,7 @@ def _read(text: str, name: str, formula: str | None) -> Source:
 
     try:
         columns, num_rows = _columns(text, separator, head)
-    except duckdb.InvalidInputException:
+    except ValueError:
         # A note is the likeliest cause of a ragged row near the end.
         rows = list(filter(None, _rows(io.StringIO(text), separator)[head.start :]))
         totals.refuse_suspect_row([], len(rows), width, [], rows)
@@ -153,20 +147,55 @@ def _aligned(
 
 def _columns(text: str, separator: str, head: Header) -> tuple[list[pa.Array], int]:
     names = [f"column{place}" for place in range(len(head.names))]
-    layout = {"sep": separator, "skiprows": head.start, "columns": dict.fromkeys(names, "varchar")}
-    # DuckDB compares every cell with every mark, and most files lack the letters of most.
-    layout["na_values"] = [mark for mark in numerals.MISSING if all(x in text for x in mark)]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        duckdb.connect(config={"autoinstall_known_extensions": False}) as connection,
-    ):
-        connection.execute("set enable_progress_bar = false")
-        (path := Path(folder, "table.csv")).write_bytes(text.encode())
-        relation = connection.read_csv(glob.escape(str(path)), **_OPTIONS | layout)
+    # A title or a name may take several lines.
+    above = csv.reader(lines := _first_lines(text), delimiter=separator, skipinitialspace=True)
+    num_lines = max((above.line_num for _ in itertools.islice(above, head.start)), default=0)
+    start = sum(map(len, lines[:num_lines]))
+    if start == len(text):
+        return [pa.array([], pa.string())] * len(head.wanted), 0
+    text = _with_tight_quotes(text, start, separator)
+    # Only a single thread can number a ragged row.
+    layout = arrow_csv.ReadOptions(
+        use_threads=False, block_size=2 * _LONGEST_LINE, skip_rows=num_lines, column_names=names
+    )
+    dialect = arrow_csv.ParseOptions(
+        delimiter=separator, newlines_in_values='"' in text, ignore_empty_lines=len(names) > 1
+    )
+    cells = arrow_csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.string()),
+        null_values=numerals.MISSING,
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
         # With no column wanted, the first still counts the rows.
-        chosen = relation.select(", ".join(names[place] for place in head.wanted or [0]))
-        table = chosen.to_arrow_reader().read_all()
+        include_columns=[names[place] for place in head.wanted or [0]],
+    )
+    try:
+        table = arrow_csv.read_csv(pa.py_buffer(text.encode()), layout, dialect, cells)
+    except pa.ArrowInvalid:
+        # Spare separators at the end of a row hide nothing.
+        cell = rf"(?>{_QUOTED}|[^{separator}\n]*)"
+        row = rf"(?m)^({cell}(?:[{separator}]{cell}){{{len(names) - 1}}})[{separator}]*$"
+        text = text[:start] + re.sub(row, r"\1", text[start:])
+        table = arrow_csv.read_csv(pa.py_buffer(text.encode()), layout, dialect, cells)
     return [each.combine_chunks() for each in table.columns[: len(head.wanted)]], table.num_rows
+
+
+def _with_tight_quotes(text: str, start: int, separator: str) -> str:
+    """Take the spaces from around quoted cells, and refuse one left open, which Arrow would not."""
+    opens, closes = rf"(?<![^{separator}\n])", rf"(?![^{separator}\n])"
+    if re.compile(rf'(?:[^"]*+{opens}{_QUOTED}{closes})*+[^"]*+').fullmatch(text, start):
+        return text
+
+    def tight(found: re.Match[str]) -> str:
+        if found[1] is None:
+            line = text.count("\n", 0, start + found.start()) + 1
+            raise ValueError(f"the quote that opens a cell on line {line} does not end it")
+        return found[1]
+
+    space = "" if separator == " " else " *+"
+    return text[:start] + re.sub(
+        rf'{opens}{space}(?:({_QUOTED}){space}{closes}|")', tight, text[start:]
+    )
 
 
 def _refuse_lone_quotes(text: str, separator: str, width: int, name: str) -> None:

@@ -67,8 +67,7 @@ def explaining(path: files.PathLike, kind: str = "") -> Iterator[None]:
     except PlatewiseError, MemoryError:
         raise
     except Exception as error:
-        # DuckDB goes on to suggest options of its own.
-        reason = (getattr(error, "strerror", None) or str(error)).split("Possible")[0]
+        reason = getattr(error, "strerror", None) or str(error)
         reason = " ".join(reason.split())[:400].rstrip(".")
         raise FileError(f"Cannot read {str(path)!r}{kind}: {reason}.") from error
 
