@@ -8,7 +8,7 @@ import numpy as np
 
 from platewise.errors import DataError, ModelError, listed
 from platewise.io.pieces import Pieces
-from platewise.mixed.build import likelihood, priors, traced  # noqa: F401
+from platewise.mixed.build import likelihood, priors
 from platewise.mixed.build.extras import ExtraPredictor
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel

@@ -10,6 +10,7 @@ import numpy as np
 lazy from scipy import special
 
 from platewise.mixed.build.parameters import log_cosh
+from platewise.montecarlo.quantiles import stdtr
 
 
 class _Kind(NamedTuple):
@@ -78,7 +79,7 @@ _NORMAL, _STUDENT, _CAUCHY, _LOGISTIC = (
         (
             ("df",),
             _log_student,
-            lambda x, df: special.stdtr(df, x) if x else 0.5,
+            lambda x, df: stdtr(df, x),
             lambda rng, n, df: rng.standard_t(df, n),
         ),
         (

@@ -1,10 +1,9 @@
 """The pieces in orthonormal coordinates, and the averages over all rows that a model needs."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from platewise.errors import DataError, listed
@@ -14,12 +13,10 @@ from platewise.mixed.build import basis
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.parameters import joined
 from platewise.mixed.build.pieces import Piece
-from platewise.mixed.formula.design import Matrix
+from platewise.mixed.formula.design import Matrices, Matrix
 
 # In standard deviations of a group slope's column.
 _FAR = 3
-_MATRICES = {"is_leaf": lambda node: isinstance(node, Matrix)}
-_each = functools.partial(jax.tree.map, **_MATRICES)
 
 
 class Standard(NamedTuple):
@@ -42,29 +39,27 @@ class Standard(NamedTuple):
     @staticmethod
     def of(plain: Pieces[Piece]) -> Standard:
         design = plain.first.design
-        matrices, structure = jax.tree.flatten(design, **_MATRICES)
+        matrices = _flat(design)
         # Only a plain list comes back from another process as it was sent.
-        found = plain.over(
-            lambda piece: [Moments.of(x.values) for x in jax.tree.leaves(piece.design, **_MATRICES)]
-        )
+        found = plain.over(lambda piece: [Moments.of(x.values) for x in _flat(piece.design)])
         moments = [Moments.joined(each) for each in zip(*found, strict=True)]
-        names = [matrix.names for matrix in matrices]
-        bases = structure.unflatten(map(basis.of, names, moments, strict=True))
-        _each(_require_variation, design.blocks, bases.blocks)
+        bases = list(map(basis.of, (matrix.names for matrix in matrices), moments, strict=True))
+        fixed, factors, sides = _nested(design, bases)
+        for each in zip(itertools.chain(*design.blocks), itertools.chain(*factors), strict=True):
+            _require_variation(*each)
 
         def orthonormal(piece: Piece) -> Piece:
-            design = _each(
-                lambda x, b: x._replace(values=b.orthonormal(x.values)), piece.design, bases
-            )
-            return piece._replace(design=design)
+            both = zip(_flat(piece.design), bases, strict=True)
+            new = [x._replace(values=each.orthonormal(x.values)) for x, each in both]
+            return piece._replace(design=Matrices._make(_nested(design, new)))
 
         return Standard(
             pieces=plain.map(orthonormal),
             plain=plain,
             num_rows=moments[0].num_rows,
-            fixed=bases.mean,
-            factors=bases.blocks,
-            sides=bases.sides,
+            fixed=fixed,
+            factors=factors,
+            sides=sides,
         )
 
     @property
@@ -96,6 +91,20 @@ class Standard(NamedTuple):
     def mean(self, total: Callable[[Piece], np.ndarray]) -> np.ndarray:
         """Return the mean over all rows of something, given its total over a piece."""
         return self.pieces.total(total) / self.num_rows
+
+
+def _flat(design: Matrices) -> list[Matrix]:
+    sides = (design.sides[role] for role in sorted(design.sides))
+    return [design.mean, *itertools.chain(*design.blocks), *sides]
+
+
+def _nested[Item](
+    design: Matrices, flat: list[Item]
+) -> tuple[Item, list[list[Item]], dict[str, Item]]:
+    """Arrange one item for each of the `_flat` matrices as the design has them."""
+    rest = iter(flat[1:])
+    blocks = [[next(rest) for _ in factor] for factor in design.blocks]
+    return flat[0], blocks, dict(zip(sorted(design.sides), rest, strict=True))
 
 
 def _require_variation(matrix: Matrix, block: Basis) -> None:

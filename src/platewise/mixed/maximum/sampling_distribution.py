@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.linalg import block_diag
-from scipy.special import chdtri, ndtr
 
 from platewise.inference.optimise import bfgs
 from platewise.inference.optimise.hessian import Curvature
@@ -20,12 +18,13 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Positions, Vector
 from platewise.mixed.build.likelihood import ModelRows
 from platewise.mixed.build.model import MixedModel
-from platewise.mixed.build.parameters import entries
+from platewise.mixed.build.parameters import block_diagonal, entries
 from platewise.mixed.coefficients import Coefficients
 from platewise.mixed.formula.design import spans
 from platewise.mixed.maximum import strata
 from platewise.mixed.maximum.strata import Stratum
 from platewise.montecarlo import lattice
+from platewise.montecarlo.quantiles import chdtri, ndtr
 from platewise.report.summary import INTERVAL, t_coverage, t_quantile
 from platewise.runtime.settings import one_blas_thread
 lazy from platewise.mixed.maximum.reml import RestrictedLikelihood
@@ -205,7 +204,7 @@ def _satterthwaite(
     slopes = np.tensordot(curvature.root.T, slopes, 1)
     return plain._replace(
         centre=np.r_[plain.centre[:size], here.position, plain.centre[end:]],
-        root=block_diag(root, curvature.root, plain.root[end:, end:]),
+        root=block_diagonal([root, curvature.root, plain.root[end:, end:]]),
         coefficients=plain.coefficients._replace(root=root, slopes=slopes),
         errors=np.eye(end - size, len(plain.centre) - size),
         effects=[each._replace(size=each.df) for each in plain.effects],

@@ -6,11 +6,11 @@ Each costs that effect one degree of freedom, and so does each of those of an en
 Any other lies partly between them, by the share of its precision that comes from comparing groups.
 """
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-lazy from scipy.optimize import root_scalar
 
 from platewise.integrate.marginal_density import Vector
 from platewise.mixed.build.basis import whitening
@@ -23,6 +23,8 @@ from platewise.mixed.formula.groupings import crossproducts, is_constant_within
 _ROWS_WITHIN = 0.25
 # These stand in for infinite odds, and leave rounding errors in a direction negligible.
 _MAX_ODDS = 1e10
+# The logs of the noise among which to search, in millionths.
+_LOG_NOISES = range(-30_000_000, 30_000_000)
 
 
 class PartlyBetween(NamedTuple):
@@ -160,13 +162,11 @@ def effective(stratum: Stratum, sd: float, error: float) -> Stratum:
         return stratum
     sizes, counts = np.unique(stratum.group_sizes / stratum.group_sizes.max(), return_counts=True)
 
-    def weights(log_noise: float) -> np.ndarray:
-        return (sizes / (sizes + np.exp(log_noise))) ** 2
+    def weights(log_noise: int) -> np.ndarray:
+        return (sizes / (sizes + np.exp(log_noise / 1e6))) ** 2
 
-    ends = -30.0, 30.0
-    total = np.clip((sd / error) ** 2 / 2, *(counts @ weights(end) for end in ends[::-1]))
-    search = root_scalar(lambda x: counts @ weights(x) - total, bracket=ends, xtol=1e-4)
-    w = weights(search.root)
+    at = bisect.bisect(_LOG_NOISES, -((sd / error) ** 2) / 2, key=lambda x: -(counts @ weights(x)))
+    w = weights(_LOG_NOISES.start + at)
     fraction = (counts @ w) ** 2 / (counts @ w**2) / counts.sum()
     fraction = max(float(fraction), 1 / stratum.df)
     return stratum._replace(df=stratum.df * fraction, size=stratum.size * fraction)
