@@ -35,7 +35,7 @@ def log(x: Any) -> Any:
 def log1p(x: Any) -> Any:
     if namespace(x) is not np:
         return traced_special.log1p(x)
-    # What rounding added to 1 + x is taken off again to first order. At an infinite value it is NaN.
+    # What rounding added to 1 + x is taken off to first order. `fmin` drops its NaN at the ends.
     total = np.add(x, 1, out=...)
     error = np.subtract(total, 1, out=...)
     error -= x
@@ -90,9 +90,9 @@ def _far_excess(x: Any) -> Any:
 
 def _in_far_tail(x: Any, function: Callable[[Any], Any], elsewhere: Any) -> Any:
     xp, is_far = namespace(x), x < FAR_BELOW
-    return (
-        elsewhere if xp is np and not np.any(is_far) else xp.where(is_far, function(x), elsewhere)
-    )
+    if xp is np and not np.any(is_far):
+        return elsewhere
+    return xp.where(is_far, function(x), elsewhere)
 
 
 def log_gamma(x: Any, order: int = 0) -> Any:

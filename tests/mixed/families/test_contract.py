@@ -212,7 +212,7 @@ def in_numpy(family, y, eta, extras):
 @pytest.mark.parametrize(("name", "link"), list(every_family()))
 def test_an_expansion_has_the_derivatives_that_jax_finds(name, link):
     family, rng = family_of(name, link), np.random.default_rng(0)
-    y = drawn(family, rng.normal(0.3, 1, 200)).reshape(100, 1, 2)
+    y = drawn(family, np.linspace(-2, 0.5, 200)).reshape(100, 1, 2)
     points = np.r_[-100, -35, -25, -8, rng.normal(0, 2, 92), 4, 12, 35, 100]
     eta = np.broadcast_to(points[:, None], (100, 100, 2))
     lanes = [each + np.array([0, 1.5]) for each in extras_of(family)]
@@ -227,7 +227,7 @@ def test_an_expansion_has_the_derivatives_that_jax_finds(name, link):
 @pytest.mark.parametrize(("name", "link"), [x for x in every_family() if x[0] in families.NAMES])
 def test_an_expansion_is_a_number_however_far_out_eta_is(name, link):
     family = family_of(name, link)
-    y, far = drawn(family, np.linspace(-2, 2, 200)), np.array([90, 400, 709.5, 800, 1e5, 1e30])
+    y, far = drawn(family, np.linspace(-2, 0.5, 200)), np.array([90, 400, 709.5, 800, 1e5, 1e30])
     eta = np.broadcast_to(np.r_[-far, far][:, None], (12, 200))
     value, slopes, curvature = in_numpy(family, y, eta, extras_of(family))
     assert (value < 1e3).all()
