@@ -15,7 +15,7 @@ PACKAGES = tuple(
     f"platewise.{name}"
     for name in (
         *("montecarlo.", "model.", "inference.posterior.proposal.", "inference.posterior.chains"),
-        *(f"integrate.grouped.{x}" for x in ("importance", "laplace", "matrices", "mixture")),
+        *(f"integrate.grouped.{x}" for x in ("importance", "laplace", "matrices", "traced.m")),
         *(f"inference.stochastic.{x}" for x in ("proposals.", "bounds.local", "persist")),
     )
 )

@@ -186,7 +186,9 @@ def test_a_fit_that_single_precision_may_have_spoiled_is_done_again(
     status, problems, after_any_problem, is_refitted, monkeypatch
 ):
     def fit(rng, engine, *_, **__):
-        return types.SimpleNamespace(status=status, problems=problems, data=engine.job.data)
+        found = types.SimpleNamespace(status=status, problems=problems, data=engine.job().data)
+        found._replace = lambda **_: found
+        return found
 
     monkeypatch.setattr(driver, "_default_fit", fit)
     single = pw.Groups(SHORT_GROUPS.rows.astype(np.float32), SHORT_GROUPS.group)

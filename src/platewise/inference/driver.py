@@ -7,10 +7,10 @@ the fit, it is done again in double.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+lazy import jax
 
 from platewise.errors import ModelError, require_whole_number
 from platewise.inference import methods
@@ -23,17 +23,17 @@ from platewise.inference.optimise.mode_search import Mode
 from platewise.inference.policy import Effort
 from platewise.inference.posterior import tiers
 from platewise.inference.result import FitStatus, Result
-from platewise.inference.stochastic import bound_fit, mcmc_em
 from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Vector
-from platewise.integrate.programs import constrained
-from platewise.model.groups import Groups
-from platewise.model.hierarchy import Hierarchy, densities
 from platewise.model.latent_gaussian import Globals, LatentGaussian
-from platewise.model.shards import Shards
 from platewise.runtime.executor import Executor
 from platewise.runtime.settings import one_blas_thread
 lazy from platewise.inference.engines.crossed import CrossedEngine
+lazy from platewise.inference.stochastic import bound_fit, mcmc_em
+lazy from platewise.integrate.programs import constrained
+lazy from platewise.model.groups import Groups
+lazy from platewise.model.hierarchy import Hierarchy, densities
+lazy from platewise.model.shards import Shards
 
 
 class InDouble(NamedTuple):
@@ -43,7 +43,7 @@ class InDouble(NamedTuple):
     safe, `after_any_problem`.
     """
 
-    build: Callable[[], tuple[Hierarchy, Groups | Shards]]
+    build: "Callable[[], tuple[Hierarchy | Globals, Groups | Shards | LatentGaussian]]"
     after_any_problem: bool = False
 
     def is_needed(self, result: Result) -> bool:
@@ -52,7 +52,6 @@ class InDouble(NamedTuple):
         return result.status is FitStatus.NOT_CONVERGED
 
 
-@jax.enable_x64()
 @one_blas_thread()
 def run(
     model: Hierarchy | Globals,
@@ -70,28 +69,26 @@ def run(
     log_concave: bool = False,
     restricted: bool = False,
     in_double: InDouble | None = None,
+    as_hierarchy: Callable[[bool], tuple[Hierarchy, Groups | Shards]] | None = None,
 ) -> Result:
     """Fit a `Hierarchy` to its groups, or `Globals` to rows that are `LatentGaussian`.
 
     Most options are those of `platewise.fit`. The default fit also searches from `other_starts`.
     A front end that knows every z's posterior to be `log_concave` saves the search for other
-    modes. Only crossed rows can have a `restricted` likelihood, and they take no method.
+    modes. `LatentGaussian` rows take no method, and only they can have a `restricted` likelihood.
+    With independent groups they come with `as_hierarchy`, which builds the same model for JAX, in
+    single precision or not.
     """
     require_whole_number("seed", seed, least=0)
     chosen, budget = methods.checked(method, batch_size, ml=ml), budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):
         raise ModelError("epochs, minutes and learning_rate need MCMCEM, or a DeepLatent model.")
 
-    def fit(model: Hierarchy | Globals, data: Groups | Shards | LatentGaussian) -> Result:
-        rng = np.random.default_rng(seed)
-        if isinstance(model, Globals):
-            assert isinstance(data, LatentGaussian)
-            engine = CrossedEngine(data, model, roles or Roles(), executor, restricted=restricted)
-            return _default_fit(rng, engine, engine.roles, ml=ml)
-        assert not isinstance(data, LatentGaussian)
-        compiled = densities(model, ml=ml)
+    def job(model: Hierarchy, data: Groups | Shards) -> Job:
+        with jax.enable_x64():
+            compiled = densities(model, ml=ml)
         reported = functools.partial(constrained, compiled.global_density.space)
-        job = Job(
+        return Job(
             model=compiled,
             source=data,
             batch_size=batch_size,
@@ -101,11 +98,32 @@ def run(
             budget=budget,
             roles=roles or Roles(reported=reported),
         )
+
+    def of_formula(rng: np.random.Generator, model: Globals, rows: LatentGaussian) -> Result:
+        known = roles or Roles()
+        if as_hierarchy is None:
+            engine = CrossedEngine(rows, model, known, executor, restricted=restricted)
+        else:
+            traced = functools.cache(lambda: job(*as_hierarchy(rows.allows_single)))
+            engine = GroupedEngine.of_formula(
+                rows, model, executor, traced, log_concave=log_concave
+            )
+        return _default_fit(rng, engine, known, ml=ml)
+
+    def of_hierarchy(rng: np.random.Generator, job: Job) -> Result:
         if isinstance(chosen, methods.MCMCEM):
             return mcmc_em.fit(rng, job, chosen)
         if chosen is not None:
             return bound_fit.fit(rng, job, chosen)
-        return _default_fit(rng, GroupedEngine(job, other_starts), job.roles, ml=ml)
+        result = _default_fit(rng, GroupedEngine.of(rng, job, other_starts), job.roles, ml=ml)
+        return result._replace(model=job.model)
+
+    def fit(model: Any, data: Any) -> Result:
+        rng = np.random.default_rng(seed)
+        if isinstance(model, Globals):
+            return of_formula(rng, model, data)
+        with jax.enable_x64():
+            return of_hierarchy(rng, job(model, data))
 
     result = fit(model, data)
     if in_double and chosen is None and in_double.is_needed(result):
@@ -117,11 +135,11 @@ def _default_fit(rng: np.random.Generator, engine: Engine, roles: Roles, *, ml: 
     """Return the result at the mode of most evidence, unreliable if another holds much mass."""
     modes, best = engine.find_modes(rng), None
     if isinstance(modes, FitStatus):
-        return engine.sample_jointly(rng)
+        return _jointly(rng, engine)
     for mode in multistart.distinct(modes, ml=ml):
         result = _around(rng, engine, mode, roles, ml=ml)
         if isinstance(result, FitStatus):
-            return engine.sample_jointly(rng)
+            return _jointly(rng, engine)
         best, other = sorted([best or result, result], key=lambda each: -each.value)
         if _is_second_mode(other, best):
             cause = "The posterior has two separate peaks, and this is only the larger."
@@ -129,6 +147,11 @@ def _default_fit(rng: np.random.Generator, engine: Engine, roles: Roles, *, ml: 
             return best._replace(problems=[*best.problems, Problem("unreliable", cause, step)])
     assert best is not None
     return best
+
+
+def _jointly(rng: np.random.Generator, engine: Engine) -> Result:
+    with jax.enable_x64():
+        return engine.sample_jointly(rng)
 
 
 def _around(

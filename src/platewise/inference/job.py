@@ -8,10 +8,10 @@ import numpy as np
 from platewise.inference.budget import Budget
 from platewise.inference.policy import Effort
 from platewise.integrate.marginal_density import Positions
-from platewise.model.groups import Groups
-from platewise.model.hierarchy import Densities
-from platewise.model.shards import Shards
 from platewise.runtime.executor import Executor
+lazy from platewise.model.groups import Groups
+lazy from platewise.model.hierarchy import Densities
+lazy from platewise.model.shards import Shards
 
 # The Laplace proposal's cost grows with the cube of this, and its weights degenerate.
 _MAX_LAPLACE_SIZE = 32
@@ -38,8 +38,8 @@ class Job(NamedTuple):
     Only the default fit takes `Shards`, or keeps a journal.
     """
 
-    model: Densities
-    source: Groups | Shards
+    model: "Densities"
+    source: "Groups | Shards"
     batch_size: int | None = None
     executor: Executor = Executor()
     effort: Effort = Effort()

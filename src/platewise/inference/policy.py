@@ -20,6 +20,8 @@ _CHEAP = 20_000
 _PARTICLES_ON_ANY_DATA = 512
 # A sweep of this many rows times particles costs next to nothing.
 _FREE_ROW_PARTICLES = 5e6
+# In rows times particles.
+_MAX_UNCOMPILED_WORK = 2e7
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,9 +114,19 @@ class Policy:
         return 6 if self._is_cheap else 3 if is_nonlinear else 0
 
 
+def repays_compiling(num_rows: int, local_size: int, *, is_quadratic: bool) -> bool:
+    """Tell whether JAX would make up, on a formula of one factor, for its seconds of start-up."""
+    particles = 4 if is_quadratic else _first_count(local_size)
+    return num_rows * particles * max(local_size / 4, 1) > _MAX_UNCOMPILED_WORK
+
+
 def first_count(density: Marginal) -> int:
+    return _first_count(density.local_size)
+
+
+def _first_count(local_size: int) -> int:
     """Return the number of particles to begin with, which grows with the size of z."""
-    return BLOCK << min(max(len(density.model.local_start) - 2, 0), 3)
+    return BLOCK << min(max(local_size - 2, 0), 3)
 
 
 def check_count(density: MarginalDensity, count: int) -> int:

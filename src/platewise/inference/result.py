@@ -13,7 +13,7 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.grouped import latents
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import MarginalDensity, Positions, Vector
-from platewise.model.hierarchy import Densities
+lazy from platewise.model.hierarchy import Densities
 
 NUM_DRAWS = 4096
 Tier = Literal[
@@ -65,7 +65,7 @@ class Result(NamedTuple):
     measure: str = "log_evidence"
     estimate: Vector | None = None
     measured_curvature: Curvature | None = None
-    model: Densities | None = None
+    model: "Densities | None" = None
     density: MarginalDensity | None = None
     draw_locals: LocalDraws | None = None
     factor_effects: FactorEffects | None = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from platewise.errors import FormulaError, ModelError, require_whole_number
-from platewise.inference import driver
+from platewise.inference import driver, policy
 from platewise.inference.job import Roles
 from platewise.inference.result import NUM_DRAWS, Result
 from platewise.io.archive import container
@@ -200,17 +200,23 @@ def _run(
         reported=mixed.reported,
         is_identified=is_identified,
     )
-    if factors > 1 or reml:
+
+    def as_hierarchy(is_single: bool) -> tuple[Any, Any]:
+        return mixed.hierarchy(), mixed.data(np.float32 if is_single else np.float64)
+
+    def as_latent_gaussian(is_single: bool) -> tuple[Any, Any]:
         rows, fitted = mixed.latent_gaussian()
-    else:
-        fitted, rows = mixed.hierarchy(), mixed.data(np.float32 if single else np.float64)
-        how |= {
-            "other_starts": mixed.starts[1:],
-            "log_concave": mixed.family.log_concave or not factors,
-            "in_double": driver.InDouble(lambda: (fitted, mixed.data(np.float64)))
-            if single
-            else None,
-        }
+        return fitted, rows._replace(allows_single=is_single)
+
+    build = as_latent_gaussian
+    if factors <= 1 and not reml:
+        how = how | {"log_concave": mixed.family.log_concave or not factors}
+        if _is_tuned(how) or _needs_compiling(mixed):
+            build, how["other_starts"] = as_hierarchy, mixed.starts[1:]
+        else:
+            how["as_hierarchy"] = as_hierarchy
+        how["in_double"] = driver.InDouble(lambda: build(False)) if single else None
+    fitted, rows = build(single)
     result = driver.run(fitted, rows, ml=ml, restricted=reml, seed=seed, roles=roles, **how)
     result = result._replace(value=result.value + mixed.constant)
     if reml:
@@ -218,6 +224,15 @@ def _run(
         value = result.value + np.linalg.slogdet(mixed.parameters.to_coefficients)[1]
         result = result._replace(measure="restricted_log_likelihood", value=float(value))
     return result
+
+
+def _needs_compiling(mixed: MixedModel) -> bool:
+    """Tell whether a fit of one factor needs JAX, or has the work to repay its start."""
+    if not mixed.rows.is_whole or mixed.family.name not in families.NAMES:
+        return True
+    return policy.repays_compiling(
+        mixed.num_rows, sum(mixed.widths), is_quadratic=mixed.family.is_gaussian or not mixed.groups
+    )
 
 
 def _fitted(prepared: _Prepared, options: Options, seed: int, how: dict[str, Any]) -> Fitted:

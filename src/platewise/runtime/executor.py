@@ -29,6 +29,12 @@ def by_fetch[Chunk: Fetched](chunks: Sequence[Chunk]) -> list[list[Chunk]]:
     return [list(each) for _, each in itertools.groupby(chunks, lambda chunk: chunk.fetch)]
 
 
+def _in_turn[Task, Outcome](
+    function: Callable[[Task], Outcome], tasks: Sequence[Task]
+) -> Generator[Outcome]:
+    yield from map(function, tasks)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Executor:
     """All that a fit knows of threads, other processes, its checkpoint and its progress."""
@@ -70,7 +76,7 @@ class Executor:
         self, function: Callable[[Task], Outcome], tasks: Sequence[Task], *, threads: bool = True
     ) -> Iterator[Outcome]:
         """Map over this process's tasks, in order."""
-        outcomes = in_parallel(function, tasks) if threads else (function(x) for x in tasks)
+        outcomes = (in_parallel if threads else _in_turn)(function, tasks)
         return self._counted(outcomes, len(tasks))
 
     def over_chunks[Chunk: Fetched, Outcome](
@@ -79,17 +85,19 @@ class Executor:
         chunks: Sequence[Chunk],
         count: int,
         block: int,
+        *,
+        threads: bool = True,
     ) -> list[tuple[Outcome, ...]]:
         """Return each chunk's outcomes for `count` points, of which a call takes up to `block`."""
         # Smaller blocks are better than an idle core.
-        block = min(block, -(-count * len(chunks) // num_cores()))
+        block = min(block, -(-count * len(chunks) // (num_cores() if threads else 1)))
         blocks = [slice(first, min(first + block, count)) for first in range(0, count, block)]
 
         def run() -> Generator[Outcome]:
             for shard in by_fetch(chunks):
                 rows = shard[0].fetch and shard[0].fetch()
                 tasks = list(itertools.product([chunk.loaded(rows) for chunk in shard], blocks))
-                yield from in_parallel(lambda task: function(*task), tasks)
+                yield from (in_parallel if threads else _in_turn)(lambda x: function(*x), tasks)
                 # The next shard should not have to fit in memory beside this one.
                 del rows, tasks
 

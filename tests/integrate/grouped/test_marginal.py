@@ -6,7 +6,7 @@ import pytest
 from examples import BINARY, LINEAR, marginal
 
 from platewise.integrate.grouped import latents
-from platewise.integrate.grouped.density import ChunkDensity
+from platewise.integrate.grouped.traced.density import CompiledDensity
 
 pytestmark = pytest.mark.usefixtures("double_precision")
 
@@ -47,8 +47,8 @@ def test_a_theta_that_overflows_spoils_only_itself(binary):
 
 
 def test_a_call_takes_many_values_of_theta(binary, monkeypatch, compilations):
-    calls, call = [], ChunkDensity.__call__
-    monkeypatch.setattr(ChunkDensity, "__call__", lambda *x: calls.append(len(x[2])) or call(*x))
+    calls, call = [], CompiledDensity.__call__
+    monkeypatch.setattr(CompiledDensity, "__call__", lambda *x: calls.append(len(x[2])) or call(*x))
     compilations.clear()
     binary.evaluate(POSITIONS, gradient=False)
     latents.joint_draws(0, binary, POSITIONS, 16)

@@ -1,58 +1,108 @@
 """The engine for independent groups: importance weights around each group's Laplace proposal."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from platewise.inference.engines import joint_grouped
 from platewise.inference.job import Job
 from platewise.inference.methods import LocalIW
 from platewise.inference.optimise import multistart, proposal_adaptation
 from platewise.inference.optimise.mode_search import Mode, find_mode, log_density_at
 from platewise.inference.policy import Effort, first_count
 from platewise.inference.result import FitStatus, Result
-from platewise.inference.stochastic import bound_fit
-from platewise.integrate.grouped.marginal import Marginal
+from platewise.integrate.grouped.linear import density as linear
+from platewise.integrate.grouped.marginal import Marginal, Pilot
 from platewise.integrate.marginal_density import Vector
-from platewise.model.shards import Shards
+from platewise.model.latent_gaussian import Globals, LatentGaussian
+from platewise.runtime.executor import Executor
+lazy from platewise.inference.engines import joint_grouped
+lazy from platewise.inference.stochastic import bound_fit
+lazy from platewise.model.shards import Shards
 
 _MAX_ADAPTATIONS = 3
 _PILOT_GROUPS, _PILOT_SHARE = 10_000, 0.02
 _TRIAL_PARTICLES = 1024
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupedEngine:
-    """An `Engine` for a `Hierarchy`."""
+    """An `Engine` for a `Hierarchy`, or for a formula with at most one factor.
 
-    job: Job
-    other_starts: Sequence[Vector]
+    Attributes:
+        marginal: Lays the groups out, or is None if z is too large to be integrated out.
+        job: Returns the model as a `Hierarchy`, with its data.
+    """
 
-    @property
-    def effort(self) -> Effort:
-        return self.job.effort
+    marginal: Callable[[Pilot | None], Marginal] | None
+    job: Callable[[], Job]
+    starts: Sequence[Vector]
+    num_groups: int
+    effort: Effort
+    ml: bool
+    log_concave: bool
+    may_use_chains: bool
 
-    def find_modes(self, rng: np.random.Generator) -> list[Mode] | FitStatus:
-        job, effort = self.job, self.effort
-        if not job.suits_sweeps:
-            return FitStatus.NOT_INTEGRABLE
-        num_groups, start = Shards.of(job.source).num_groups, job.model.global_start
-        size = max(_PILOT_GROUPS, round(_PILOT_SHARE * num_groups))
-        pilot = (rng, size) if num_groups >= 3 * size else None
-        plain = Marginal.of(job.model, job.source, job.executor, pilot)
-        if job.batch_size is not None:
+    @staticmethod
+    def of(rng: np.random.Generator, job: Job, other_starts: Sequence[Vector]) -> GroupedEngine:
+        start = job.model.global_start
+        if job.suits_sweeps and job.batch_size is not None:
             trainer, _ = bound_fit.trained(rng, job, LocalIW(4, proposal="laplace", steps=400))
             start = np.array(trainer.state.parameters.q.mean)
-        if job.log_concave:
-            return [find_mode(rng, plain, each, effort) for each in (start, *self.other_starts)]
+        marginal = functools.partial(Marginal.of, job.model, job.source, job.executor)
+        return GroupedEngine(
+            marginal=marginal if job.suits_sweeps else None,
+            job=lambda: job,
+            starts=[start, *other_starts],
+            num_groups=Shards.of(job.source).num_groups,
+            effort=job.effort,
+            ml=job.ml,
+            log_concave=job.log_concave,
+            may_use_chains=job.may_use_chains,
+        )
+
+    @staticmethod
+    def of_formula(
+        rows: LatentGaussian,
+        model: Globals,
+        executor: Executor,
+        job: Callable[[], Job],
+        *,
+        log_concave: bool,
+    ) -> GroupedEngine:
+        """`job` is called only if some group has several modes, or chains are needed."""
+
+        def marginal(pilot: Pilot | None) -> Marginal:
+            compiled = functools.cache(lambda: Marginal.of(*job()[:2], executor, pilot))
+            return Marginal.of_formula(rows, model.derive, executor, pilot, compiled)
+
+        return GroupedEngine(
+            marginal=marginal,
+            job=job,
+            starts=model.starts,
+            num_groups=int(linear.factor_of(rows).level.max()) + 1,
+            effort=Effort(),
+            ml=model.ml,
+            log_concave=log_concave,
+            may_use_chains=not model.ml,
+        )
+
+    def find_modes(self, rng: np.random.Generator) -> list[Mode] | FitStatus:
+        effort, (start, *others) = self.effort, self.starts
+        if self.marginal is None:
+            return FitStatus.NOT_INTEGRABLE
+        size = max(_PILOT_GROUPS, round(_PILOT_SHARE * self.num_groups))
+        plain = self.marginal((rng, size) if self.num_groups >= 3 * size else None)
+        if self.log_concave:
+            return [find_mode(rng, plain, each, effort) for each in self.starts]
 
         cold, first = plain.forked(), _adapted(rng, plain, start, effort)
-        if job.may_use_chains and effort.chain_iterations and _needs_chains(rng, first, effort):
+        if self.may_use_chains and effort.chain_iterations and _needs_chains(rng, first, effort):
             return FitStatus.NOT_INTEGRABLE
         first = _converged(rng, first, effort)
-        modes = [first, *(_restarted(rng, first, each, effort) for each in self.other_starts)]
-        for density, start in multistart.starts(rng, cold, plain, first, ml=job.ml):
+        modes = [first, *(_restarted(rng, first, each, effort) for each in others)]
+        for density, start in multistart.starts(rng, cold, plain, first, ml=self.ml):
             modes.append(_converged(rng, _adapted(rng, density, start, effort), effort))
         return modes
 
@@ -68,11 +118,11 @@ class GroupedEngine:
         density = posterior.density or mode.density
         diagnostics = {"particles": density.num_particles, "worst_group_effective_size": size}
         status = FitStatus.SUCCESSFUL if size > 0 and not mode.problems else FitStatus.NOT_CONVERGED
-        result = posterior._replace(model=self.job.model, density=density, status=status)
+        result = posterior._replace(density=density, status=status)
         return result.after(diagnostics, [*mode.proposal_problems]).resampling()
 
     def sample_jointly(self, rng: np.random.Generator) -> Result:
-        return joint_grouped.fit(rng, self.job)
+        return joint_grouped.fit(rng, self.job())
 
 
 def _adapted(rng: np.random.Generator, plain: Marginal, start: Vector, effort: Effort) -> Mode:

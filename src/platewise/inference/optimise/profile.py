@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from scipy import optimize
 
@@ -23,7 +22,6 @@ Quantity = Callable[[Vector], tuple[float, Vector]]
 """Gives a smooth function of theta that is not negative, and its gradient."""
 
 
-@jax.enable_x64()
 @one_blas_thread()
 def limits(
     density: MarginalDensity,

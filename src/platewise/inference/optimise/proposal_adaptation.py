@@ -11,10 +11,10 @@ import numpy as np
 
 from platewise.inference.policy import fresh
 from platewise.inference.verdict import Problem, graded
-from platewise.integrate.grouped import mixture
 from platewise.integrate.grouped.latents import LocalModes, local_modes
 from platewise.integrate.grouped.marginal import Marginal
 from platewise.integrate.marginal_density import Vector
+lazy from platewise.integrate.grouped.traced import mixture
 
 _STAGE = "Looking for other modes"
 _MAX_MODES = 6

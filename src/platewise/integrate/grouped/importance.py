@@ -11,192 +11,98 @@ of the error, and all of it if the group's posterior is Gaussian.
 The gradient is the exact derivative of the estimate at fixed e_k, through m and R too.
 """
 
-import functools
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, UInt32
 
 from platewise.integrate.grouped import laplace, matrices
+from platewise.integrate.grouped.contract import Estimate, Gradients, Laplace, LocalModel, Request
+from platewise.integrate.grouped.matrices import Vectors
 from platewise.integrate.marginal_density import BLOCK
-from platewise.model.hierarchy import LocalDensity
-from platewise.model.layout import Chunk, copies, lane_sum, pool
-from platewise.montecarlo import lattice, logistic
-from platewise.runtime.pytrees import PyTree
-
-_FAR = 200
-
-
-class Estimate(NamedTuple):
-    """The result for each lane's group.
-
-    Attributes:
-        log_evidence: The estimate of log p(y | theta).
-        score: Its gradient in the flat theta, or zeros if that was not asked for.
-        effective_size: The effective number of particles, or 0 if no mode was found.
-        mode: The mode, or whatever else the next search starts from.
-        root: R.
-        z: If they were to be kept, one block of particles, resampled from all the blocks.
-        log_weights: The log weights that those stand for.
-    """
-
-    log_evidence: Float[Array, " lanes"]
-    score: Float[Array, "theta lanes"]
-    effective_size: Float[Array, " lanes"]
-    mode: PyTree
-    root: Float[Array, "size size lanes"]
-    z: Float[Array, "size block lanes"]
-    log_weights: Float[Array, "block lanes"]
-
-
-class Request(NamedTuple):
-    """The settings of a sweep, as arrays, so that they are no part of the program.
-
-    `step` is that of the lattice, and `width` and `tail` shape the distribution of its points.
-    """
-
-    number: Array
-    calibrated: Array
-    gradient: Array
-    keep: Array
-    first_block: Array
-    end_block: Array
-    step: Array
-    width: Array
-    tail: Array
-
-
-@functools.lru_cache(maxsize=2048)
-def request(
-    number: int,
-    size: int,
-    *,
-    calibrated: bool = True,
-    gradient: bool = False,
-    blocks: range | None = None,
-    keep: bool = False,
-    tail: float = 0.0,
-) -> Request:
-    """Ask for `number` particles of a z of some `size`, or for some `blocks` of them.
-
-    Copying these small arrays to the device takes longer than a small sweep, so they are kept.
-    """
-    blocks = range(-(-number // BLOCK)) if blocks is None else blocks
-    return Request(
-        number=jax.device_put(np.uint32(number)),
-        calibrated=jax.device_put(np.bool(calibrated)),
-        gradient=jax.device_put(np.bool(gradient)),
-        keep=jax.device_put(np.bool(keep)),
-        first_block=jax.device_put(np.uint32(blocks.start)),
-        end_block=jax.device_put(np.uint32(blocks.stop)),
-        step=jax.device_put(lattice.lattice_step(number, size)),
-        width=jax.device_put(np.float32(logistic.logistic_width(number, size))),
-        tail=jax.device_put(np.float32(tail)),
-    )
-
-
-class _Sums(NamedTuple):
-    """Running sums over particles of w_k / exp(shift), and of it times `_weighted_gradients`."""
-
-    weight: Array
-    gradients: tuple[PyTree, Array, Array]
+from platewise.runtime import backend
+from platewise.runtime.backend import Array
 
 
 class _Running(NamedTuple):
-    """The state of a streaming log-sum-exp, whose `shift` is the greatest log weight so far."""
+    """The state of a streaming log-sum-exp, whose `shift` is the greatest log weight so far.
+
+    It has sums over particles of w_k / exp(shift): alone, squared, and times their gradients.
+    """
 
     shift: Array
-    sums: _Sums
+    weight: Array
     squared_weight: Array
+    gradients: Gradients
     normal_weight: Array
     kept: tuple[Array, Array]
 
 
 def estimate(
-    density: LocalDensity,
-    chunk: Chunk,
-    flat_theta: Float[Array, " theta"],
-    seed: UInt32[Array, ""],
-    guess: Float[Array, "size lanes"],
-    fallback: Float[Array, " size"],
-    settings: Request,
+    model: LocalModel, num_globals: int, guess: Vectors, fallback: Vectors, settings: Request
 ) -> Estimate:
-    """Estimate the evidence of every group in a chunk, given last time's modes."""
-    dtype, (size, lanes) = guess.dtype, guess.shape
-    # A copy of theta in each lane makes reverse mode give each group's own score.
-    theta = density.theta_packing.unravel(copies(flat_theta.astype(dtype), lanes))
-    proposal = laplace.find(density, chunk, theta, guess, copies(fallback, lanes))
-    log_volume = jnp.sum(jnp.log(matrices.diagonal(proposal.root)), axis=0)
-    identity = chunk.group.astype(np.uint32)
-    offsets = logistic.random_shifts(seed, identity, size)
-    nothing = jnp.zeros(lanes, dtype)
-    zeros = _Sums(nothing, jax.tree.map(jnp.zeros_like, (theta, proposal.mode, proposal.root)))
+    """Estimate the evidence in every lane, given last time's modes."""
+    ops, dtype, (size, lanes) = backend.of(guess), guess.dtype, guess.shape
+    xp, proposal = ops.xp, laplace.find(model, guess, fallback)
+    log_volume = xp.log(matrices.diagonal(proposal.root)).sum(axis=0)
+    # The weight at the mode is then the whole answer, unless the particles themselves are wanted.
+    is_exact = model.is_quadratic and bool(settings.calibrated and not settings.keep)
 
     def add_block(block: Array, old: _Running) -> _Running:
-        index = block * BLOCK + np.arange(BLOCK, dtype=np.uint32)
-        points, log_q = logistic.logistic_points(
-            index, settings.step, offsets, settings.width, settings.tail
+        points, log_q, normal = (
+            _at_mode(guess) if is_exact else model.standard_points(settings, block)
         )
-        points = points.astype(dtype)
-        log_q = jnp.where((index < settings.number)[:, None], log_q.astype(dtype), np.inf)
-        z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
-        tree = density.space.packing.unravel(z)
-        # A long group's total is large beside the differences between its particles.
-        log_joint = lane_sum(density, chunk, _over_particles, theta, tree).astype(np.float64)
-        log_weights = pool(chunk, log_joint) + (log_volume[None] - log_q)
-        # A density may overflow far out in heavy tails. Near the mode a NaN is a real fault.
-        overflowed = jnp.isnan(log_weights) & (logistic.log_standard_normal(points) < -_FAR)
-        log_weights = jnp.where(overflowed, -np.inf, log_weights)
-        shift = jnp.maximum(old.shift, jnp.max(log_weights, axis=0))
-        weights = jnp.exp((log_weights - shift[None]).astype(dtype))
-        rescale = jnp.exp((old.shift - shift).astype(dtype))
-        terms = lax.cond(
-            settings.gradient,
-            lambda: _weighted_gradients(density, chunk, theta, proposal, points, z, weights),
-            lambda: zeros.gradients,
-        )
+        log_joint, weighted_gradients = model.log_joint(proposal, points)
+        log_weights = log_joint + (log_volume[None] - log_q)
+        shift = xp.maximum(old.shift, log_weights.max(axis=0))
+        weights = xp.exp((log_weights - shift[None]).astype(dtype))
+        rescale = xp.exp((old.shift - shift).astype(dtype))
+
+        def gradients() -> Gradients:
+            by_theta, by_mode, by_root = old.gradients
+            by_mode, by_root = by_mode * rescale[None], by_root * rescale[None, None]
+            before = Gradients(model.scaled(by_theta, rescale), by_mode, by_root)
+            return ops.tree_map(lambda x, y: x + y, before, weighted_gradients(weights))
 
         def resample() -> tuple[Array, Array]:
             old_z, old_log_weights = old.kept
-            both = jnp.logaddexp(old_log_weights, log_weights)
-            chance = logistic.random_shifts(~seed - block, identity, BLOCK) / 2.0**32
-            return jnp.where((chance < jnp.exp(log_weights - both))[None], z, old_z), both
+            z = proposal.mode[:, None] + matrices.product(matrices.transpose(proposal.root), points)
+            both = xp.logaddexp(old_log_weights, log_weights)
+            is_taken = model.uniforms(block) < xp.exp(log_weights - both)
+            return xp.where(is_taken[None], z, old_z), both
 
-        new = _Sums(jnp.sum(weights, axis=0), terms)
-        normal_weights = jnp.exp(logistic.log_standard_normal(points) - log_q)
         return _Running(
             shift=shift,
-            sums=jax.tree.map(
-                lambda x, y: x * jnp.broadcast_to(rescale, x.shape) + y, old.sums, new
-            ),
-            squared_weight=old.squared_weight * rescale**2 + jnp.sum(weights**2, axis=0),
-            normal_weight=old.normal_weight + normal_weights.sum(axis=0),
-            kept=lax.cond(settings.keep, resample, lambda: old.kept),
+            weight=old.weight * rescale + weights.sum(axis=0),
+            squared_weight=old.squared_weight * rescale**2 + (weights * weights).sum(axis=0),
+            gradients=ops.cond(settings.gradient, gradients, lambda: old.gradients),
+            normal_weight=old.normal_weight + normal,
+            kept=ops.cond(settings.keep, resample, lambda: old.kept),
         )
 
+    def filled(value: float, shape: tuple[int, ...], dtype: np.dtype | type = dtype) -> Array:
+        return xp.broadcast_to(xp.asarray(value, dtype), (*shape, lanes))
+
     start = _Running(
-        shift=jnp.full(lanes, np.finfo(np.float64).min),
-        sums=zeros,
+        shift=filled(np.finfo(np.float64).min, (), np.float64),
+        weight=(nothing := xp.zeros(lanes, dtype)),
         squared_weight=nothing,
+        gradients=Gradients(model.zero_by_theta(), *map(xp.zeros_like, proposal[:2])),
         normal_weight=nothing,
-        kept=(jnp.zeros((size, BLOCK, lanes), dtype), jnp.full((BLOCK, lanes), -np.inf, float)),
+        kept=(filled(0, (size, BLOCK)), filled(-np.inf, (BLOCK,), np.float64)),
     )
-    end = lax.fori_loop(settings.first_block, settings.end_block, add_block, start)
-    total = end.sums.weight
-    divisor = jnp.where(settings.calibrated, end.normal_weight, settings.number.astype(dtype))
-    score = lax.cond(
-        settings.gradient,
-        lambda: _score(density, chunk, theta, proposal, end.sums),
-        lambda: jnp.zeros((len(flat_theta), lanes), dtype),
-    )
+    last = min(settings.end_block, settings.first_block + 1) if is_exact else settings.end_block
+    end = ops.fori_loop(settings.first_block, last, add_block, start)
+    divisor = xp.where(settings.calibrated, end.normal_weight, settings.number.astype(dtype))
+    effective_size = (settings.number.astype(dtype) if is_exact else 1) * end.weight**2
     return Estimate(
-        log_evidence=end.shift + jnp.log(total / divisor),
-        score=score,
-        effective_size=jnp.where(proposal.converged, total**2 / end.squared_weight, 0),
+        log_evidence=end.shift + xp.log(end.weight / divisor),
+        score=ops.cond(
+            settings.gradient,
+            lambda: _score(model, proposal, end),
+            lambda: filled(0, (num_globals,)),
+        ),
+        effective_size=xp.where(proposal.converged, effective_size / end.squared_weight, 0),
         mode=proposal.mode,
         root=proposal.root,
         z=end.kept[0],
@@ -204,42 +110,18 @@ def estimate(
     )
 
 
-def _over_particles(f: Callable[..., Array], theta: PyTree, z: PyTree) -> Array:
-    return jax.vmap(f, in_axes=(None, -2))(theta, z)
+def _at_mode(like: Vectors) -> tuple[Array, float, float]:
+    """Return one standardised point at zero, whose q is the standard normal's."""
+    return np.zeros_like(like)[:, None], -len(like) / 2 * math.log(2 * math.pi), 1.0
 
 
-def _weighted_gradients(
-    density: LocalDensity,
-    chunk: Chunk,
-    theta: PyTree,
-    proposal: laplace.Laplace,
-    points: Array,
-    z: Array,
-    weights: Array,
-) -> tuple[PyTree, Array, Array]:
-    """Sum w_k times the derivatives of log p(z_k, y | theta) in theta, m and R."""
-    packing = density.space.packing
-    # A particle of no weight may have overflowed, and zero times infinity is NaN.
-    alive: Bool[Array, "1 block lanes"] = (weights > 0)[None]
-    safe = packing.unravel(jnp.where(alive, z, proposal.mode[:, None]))
-
-    def backward(f: Callable[..., Array]) -> PyTree:
-        return jax.vjp(functools.partial(_over_particles, f), theta, safe)[1](weights)
-
-    by_theta, by_z = lane_sum(density, chunk, backward)
-    by_z = packing.ravel(by_z)
-    return by_theta, jnp.sum(by_z, axis=1), jnp.sum(points[:, None] * by_z[None], axis=2)
-
-
-def _score(
-    density: LocalDensity, chunk: Chunk, theta: PyTree, proposal: laplace.Laplace, sums: _Sums
-) -> Array:
-    size, lanes = proposal.mode.shape
+def _score(model: LocalModel, proposal: Laplace, sums: _Running) -> Array:
+    ops, (size, lanes) = backend.of(proposal.mode), proposal.mode.shape
     by_theta, by_mode, by_root = sums.gradients
-    flat = jnp.concatenate([by_mode, by_root.reshape(-1, lanes)]) / sums.weight[None]
-    flat = pool(chunk, flat)
+    flat = ops.xp.concatenate([by_mode, by_root.reshape(-1, lanes)]) / sums.weight[None]
+    flat = model.pooled(flat)
     by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
     by_root += matrices.identity(by_root) / matrices.diagonal(proposal.root)[None]
-    indirect = laplace.pull_back(density, chunk, theta, proposal, by_mode, by_root)
-    ravel = density.theta_packing.ravel
-    return pool(chunk, ravel(by_theta) / sums.weight[None] + ravel(indirect))
+    direct = model.scaled(by_theta, 1 / sums.weight)
+    indirect = laplace.pull_back(model, proposal, by_mode, by_root)
+    return model.score(ops.tree_map(lambda x, y: x + y, direct, indirect))

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from platewise.integrate.grouped.marginal import Marginal, Visit
 from platewise.integrate.marginal_density import BLOCK, Positions, Vector
 from platewise.montecarlo.weights import normalise
+from platewise.runtime.pytrees import map_arrays
 
 _PARTICLES_AT_ONCE = 2**22
 
@@ -65,7 +65,7 @@ def resampled(
 
 def moments(seed: int, target: Marginal, position: Vector, count: int) -> LatentMoments:
     """Return the weighted moments of the particles at one theta."""
-    size = len(target.model.local_start)
+    size = target.local_size
 
     def summarise(z: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
         weights = normalise(log_weights)
@@ -117,7 +117,7 @@ def local_modes(target: Marginal, position: Vector, starts: np.ndarray | None = 
 
     target = (target if starts is None else target.starting_from(starts)).with_particles(BLOCK, 0)
     by_part = target.visit(target.thetas(position[None]), read)
-    return jax.tree.map(lambda *x: np.concatenate(x), *by_part)
+    return map_arrays(lambda *x: np.concatenate(x), *by_part)
 
 
 def regions(loadings: np.ndarray, halvings: int) -> np.ndarray:

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from platewise.integrate.grouped import importance, mixture
-from platewise.integrate.grouped.density import ChunkDensity, Contribution
+from platewise.integrate.grouped.contract import ChunkDensity, Contribution, Part
+from platewise.integrate.grouped.linear import density as linear
 from platewise.integrate.marginal_density import (
     BLOCK,
     Evaluations,
@@ -22,14 +21,20 @@ from platewise.integrate.marginal_density import (
     Sweep,
     Vector,
 )
-from platewise.model import layout
-from platewise.model.groups import Groups
-from platewise.model.hierarchy import Densities
-from platewise.model.layout import Part
-from platewise.model.shards import Shards
+from platewise.model.derived import Derive
+from platewise.model.latent_gaussian import LatentGaussian
 from platewise.montecarlo.weights import log_mean_exp
+from platewise.runtime.backend import Array
 from platewise.runtime.executor import Executor, by_fetch
-from platewise.runtime.pytrees import PyTree
+from platewise.runtime.pytrees import PyTree, map_arrays
+lazy from platewise.integrate.grouped.traced import density as traced
+lazy from platewise.integrate.grouped.traced import mixture
+lazy from platewise.model.groups import Groups
+lazy from platewise.model.hierarchy import Densities
+lazy from platewise.model.shards import Shards
+
+Pilot = tuple[np.random.Generator, int]
+"""How many groups get chunks of their own, and what chooses them."""
 
 # Each has a Jacobian, which is kept until its sum is known.
 _POSITIONS_AT_ONCE = 256
@@ -76,7 +81,7 @@ class Visit(NamedTuple):
         return self.on_host(by_lane).take(self.part.leaders, axis=-1)
 
     def keep_modes(self, modes: dict[int, PyTree]) -> None:
-        modes[self.part.number] = jax.tree.map(lambda x: np.asarray(x)[0], self.found.by_lane.mode)
+        modes[self.part.number] = map_arrays(lambda x: np.asarray(x)[0], self.found.by_lane.mode)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,9 +92,9 @@ class Marginal:
         modes: Where each lane's search starts, by the number of its chunk. This is the one piece
             of mutable state. The views share it, and only `warm_start` changes it.
         tail: The weight of the particles' heavy tails.
+        compiled: For a formula in NumPy, returns the same in JAX, which a mixture needs.
     """
 
-    model: Densities
     density: ChunkDensity
     executor: Executor
     parts: list[Part]
@@ -99,6 +104,8 @@ class Marginal:
     particles: Particles = Particles(BLOCK, 0)  # noqa: RUF009
     weight: float = 1.0
     tail: float = 0.0
+    has_mixture: bool = False
+    compiled: "Callable[[], Marginal] | None" = None
     status = Status.OK
 
     @staticmethod
@@ -106,22 +113,36 @@ class Marginal:
         model: Densities,
         data: Groups | Shards,
         executor: Executor = Executor(),  # noqa: B008
-        pilot: tuple[np.random.Generator, int] | None = None,
+        pilot: Pilot | None = None,
     ) -> Marginal:
-        """Lay the data out, and compile. A `pilot` of that many groups gets chunks of its own."""
+        """Lay a `Hierarchy`'s data out, and compile."""
         executor.during("Compiling").report(0, 1)
-        rng = pilot and pilot[0].spawn(1)[0]
+        return Marginal._over(functools.partial(traced.lay_out, model, data), executor, pilot)
+
+    @staticmethod
+    def of_formula(
+        model: LatentGaussian,
+        derive: Derive,
+        executor: Executor = Executor(),  # noqa: B008
+        pilot: Pilot | None = None,
+        compiled: Callable[[], Marginal] | None = None,
+    ) -> Marginal:
+        """Lay out rows of at most one factor, for NumPy."""
+        found = Marginal._over(functools.partial(linear.lay_out, model, derive), executor, pilot)
+        return dataclasses.replace(found, compiled=compiled)
+
+    @staticmethod
+    def _over(lay_out: Callable[..., tuple], executor: Executor, pilot: Pilot | None) -> Marginal:
         wanted = -(-pilot[1] // executor.num_processes) if pilot else 0
-        parts, pilot_parts, dtype = Shards.of(data).pack(model, rng, wanted)
-        start = np.tile(model.local_start[:, None], len(parts[0].chunk.group)).astype(dtype)
+        density, parts, pilot_parts = lay_out(pilot and pilot[0].spawn(1)[0], wanted)
+        start = functools.cache(lambda lanes: np.tile(np.asarray(density.fallback)[:, None], lanes))
         return Marginal(
-            model=model,
-            density=ChunkDensity.compile(model, parts[0], start, importance.estimate),
+            density=density,
             executor=executor,
             parts=parts,
             pilot_parts=pilot_parts,
             totals=Totals.of(parts, executor),
-            modes={part.number: start for part in parts},
+            modes={part.number: start(len(part.chunk.group)) for part in parts},
         )
 
     @functools.cached_property
@@ -138,8 +159,12 @@ class Marginal:
         return self.density.fallback.dtype
 
     @property
+    def local_size(self) -> int:
+        return len(self.density.fallback)
+
+    @property
     def cost(self) -> float:
-        return self.num_rows * max(len(self.model.local_start) / 4, 1) ** 2
+        return self.num_rows * max(self.local_size / 4, 1) ** 2
 
     @property
     def num_particles(self) -> int:
@@ -148,7 +173,7 @@ class Marginal:
     @property
     def is_split(self) -> bool:
         """Whether some group has several modes, each with a proposal of its own."""
-        return any(self.executor.gather(self.density.estimator is mixture.estimate))
+        return any(self.executor.gather(self.has_mixture))
 
     def with_particles(self, number: int, seed: int | None = None) -> Marginal:
         seed = self.particles.seed if seed is None else seed
@@ -157,19 +182,27 @@ class Marginal:
     def during(self, stage: str) -> Marginal:
         return dataclasses.replace(self, executor=self.executor.during(stage))
 
-    def starting_from(self, by_group: PyTree) -> Marginal:
+    def starting_from(self, by_group: PyTree, groups: np.ndarray | None = None) -> Marginal:
         """Start the searches elsewhere. The first axis is in the order of `groups`."""
-        order, modes = np.argsort(self.groups), {}
-        for part in self.parts:
-            places = order[np.searchsorted(self.groups, np.asarray(part.chunk.group), sorter=order)]
-            modes[part.number] = layout.lanes_last(by_group, places, self.dtype.type)
-        return dataclasses.replace(self, modes=modes)
+        groups = self.groups if groups is None else groups
+        order = np.argsort(groups)
+
+        def of_part(part: Part) -> PyTree:
+            places = order[np.searchsorted(groups, np.asarray(part.chunk.group), sorter=order)]
+            return map_arrays(
+                lambda x: np.ascontiguousarray(np.moveaxis(x[places], 0, -1), self.dtype), by_group
+            )
+
+        return dataclasses.replace(self, modes={part.number: of_part(part) for part in self.parts})
 
     def with_mixture(self, anchors: mixture.Anchors) -> Marginal:
         """Give each of `groups` a Laplace proposal at each of its anchors."""
-        split, part = self.starting_from(anchors), self.parts[0]
-        density = ChunkDensity.compile(self.model, part, split.modes[part.number], mixture.estimate)
-        return dataclasses.replace(split, density=density)
+        base = self if self.compiled is None else self.compiled()
+        split, part, plain = base.starting_from(anchors, self.groups), base.parts[0], base.density
+        assert isinstance(plain, traced.CompiledDensity)
+        density = plain.compile(plain.model, part, split.modes[part.number], mixture.estimate)
+        kept = {"executor": self.executor, "particles": self.particles}
+        return dataclasses.replace(split, density=density, has_mixture=True, **kept)
 
     def forked(self, *, mirrored: bool = False) -> Marginal:
         """Take a copy of the starting modes, or of their negatives."""
@@ -315,15 +348,14 @@ class Marginal:
     ) -> list[Outcome]:
         """Run the density on this process's parts at every theta, and `read` each result.
 
-        The options are those of `importance.request`.
+        The options are those of `Request.of`.
 
         Returns:
             For each part, the arrays that were read, joined along the first axis.
         """
         number, seed, calibrated = self.particles
         options = {"gradient": gradient, "blocks": blocks, "keep": keep, "tail": self.tail}
-        size = len(self.model.local_start)
-        request = importance.request(number, size, calibrated=calibrated, **options)
+        request = self.density.request(number, calibrated=calibrated, **options)
         each = np.full(len(thetas), seed if seeds is None else seeds, np.uint32)
 
         @np.errstate(all="ignore")
@@ -332,5 +364,8 @@ class Marginal:
             found = self.density(part.chunk, thetas[points], each[points], modes, request)
             return read(Visit(part=part, points=points, found=found))
 
-        by_part = self.executor.over_chunks(run, self.parts, len(thetas), self.density.block)
-        return [jax.tree.map(lambda *x: np.concatenate(x), *blocks) for blocks in by_part]
+        threads = len(thetas) * self.num_rows >= self.density.min_threaded_rows
+        by_part = self.executor.over_chunks(
+            run, self.parts, len(thetas), self.density.block, threads=threads
+        )
+        return [map_arrays(lambda *x: np.concatenate(x), *blocks) for blocks in by_part]

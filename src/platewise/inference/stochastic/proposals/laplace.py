@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from platewise.inference.stochastic.proposals.gaussian import Context, Gaussian
-from platewise.integrate.grouped import laplace
+from platewise.integrate.grouped.traced.model import differentiable_laplace
 from platewise.model.groups import Groups
 from platewise.model.layout import copies
 
@@ -18,7 +18,7 @@ class AtMode(NamedTuple):
     def given(self, context: Context) -> Gaussian:
         batch = context.batch
         theta, start = copies((context.theta, context.start), len(batch.length))
-        by_lane = laplace.differentiable(context.density, batch.as_chunk(), theta, start)
+        by_lane = differentiable_laplace(context.density, batch.as_chunk(), theta, start)
         mean, root = (jnp.take(each, batch.first_lane, -1, mode="clip") for each in by_lane)
         return Gaussian(mean, root)
 

@@ -1,24 +1,24 @@
-"""What one chunk of groups adds to log p(y | theta), given particles and starting modes.
-
-This is a pure function of arrays. It and the global part are the two programs of a fit.
-"""
+"""A `ChunkDensity` for any `Hierarchy`. It and the global part are a fit's two programs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from platewise.integrate import programs
-from platewise.integrate.grouped import importance
-from platewise.integrate.grouped.importance import Estimate, Request
+from platewise.integrate.grouped.contract import Contribution, Estimate, Request
+from platewise.integrate.grouped.traced import model as traced_model
 from platewise.model.derived import Derive
+from platewise.model.groups import Groups
 from platewise.model.hierarchy import Densities, LocalDensity
 from platewise.model.layout import Chunk, Part
+from platewise.model.shards import Shards
 from platewise.runtime.compilation import jit
 from platewise.runtime.pytrees import PyTree
 
@@ -26,35 +26,23 @@ from platewise.runtime.pytrees import PyTree
 _LANES_IN_A_CALL = 2048
 
 Estimator = Callable[..., Estimate]
-"""`importance.estimate`, or another function of the same arguments."""
-
-
-class Contribution(NamedTuple):
-    """A chunk's results, with the value of theta as the first axis.
-
-    Attributes:
-        total: The sum over its groups of the log evidence, and then of the score.
-        by_lane: What was summed, and the rest. It stays on the device unless it is read.
-    """
-
-    total: Float[Array, "block terms"]
-    by_lane: Estimate
+"""`model.estimate`, or another function of the same arguments."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ChunkDensity:
-    """A model, compiled for chunks that take up to `block` values of theta in a call.
+class CompiledDensity:
+    """A model, compiled for chunks that take up to `block` values of theta in a call."""
 
-    Attributes:
-        derive: The global part of the model.
-        fallback: The model's first z, to which a search backs off if its start overflows.
-    """
-
+    model: Densities
     derive: Derive
     local_density: LocalDensity
     fallback: Array
     estimator: Estimator
     block: int
+    min_threaded_rows = 0
+
+    def request(self, number: int, **options: Any) -> Request:
+        return _request(number, len(self.fallback), **options)
 
     def __call__(
         self, chunk: Chunk, thetas: np.ndarray, seeds: np.ndarray, modes: PyTree, request: Request
@@ -65,7 +53,10 @@ class ChunkDensity:
             return _program()(*constants, chunk, *block, modes, request)
 
     @staticmethod
-    def compile(model: Densities, part: Part, modes: PyTree, estimator: Estimator) -> ChunkDensity:
+    @jax.enable_x64()
+    def compile(
+        model: Densities, part: Part, modes: PyTree, estimator: Estimator
+    ) -> CompiledDensity:
         """Compile both programs side by side. JAX remembers them for data of the same shapes.
 
         A chunk of another shape, or on another device, is compiled for when it is first seen.
@@ -75,15 +66,36 @@ class ChunkDensity:
         local, fallback = jax.device_put((model.local_density, start))
         block = min(max(_LANES_IN_A_CALL // len(chunk.group), 1), programs.MAX_BLOCK)
         thetas, seeds = np.zeros((block, local.theta_packing.size)), np.zeros(block, np.uint32)
-        example = chunk, np.int32(0), thetas, seeds, modes, importance.request(1, len(start))
+        example = chunk, np.int32(0), thetas, seeds, modes, _request(1, len(start))
         lowered = _program().lower(estimator, local, fallback, *example)
         with ThreadPoolExecutor(1) as thread:
             pending = thread.submit(lowered.compile)
             derive = programs.compile_global(model.global_density)
             pending.result()
-        return ChunkDensity(
-            derive=derive, local_density=local, fallback=fallback, estimator=estimator, block=block
+        return CompiledDensity(
+            model=model,
+            derive=derive,
+            local_density=local,
+            fallback=fallback,
+            estimator=estimator,
+            block=block,
         )
+
+
+def lay_out(
+    model: Densities, data: Groups | Shards, rng: np.random.Generator | None, pilot_size: int
+) -> tuple[CompiledDensity, list[Part], list[Part]]:
+    """Return the density, all the chunks, and those of a random sample of `pilot_size` groups."""
+    with jax.enable_x64():
+        parts, pilot, dtype = Shards.of(data).pack(model, rng, pilot_size)
+    start = np.tile(model.local_start[:, None], len(parts[0].chunk.group)).astype(dtype)
+    return CompiledDensity.compile(model, parts[0], start, traced_model.estimate), parts, pilot
+
+
+@functools.lru_cache(maxsize=2048)
+def _request(number: int, size: int, **options: Any) -> Request:
+    """Copying these small arrays to the device takes longer than a small sweep."""
+    return jax.device_put(Request.of(number, size, **options))
 
 
 def _program() -> jax.stages.Wrapped:

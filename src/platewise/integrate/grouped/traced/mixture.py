@@ -15,8 +15,8 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, UInt32
 
-from platewise.integrate.grouped import importance
-from platewise.integrate.grouped.importance import Estimate, Request
+from platewise.integrate.grouped.contract import Estimate, Request
+from platewise.integrate.grouped.traced import model
 from platewise.model.hierarchy import LocalDensity
 from platewise.model.layout import Chunk
 from platewise.model.space import Space
@@ -61,7 +61,7 @@ def estimate(
     def one_piece(index: Array) -> Estimate:
         piece = chunk._replace(covariates=(chunk.covariates, anchors, jnp.full(lanes, index)))
         reseeded, guess = seed + index * np.uint32(0x9E3779B9), anchors.guess[index]
-        return importance.estimate(split, piece, flat_theta, reseeded, guess, fallback, settings)
+        return model.estimate(split, piece, flat_theta, reseeded, guess, fallback, settings)
 
     pieces = lax.map(one_piece, np.arange(count, dtype=np.uint32))
     shares = jax.nn.softmax(pieces.log_evidence, axis=0).astype(pieces.score.dtype)

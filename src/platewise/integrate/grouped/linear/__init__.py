@@ -1,0 +1,1 @@
+"""Groups of a formula: derivatives from its linear predictor, with nothing to compile."""

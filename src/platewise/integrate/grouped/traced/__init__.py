@@ -1,0 +1,1 @@
+"""Groups of any `Hierarchy`: derivatives by JAX, in compiled programs."""
