@@ -5,7 +5,7 @@ automatic differentiation in JAX, and a formula from its linear predictor in Num
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt32
@@ -97,6 +97,7 @@ class Gradients(NamedTuple):
     by_root: Matrices
 
 
+@runtime_checkable
 class LocalModel(Protocol):
     """log p(z, y | theta) in each lane.
 

@@ -89,18 +89,18 @@ def estimate(
         squared_weight=nothing,
         gradients=Gradients(model.zero_by_theta(), *map(xp.zeros_like, proposal[:2])),
         normal_weight=nothing,
-        kept=(filled(0, (size, BLOCK)), filled(-np.inf, (BLOCK,), np.float64)),
+        kept=(filled(0.0, (size, BLOCK)), filled(-np.inf, (BLOCK,), np.float64)),
     )
     last = min(settings.end_block, settings.first_block + 1) if is_exact else settings.end_block
     end = ops.fori_loop(settings.first_block, last, add_block, start)
     divisor = xp.where(settings.calibrated, end.normal_weight, settings.number.astype(dtype))
-    effective_size = (settings.number.astype(dtype) if is_exact else 1) * end.weight**2
+    effective_size = end.weight**2 * (settings.number.astype(dtype) if is_exact else 1)
     return Estimate(
         log_evidence=end.shift + xp.log(end.weight / divisor),
         score=ops.cond(
             settings.gradient,
             lambda: _score(model, proposal, end),
-            lambda: filled(0, (num_globals,)),
+            lambda: filled(0.0, (num_globals,)),
         ),
         effective_size=xp.where(proposal.converged, effective_size / end.squared_weight, 0),
         mode=proposal.mode,

@@ -330,7 +330,7 @@ class Marginal:
             lambda a, b: np.r_[a[:-1] + b[:-1], min(a[-1], b[-1])],
         )
         return Replicated(
-            value=float(derived.log_density(value, None)[0][0]),
+            value=float(derived.log_density(np.array([value]), None)[0][0]),
             error=math.sqrt(variance),
             effective_size=float(least),
             num_poor=int(num_poor),
