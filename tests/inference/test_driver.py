@@ -13,7 +13,7 @@ from platewise.inference import driver, policy
 from platewise.inference.engines.grouped import GroupedEngine
 from platewise.inference.optimise import mode_search
 from platewise.inference.policy import Effort
-from platewise.inference.result import FitStatus
+from platewise.inference.result import FitStatus, Result
 from platewise.inference.verdict import Problem, verdict
 
 SHORT_GROUPS = examples.binary_data([1, 2, 3, 4] * 8, 1.5)
@@ -199,6 +199,7 @@ def test_a_fit_that_single_precision_may_have_spoiled_is_done_again(
 
 @pytest.mark.parametrize("stage", ["find_modes", "refine", "judge"])
 def test_a_stage_that_gives_up_leads_to_joint_chains(stage, monkeypatch):
+    joint = Result(np.zeros((1, 2)), 0.0, 0.0, tier="joint", diagnostics={}, problems=[])
     monkeypatch.setattr(GroupedEngine, stage, lambda *_: FitStatus.NOT_INTEGRABLE)
-    monkeypatch.setattr(GroupedEngine, "sample_jointly", lambda *_: "joint")
-    assert driver.run(BINARY, SHORT_GROUPS, ml=True, log_concave=True) == "joint"
+    monkeypatch.setattr(GroupedEngine, "sample_jointly", lambda *_: joint)
+    assert driver.run(BINARY, SHORT_GROUPS, ml=True, log_concave=True).tier == "joint"

@@ -27,7 +27,7 @@ from platewise.inference.verdict import Problem
 from platewise.integrate.marginal_density import Vector
 from platewise.model.latent_gaussian import Globals, LatentGaussian
 from platewise.runtime.executor import Executor
-from platewise.runtime.settings import one_blas_thread
+from platewise.runtime.settings import keep_freed_memory, one_blas_thread
 lazy from platewise.inference.engines.crossed import CrossedEngine
 lazy from platewise.inference.stochastic import bound_fit, mcmc_em
 lazy from platewise.integrate.programs import constrained
@@ -79,6 +79,7 @@ def run(
     With independent groups they come with `as_hierarchy`, which builds the same model for JAX, in
     single precision or not.
     """
+    keep_freed_memory()
     require_whole_number("seed", seed, least=0)
     chosen, budget = methods.checked(method, batch_size, ml=ml), budget or Budget()
     if budget.is_given and not isinstance(chosen, methods.MCMCEM):

@@ -11,6 +11,7 @@ lazy import numpy as np
 lazy from threadpoolctl import threadpool_limits
 
 _PATIENT_THRESHOLD = 200_000
+_LARGEST_KEPT_BYTES = 2**25 - 2**16
 
 
 def _until_the_last_ends(
@@ -51,6 +52,14 @@ def patient_collector() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse NumPy's temporaries, whose page faults would otherwise double a sweep.
+
+    It keeps freed blocks up to the size of the largest that it has unmapped, so unmap a large one.
+    """
+    np.empty(_LARGEST_KEPT_BYTES, np.uint8)
 
 
 @contextlib.contextmanager
