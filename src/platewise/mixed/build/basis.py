@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.errors import DataError
 from platewise.io.moments import Moments

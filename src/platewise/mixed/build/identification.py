@@ -6,12 +6,14 @@ columns out. So the v are identified if the matrices P B_t P are linearly indepe
 Gram matrix tells. It needs only sums over the rows that share two factors' levels.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.errors import listed
 from platewise.inference.verdict import Problem

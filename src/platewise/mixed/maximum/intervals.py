@@ -64,9 +64,10 @@ def wald(model: MixedModel, maximum: np.ndarray, sampling: SamplingDistribution)
         strata = strata[1:] + strata[:1] * (len(model.extras) + 1)
     strata += [(sampling.residual_df,) * 2] * (len(estimates) - len(strata))
     errors, every = np.linalg.norm(slopes, axis=0).tolist(), _kinds(model)
-    found = []
+    found, quantiles = [], t_quantile(np.array([df for df, _ in strata]))
     for j, (kind, estimate, error) in enumerate(zip(every, estimates, errors, strict=True)):
-        lower, upper = np.array(_limits(kind, float(centres[j]), error, *strata[j]), float).tolist()
+        ends = _limits(kind, float(centres[j]), error, quantiles[j] * error, *strata[j])
+        lower, upper = np.array(ends, float).tolist()
         # Limits are around REML's estimate, from which that of `ml` can be far.
         lower, upper = min(lower, estimate), max(upper, estimate)
         found.append(Parameter(estimate=estimate, sd=error, lower=lower, upper=upper))
@@ -92,10 +93,9 @@ def profile(model: MixedModel, result: Result, parameters: list[Parameter]) -> d
 
 
 def _limits(
-    kind: str, estimate: float, error: float, df: float, size: float
+    kind: str, estimate: float, error: float, reach: float, df: float, size: float
 ) -> Sequence[ArrayLike] | np.ndarray:
-    """`df` and `size` are those of the parameter's stratum."""
-    reach = t_quantile(df) * error
+    """`df` and `size` are those of the parameter's stratum, and `reach` is Student's for them."""
     match kind:
         case "identity":
             return estimate - reach, estimate + reach
@@ -106,7 +106,8 @@ def _limits(
         case "log":
             return estimate * np.exp([-reach / estimate, reach / estimate])
         case "logit":
-            return (np.array(_limits("correlation", 2 * estimate - 1, 2 * error, df, size)) + 1) / 2
+            ends = _limits("correlation", 2 * estimate - 1, 2 * error, 2 * reach, df, size)
+            return (np.array(ends) + 1) / 2
         case "correlation" if abs(estimate) > 1 - 1e-9:
             return -1, 1
     # With Student's quantile, Fisher's transform has very nearly its small-sample width.

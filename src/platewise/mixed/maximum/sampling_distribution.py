@@ -4,11 +4,13 @@ A Gaussian response has REML's covariance, even under `ml`, and Satterthwaite's 
 Another has the maximum's covariance, and between-within degrees of freedom.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.inference.optimise import bfgs
 from platewise.inference.optimise.hessian import Curvature

@@ -6,11 +6,13 @@ Each costs that effect one degree of freedom, and so does each of those of an en
 Any other lies partly between them, by the share of its precision that comes from comparing groups.
 """
 
+from __future__ import annotations
+
 import bisect
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.integrate.marginal_density import Vector
 from platewise.mixed.build.basis import whitening
