@@ -1,11 +1,9 @@
 """`fit` and `load`: each hands its argument to the front end that knows it."""
 
 import contextlib
-import functools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 
 lazy import numpy as np
@@ -167,7 +165,7 @@ def _require_types(options: dict[str, Any]) -> None:
         ("drop", Iterable | none, "a list of columns"),
         ("checkpoint", str | os.PathLike | none, "a file's path"),
     ]
-    # These classes import JAX, which otherwise loads while the table is read.
+    # A fit that is given none of these need not import their classes.
     if not isinstance(options["family"], str | none):
         kinds.append(("family", Family, "a name such as 'bernoulli', or a Family"))
     if not isinstance(options["method"], str | none):
@@ -213,15 +211,12 @@ def _fit_formula(
     resources: Resources,
     how: dict[str, Any],
 ) -> MixedFit:
-    # Reading releases the interpreter, so it runs beside the slow import of JAX.
-    with ThreadPoolExecutor(1) as thread:
-        read = functools.partial(batches.read, data, " ".join([text, *texts.values()]))
-        pending = thread.submit(read)
-        parsed, options = parser.parse(text, **texts), fitting.Options(**mixed)
-    table = pending.result()
+    parsed, options = parser.parse(text, **texts), fitting.Options(**mixed)
+    words = " ".join(parsed.texts.values())
+    table = batches.read(data, words)
     if not fitting.takes_pieces(parsed, options, how):
         resources.refuse()
-        table = table if table.is_resident else read(whole=True)
+        table = table if table.is_resident else batches.read(data, words, whole=True)
     return fitting.fit(parsed, table, options, resources, **how)
 
 

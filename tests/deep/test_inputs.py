@@ -63,7 +63,7 @@ def test_blank_and_masked_cells_are_unobserved(tmp_path):
         ("x.csv", b"400,410,420\n1,2,3\n", "could be a header or data"),
         ("x.csv", b"a,b\n1,2\n3,four\n", "'b' has 'four' in row 2.*--drop"),
         ("x.csv", b"a,b\n", "no rows"),
-        ("x.csv", b"a,b,c\n1,2,3\n7\n4,5,6\n", "Line: 3"),
+        ("x.csv", b"a,b,c\n1,2,3\n7\n4,5,6\n", "Row #3"),
         ("x.csv", b"1,?,3\n4,5,6\n", "has '.' in row 1"),
         ("x.csv", b"a,,b\n1,2,3\n", "Column 2 of the data has no name"),
         ("x.npy", b"not an array", "not a whole array"),

@@ -19,7 +19,7 @@ ROWS = 2**18
 def read(data: Any, formula: str, *, whole: bool = False) -> Pieces[Table]:
     """Read the columns whose names appear in a formula's text, now or as they are needed."""
     if whole or (dataset := Parquet.named_by(data)) is None or dataset.num_rows <= MAX_WHOLE_ROWS:
-        return Pieces.of(Table.read(data, formula).prepared())
+        return Pieces.of(Table.read(data, formula))
     return Pieces(functools.partial(_each, dataset, formula))
 
 

@@ -26,6 +26,7 @@ _ENCODINGS = [
 # The commonest code page wins a close call, such as that between Spanish ñ and Polish ń.
 _PRIOR: dict[str | None, float] = {"Windows-1252": 1.6}
 _LONGEST_LINE = 2_000_000
+_MANY_ROWS = 100_000
 _AS_CSV = " as CSV, whose rows are as wide as the header, with no notes and no quote left open"
 _PRINTABLE = b"\t\n\r" + bytes(range(32, 256))
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
@@ -39,7 +40,9 @@ def read(content: bytes, file: TableFile, formula: str | None) -> Source:
             "text with control characters, give its `encoding`."
         )
     with explaining(file, f" as text in {encoding}. Give its `encoding`"):
-        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+        text = content.decode(encoding)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Python's reader looks at the first and last rows, and must take any cell that Arrow does.
     usual_limit = csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
     try:
@@ -94,7 +97,7 @@ def _read(text: str, name: str, formula: str | None) -> Source:
     except ValueError:
         # A note is the likeliest cause of a ragged row near the end.
         rows = list(filter(None, _rows(io.StringIO(text), separator)[head.start :]))
-        totals.refuse_suspect_row([], len(rows), width, [], rows)
+        totals.refuse_suspect_row([], [], len(rows), width, [], rows)
         raise
     if '"' in text and text.count("\n", 0, -1) >= head.start + num_rows:
         _refuse_lone_quotes(text, separator, width, name)
@@ -154,7 +157,7 @@ def _columns(text: str, separator: str, head: Header) -> tuple[list[pa.Array], i
     if start == len(text):
         return [pa.array([], pa.string())] * len(head.wanted), 0
     text = _with_tight_quotes(text, start, separator)
-    # Only a single thread can number a ragged row.
+    # Only a single thread can number a ragged row, and each further one would keep its own heap.
     layout = arrow_csv.ReadOptions(
         use_threads=False, block_size=2 * _LONGEST_LINE, skip_rows=num_lines, column_names=names
     )
@@ -177,7 +180,14 @@ def _columns(text: str, separator: str, head: Header) -> tuple[list[pa.Array], i
         row = rf"(?m)^({cell}(?:[{separator}]{cell}){{{len(names) - 1}}})[{separator}]*$"
         text = text[:start] + re.sub(row, r"\1", text[start:])
         table = arrow_csv.read_csv(pa.py_buffer(text.encode()), layout, dialect, cells)
-    return [each.combine_chunks() for each in table.columns[: len(head.wanted)]], table.num_rows
+    chunked, columns, num_rows = table.columns[: len(head.wanted)], [], table.num_rows
+    del table
+    # The chunks' memory goes back as they are joined, so that the cells are never held twice.
+    while chunked:
+        columns.append(chunked.pop(0).combine_chunks())
+        if num_rows > _MANY_ROWS:
+            pa.default_memory_pool().release_unused()
+    return columns, num_rows
 
 
 def _with_tight_quotes(text: str, start: int, separator: str) -> str:

@@ -7,6 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Source(NamedTuple):
         notes: What the reading assumed.
         row_numbers: If these are only some of a table's rows, their numbers there, from 0.
         index: That of a pandas frame, or of a dictionary's Series, for results by row.
+        parsed: The written columns that reading has already found to be plain numbers.
     """
 
     names: list[str]
@@ -48,6 +50,7 @@ class Source(NamedTuple):
     notes: tuple[str, ...] = ()
     row_numbers: np.ndarray | None = None
     index: pd.Index | None = None  # pyright: ignore[reportIncompatibleMethodOverride]
+    parsed: Mapping[str, np.ndarray] = frozendict()
 
     def number(self, rows: Any) -> Any:
         """Return the numbers, from 0, that some rows have in the whole table."""
@@ -99,13 +102,15 @@ def source(
     head: Header, columns: list[pa.Array], num_rows: int, opening: list[Row], closing: list[Row]
 ) -> Source:
     """Name the wanted columns, whose first and last rows are also given with all their cells."""
-    totals.refuse_suspect_row(columns, num_rows, len(head.names), opening, closing)
+    plain = list(map(numerals.plain, columns))
+    totals.refuse_suspect_row(columns, plain, num_rows, len(head.names), opening, closing)
     wanted = dict(zip(head.wanted, columns, strict=True))
     named = {head.names[j]: x for j, x in wanted.items() if head.names[j]}
     # Only the first column, a saved index, may have cells and no name.
     for j in (j for j, x in wanted.items() if j and not head.names[j] and x.null_count < len(x)):
         raise DataError(f"Column {j + 1} of the data has no name.")
-    return Source(names=head.names, columns=named, num_rows=num_rows, written=frozenset(named))
+    parsed = {head.names[j]: x for j, x in zip(head.wanted, plain, strict=True) if x is not None}
+    return Source(head.names, named, num_rows=num_rows, written=frozenset(named), parsed=parsed)
 
 
 def _typed(cell: str) -> str:

@@ -1,6 +1,5 @@
 """What a table's cells mean: which are missing, which are numbers and which are labels."""
 
-import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
@@ -54,15 +53,8 @@ class Table:
     def read(data: Any, formula: str) -> Table:
         """Read the columns of a file or data frame whose names appear in a formula's text."""
         source = sources.load(data, formula)
-        return Table(source, np.arange(source.num_rows))
-
-    def prepared(self) -> Table:
-        """Parse every column now, so that a thread can do it ahead of need."""
-        for name in self.source.columns:
-            # The formula may not use the column. If it does, the error is raised again.
-            with contextlib.suppress(DataError):
-                self._plain_numbers(name)
-        return self
+        rows = np.arange(source.num_rows)
+        return Table(source._replace(parsed={}), rows, _parsed=dict(source.parsed))
 
     def release(self) -> None:
         """Give the cells' memory back, whoever still holds the table."""
@@ -222,9 +214,13 @@ class Table:
             if pa.types.is_nested(kind):
                 raise DataError(f"Column {name!r} holds {column.type}, not single values.")
             is_written = _is_text(column) and name in self.source.written
-            if is_written and (numbers := numerals.plain(column)) is not None:
-                self._parsed[name] = numbers
-            elif _is_text(column):
+            if (
+                is_written
+                and name not in self._parsed
+                and (x := numerals.plain(column)) is not None
+            ):
+                self._parsed[name] = x
+            if _is_text(column) and name not in self._parsed:
                 # Systems differ in how they compose an accent, and the two look the same.
                 padded = pc.utf8_normalize(column, "NFC")
                 column = pc.utf8_trim_whitespace(pc.utf8_trim(padded, _INVISIBLE))
