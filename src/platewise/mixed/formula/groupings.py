@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-lazy from scipy import sparse
 
 from platewise.errors import DataError
 from platewise.io.tables.labels import Known, compact
@@ -120,6 +119,8 @@ def crossproducts(
     level: Levels, left: Float[np.ndarray, "rows left"], right: Float[np.ndarray, "rows right"]
 ) -> Float[np.ndarray, "levels left right"]:
     """Return left' right over the rows of each level."""
-    pointers, shape = np.arange(len(level) + 1), (level.max() + 1, len(level))
-    right = np.ascontiguousarray(right)
-    return np.stack([sparse.csc_array((x, level, pointers), shape) @ right for x in left.T], axis=1)
+    level, count = level.astype(np.intp, copy=False), level.max() + 1
+    sums, columns = np.empty((count, left.shape[1], right.shape[1])), np.ascontiguousarray(right.T)
+    for i, j in np.ndindex(sums.shape[1:]):
+        sums[:, i, j] = np.bincount(level, left[:, i] * columns[j])
+    return sums
