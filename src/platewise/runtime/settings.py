@@ -4,11 +4,12 @@ import contextlib
 import functools
 import gc
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
 lazy import numpy as np
-lazy from threadpoolctl import threadpool_limits
+lazy from threadpoolctl import ThreadpoolController
 
 _PATIENT_THRESHOLD = 200_000
 _LARGEST_KEPT_BYTES = 2**25 - 2**16
@@ -36,10 +37,16 @@ def _until_the_last_ends(
     return contextlib.contextmanager(shared)
 
 
+@functools.lru_cache(1)
+def _thread_pools(_num_modules: int) -> ThreadpoolController:
+    """Looking for them takes milliseconds, and a new one comes only with an import."""
+    return ThreadpoolController()
+
+
 @_until_the_last_ends
 def one_blas_thread() -> contextlib.AbstractContextManager:
     """After each small product on the host, BLAS's threads would spin on the sweeps' cores."""
-    return threadpool_limits(1, "blas")
+    return _thread_pools(len(sys.modules)).limit(limits=1, user_api="blas")
 
 
 @_until_the_last_ends
