@@ -51,15 +51,20 @@ def ndtri(p: Any) -> Any:
     """Return the standard normal quantile."""
 
     def ratio(polynomials: tuple[tuple[float, ...], ...], x: np.ndarray) -> np.ndarray:
-        return np.polyval(polynomials[0], x) / np.polyval(polynomials[1], x)
+        powers = np.ones((len(polynomials[0]), len(x)))
+        for higher, lower in zip(powers[-2::-1], powers[::-1], strict=False):
+            np.multiply(lower, x, out=higher)
+        return np.divide(*np.array(polynomials) @ powers)
 
     flat = np.asarray(p, float).ravel()
     offset = flat - 0.5
     found = offset * ratio(_CENTRE, 0.180625 - offset**2)
-    outer = np.flatnonzero(np.abs(offset) > 0.425)
-    root = np.sqrt(-np.log(np.minimum(flat[outer], 1 - flat[outer])))
-    size = np.where(root <= 5, ratio(_TAIL, root - 1.6), ratio(_FAR_TAIL, root - 5))
-    found[outer] = np.copysign(np.where(np.isinf(root), root, size), offset[outer])
+    if len(outer := np.flatnonzero(np.abs(offset) > 0.425)):
+        root = np.sqrt(-np.log(np.minimum(flat[outer], 1 - flat[outer])))
+        size = ratio(_TAIL, root - 1.6)
+        if (is_far := root > 5).any():
+            size[is_far] = ratio(_FAR_TAIL, root[is_far] - 5)
+        found[outer] = np.copysign(np.where(np.isinf(root), root, size), offset[outer])
     return found.reshape(np.shape(p))[()]
 
 
