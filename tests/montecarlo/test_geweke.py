@@ -20,7 +20,7 @@ from platewise.inference.stochastic import persistent_chains
 from platewise.inference.stochastic.batch_density import BatchDensity
 from platewise.integrate.ep import effects
 from platewise.integrate.ep.propagation import Propagation, Tolerance
-from platewise.model.latent_gaussian import Factor, LatentGaussian, Theta
+from platewise.model.latent_gaussian import Expansion, Factor, LatentGaussian, Observed, Theta
 from platewise.montecarlo import ais, hmc
 from platewise.montecarlo.adaptation import run_chains
 
@@ -126,8 +126,10 @@ def test_nuts_with_thinning(monkeypatch):
     )
 
 
-def bernoulli(y, eta, _):
-    return y * eta - jax.nn.softplus(eta)
+def bernoulli(y, eta):
+    chance = 1 / (1 + np.exp(-eta))
+    value = y * eta - np.logaddexp(0, eta)
+    return Expansion(value, lambda: y - chance, lambda: chance * (chance - 1))
 
 
 def test_the_metropolis_refinement_of_several_factors_effects():
@@ -136,14 +138,15 @@ def test_the_metropolis_refinement_of_several_factors_effects():
     def kernel(rng, y, z):
         level = np.repeat(np.arange(len(y)), len(geweke.X))
         factors = [Factor(level, np.tile(column, len(y))[None]) for column in geweke.X.T]
+        rows = Observed(y.ravel(), None, ())
         model = LatentGaussian(
-            np.empty((y.size, 0)), np.zeros(1), factors, y.ravel(), None, bernoulli, False
+            np.empty((y.size, 0)), np.zeros(1), factors, rows, bernoulli, None, False
         )
         propagation, theta = Propagation(model), Theta(np.empty(0), np.eye(2), np.empty(0))
         at, u = propagation.approximate(theta, None, Tolerance(move=np.inf)), np.empty(z.size)
         for place, column in zip(propagation.pattern.places, z.T, strict=True):
             u[place] = column
-        u = at.u + effects.metropolis_refined(rng, propagation, at, (u - at.u)[:, None])[:, 0]
+        u = at.u + effects.metropolis_refined(rng, propagation, at, (u - at.u)[None])[0]
         return np.column_stack([u[place] for place in propagation.pattern.places])
 
     geweke.assert_exact(kernel, replicates=10_000, rounds=3)

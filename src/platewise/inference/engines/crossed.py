@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from platewise.errors import ModelError
-from platewise.inference.engines import ep_correction, joint_crossed
+from platewise.inference.engines import ep_correction
 from platewise.inference.engines.ep_correction import MeasuredCorrection
 from platewise.inference.job import Roles
 from platewise.inference.optimise import bfgs, hessian
@@ -21,8 +21,11 @@ from platewise.integrate.ep.density import EPDensity
 from platewise.integrate.marginal_density import Status, Sweep, Vector
 from platewise.model.latent_gaussian import Globals, LatentGaussian
 from platewise.runtime.executor import Executor
+lazy from platewise.inference.engines import joint_crossed
 
 _MAX_ROUNDS = 6
+# Beyond this many rows, the chains would take many minutes.
+MAX_CHAINED_ROWS = 20_000
 
 
 class CrossedEngine:
@@ -42,7 +45,7 @@ class CrossedEngine:
             rows, model.derive, model.starts[0], restricted=restricted, executor=executor
         )
         self.ml, self.is_exact = model.ml, rows.is_gaussian
-        is_small = self.plain.num_rows <= joint_crossed.MAX_ROWS
+        is_small = self.plain.num_rows <= MAX_CHAINED_ROWS
         self.has_chains = is_small and not (self.ml or self.is_exact)
         # Chains on everything at once are far sooner done than chains whose every step is a sweep.
         without_chains = dataclasses.replace(FACTORISING, chain_iterations=0)
@@ -131,7 +134,7 @@ def _find_mode(
         return FitStatus.NOT_INTEGRABLE
     rough.warm_start(here)
     if guess is None:
-        guess = Curvature(np.eye(len(start)) / math.sqrt(density.propagation.pattern.groups))
+        guess = Curvature(np.eye(len(start)) / math.sqrt(density.pattern.groups))
         # With the sites held still, this is a first guess that takes one step for each parameter.
         guess = hessian.measure(rough.to_within(math.inf), start, guess, attempts=1)
     here, guess = bfgs.maximise(rough, here, guess, remeasure=remeasure)

@@ -11,50 +11,55 @@ cumulants k of their weighted, standardised eta.
 import itertools
 import math
 
-import jax
 import numpy as np
 
-from platewise.integrate.ep import rows
 from platewise.integrate.ep.elimination import inverse_root
+from platewise.integrate.ep.indexing import totals
 from platewise.integrate.ep.propagation import Approximation, Propagation
+from platewise.integrate.ep.rows import NUMBERS_AT_ONCE, bounded_exp
 from platewise.integrate.marginal_density import BLOCK, Particles
-from platewise.model.layout import round_up
 from platewise.montecarlo import lattice, logistic
 
 
+@np.errstate(all="ignore")
 def within_groups(propagation: Propagation, at: Approximation, particles: Particles) -> np.ndarray:
     """Return each local group's part of the correction."""
-    pattern, gaussian, rng = propagation.pattern, at.gaussian, np.random.default_rng(particles.seed)
-    size, count = len(pattern.local), particles.num_blocks * BLOCK
-    run, groups = propagation.run, pattern.groups
-    whitened = np.einsum(
-        "nij,jn->ni", gaussian.local_root[pattern.group], gaussian.a[pattern.local]
-    )
-    *by_row, group = run.padded((gaussian.a.T, pattern.index.T, whitened, pattern.group))
-    # The rows of padding make a group of their own.
-    group, identity = np.where(run.is_real, group, groups), np.arange(round_up(groups + 1))
-    design = *by_row, group, identity.astype(np.uint32)
-    with jax.enable_x64():
-        constant = jax.device_put((*run.padded((at.sites, at.log_means)), design))
+    pattern, rng = propagation.pattern, np.random.default_rng(particles.seed)
+    size, count, groups = len(pattern.local), particles.num_blocks * BLOCK, pattern.groups
     step, width = lattice.lattice_step(count, size), logistic.logistic_width(count, size)
-    standard, sums = np.zeros((pattern.size, BLOCK)), []
-    for numbers in np.arange(count, dtype=np.uint32).reshape(-1, BLOCK):
-        half = rng.standard_normal((pattern.num_shared, BLOCK // 2, 1))
-        standard[pattern.num_local :] = (half * [1, -1]).reshape(-1, BLOCK)
-        block = rows.ParticleBlock(
-            numbers=numbers,
-            step=step,
-            width=np.float32(width),
-            seed=np.uint32(particles.seed),
-            deviations=run.padded(gaussian.place(standard), round_up(pattern.size)).T,
+    identity = np.arange(groups, dtype=np.uint32)
+    shifts = logistic.random_shifts(np.uint32(particles.seed), identity, size)
+    stride = max(NUMBERS_AT_ONCE // len(pattern.group), 1)
+    # For each group, these sum the weights, and those times all its ratios. Then each row's.
+    (weight, together), apart = np.zeros((2, groups)), np.zeros(len(pattern.group))
+    for numbers in np.array_split(
+        np.arange(count, dtype=np.uint32), -(-count // max(stride, BLOCK))
+    ):
+        points, log_q = logistic.logistic_points(
+            numbers, step, shifts, np.float32(width), np.float32(0)
         )
-        found = run(rows.weigh, at.theta.extras, *constant, block)
-        sums = list(map(np.add, sums, found, strict=False)) if sums else found
-    weight, together, apart = sums[0][:groups], sums[1][:groups], sums[2][run.is_real]
+        weights = np.exp(logistic.log_standard_normal(points) - log_q, dtype=float)
+        shared = antithetic(rng, len(numbers), pattern.num_shared)
+        deviations = at.gaussian.place(np.hstack([*points, shared]))
+        weight += weights.sum(axis=0)
+        for first in range(0, len(numbers), stride):
+            some = slice(first, first + stride)
+            distances = at.gaussian.spread(deviations[some])
+            log_ratios = propagation.likelihood.log_ratios(at.theta.extras, at.sites, distances)
+            log_ratios -= at.log_means
+            by_group = bounded_exp(totals(pattern.group, log_ratios, groups))
+            together += np.einsum("pg,pg->g", weights[some], by_group)
+            by_row = weights[some].take(pattern.group, -1)
+            apart += np.einsum("pn,pn->n", by_row, bounded_exp(log_ratios))
     # Each row's own mean is known to be 1, so dividing by its estimate removes most of the noise.
-    with np.errstate(all="ignore"):
-        alone = np.bincount(pattern.group, np.log(apart / weight[pattern.group]))
-        return np.log(together / weight) - alone
+    alone = np.bincount(pattern.group, np.log(apart / weight[pattern.group]))
+    return np.log(together / weight) - alone
+
+
+def antithetic(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """Draw `count` standard normal vectors, in pairs of opposite signs."""
+    half = rng.standard_normal((-(-count // 2), 1, size))
+    return (half * [[1], [-1]]).reshape(-1, size)[:count]
 
 
 def between_groups(propagation: Propagation, at: Approximation) -> np.ndarray:

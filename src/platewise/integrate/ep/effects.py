@@ -1,23 +1,23 @@
 """The effects b = L u of every factor, and the likelihood of whole groups."""
 
 import itertools
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from scipy import sparse
 
 from platewise.errors import ModelError
-from platewise.integrate.ep import correction, rows
+from platewise.integrate.ep import correction
 from platewise.integrate.ep.density import EPDensity
-from platewise.integrate.ep.elimination import Pattern, inverse_root
+from platewise.integrate.ep.elimination import inverse_root
+from platewise.integrate.ep.indexing import flattened, totals
+from platewise.integrate.ep.pattern import Pattern
 from platewise.integrate.ep.propagation import Approximation, Propagation, Tolerance
 from platewise.integrate.grouped import latents
 from platewise.integrate.marginal_density import Particles, Positions, Vector
 from platewise.model.latent_gaussian import LatentGaussian, Theta
 from platewise.montecarlo.streams import stream
 
-_NUMBERS_AT_ONCE = 2**19
+_NUMBERS_AT_ONCE, _MIN_DRAWS_AT_ONCE = 2**19, 16
 _SKEWED = 0.1
 _UNIT_PARTICLES = 32
 _WIDTHS = 1.0, 2.0, 1.5, 2.0, 1.5, 1.0, 2.0, 1.5
@@ -32,12 +32,10 @@ def draws(
     term that is linear in theta.
     """
     positions = positions[:count]
-    fixed, loadings, _ = map(np.array, zip(*(target.theta(x)[1] for x in positions), strict=True))
+    fixed, loadings, _ = target.theta(positions)[1]
     regions = latents.regions(loadings, halvings)
     propagation, pattern = target.propagation, target.propagation.pattern
-    numbers = np.broadcast_to(np.arange(target.num_rows), pattern.index.shape)
-    entries = propagation.columns.ravel(), (pattern.index.ravel(), numbers.ravel())
-    design = sparse.csr_array(entries, (pattern.size, target.num_rows))
+    width = max(_NUMBERS_AT_ONCE // max(pattern.size, target.num_rows), _MIN_DRAWS_AT_ONCE)
     found = np.empty((pattern.size, len(positions)), np.float32)
 
     def fill(region: Vector) -> None:
@@ -46,17 +44,12 @@ def draws(
         at = at or target.approximate(np.median(positions, axis=0))[1]
         if at is None:
             raise ModelError("The groups' effects cannot be computed for this fit.")
-        weighted = design * at.sites.precision
-        products = weighted @ design.T, weighted @ propagation.model.fixed, design @ at.sites.shift
-        # Every block has one shape, so that one program does them all.
-        width = 2 << min(
-            int(math.log2(max(_NUMBERS_AT_ONCE / max(pattern.size, target.num_rows), 1))), 4
-        )
+        means = _linearised(propagation, at)
         for some in np.array_split(members, -(-len(members) // width)):
-            half = rng.standard_normal((pattern.size, width // 2, 1))
-            deviations = at.gaussian.place((half * [1, -1]).reshape(-1, width))
-            deviations = metropolis_refined(rng, propagation, at, deviations)[:, : len(some)]
-            found[:, some] = _linearised(at, products, fixed[some], loadings[some], deviations)
+            deviations = at.gaussian.place(correction.antithetic(rng, len(some), pattern.size))
+            u = at.u + metropolis_refined(rng, propagation, at, deviations)
+            found[:, some] = times(pattern, at.theta.loadings[None], u.T)
+            found[:, some] += means(fixed[some], loadings[some])
 
     target.during("Drawing group effects").over(fill, np.unique(regions))
     return by_factor(pattern, found)
@@ -73,58 +66,59 @@ def metropolis_refined(
     """Move Gaussian draws towards the true posterior, if some row's eta is skewed.
 
     Given the others, one factor's levels are independent. Each is proposed afresh from its Gaussian
-    or a wider one, and accepted by its rows' ratios.
+    or a wider one, and accepted by its rows' ratios. The draws are (draw, effect).
     """
     if propagation.model.is_gaussian or np.abs(at.moments[2]).max() < _SKEWED:
         return deviations
-    pattern, precision, numbers = propagation.pattern, at.sites.precision, np.arange(len(at.sd))
-    steps = []
-    for factor, span, place in zip(
-        propagation.model.factors, pattern.spans, pattern.places, strict=True
-    ):
-        a, size = at.gaussian.a[span], len(span)
-        places = (pattern.index[span] - place.start).ravel(), np.tile(numbers, size)
-        by_level = sparse.csr_array((np.ones(len(numbers)), (factor.level, numbers)))
-        blocks = by_level @ (a[:, None] * a * precision).reshape(size**2, -1).T
-        root = inverse_root(blocks.reshape(-1, size, size) + np.eye(size))
-        steps.append((factor.level, place, sparse.csr_array((a.ravel(), places)), by_level, root))
+    pattern, precision, steps = propagation.pattern, at.sites.precision, []
+    for span, place, count in zip(pattern.spans, pattern.places, pattern.counts, strict=True):
+        a, level = at.gaussian.a[span], pattern.index[span[0]] - place.start
+        blocks = totals(level, a[:, None] * a * precision, count).T + np.eye(len(a))
+        steps.append((level, place, a, inverse_root(blocks)))
 
     def log_ratios(distances: np.ndarray) -> np.ndarray:
-        return propagation.run.by_row(rows.log_ratios, at.theta.extras, (at.sites, distances))
+        return propagation.likelihood.log_ratios(at.theta.extras, at.sites, distances)
 
     distances = at.gaussian.spread(deviations)
     current = log_ratios(distances)
-    for width, (level, place, a, by_level, root) in itertools.product(_WIDTHS, steps):
-        shape = root.shape[1], len(root), -1
-        slope = (deviations[place] + a @ (precision[:, None] * distances)).reshape(shape)
-        old, new = np.einsum("gij,jgs->igs", root, slope), width * rng.standard_normal(slope.shape)
-        move = np.einsum("gji,jgs->igs", root, new - old)
-        threshold = np.sum(new**2 - old**2, axis=0) * (1 - width**-2) / 2
+    for width, (level, place, a, root) in itertools.product(_WIDTHS, steps):
+        slope = totals(level, a * precision * distances[:, None], len(root))
+        slope += deviations[:, place].reshape(slope.shape)
+        old, new = np.einsum("gij,sjg->sig", root, slope), width * rng.standard_normal(slope.shape)
+        move = np.einsum("gji,sjg->sig", root, new - old)
+        threshold = np.sum(new**2 - old**2, axis=1) * (1 - width**-2) / 2
         threshold -= rng.exponential(size=threshold.shape)
-        change = a.T @ move.reshape(a.shape[0], -1)
-        proposed = log_ratios(distances + change)
+        moved = distances + np.einsum("in,sin->sn", a, move.take(level, -1))
+        proposed = log_ratios(moved)
         with np.errstate(invalid="ignore"):
-            accept = by_level @ (proposed - current) > threshold
-        deviations[place] += (move * accept).reshape(a.shape[0], -1)
-        distances = distances + change * accept[level]
-        current = np.where(accept[level], proposed, current)
+            accept = totals(level, proposed - current, len(root)) > threshold
+        deviations[:, place] += flattened(move * accept[:, None])
+        accept = accept.take(level, -1)
+        distances, current = np.where(accept, moved, distances), np.where(accept, proposed, current)
     return deviations
 
 
 def _linearised(
-    at: Approximation,
-    products: tuple,
-    fixed: np.ndarray,
-    loadings: np.ndarray,
-    deviations: np.ndarray,
-) -> np.ndarray:
-    """The mean is L L' Z' shift. A change in L L' adds to it, and the sites offset part of that."""
-    (squares, with_fixed, shifts), pattern, base = products, at.gaussian.pattern, at.theta.loadings
-    change = loadings @ loadings.mT - base @ base.T
-    added = times(pattern, change, np.broadcast_to(shifts[:, None], deviations.shape))
-    moved = squares @ added + with_fixed @ (fixed - at.theta.fixed).T
-    back = at.gaussian.solve(times(pattern, base.T[None], moved))
-    return added + times(pattern, base[None], at.u[:, None] - back + deviations)
+    propagation: Propagation, at: Approximation
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """Return how the mean of b changes with beta and L, to first order in beta and L L'.
+
+    The mean is L L' Z' shift. A change in L L' adds to it, and the sites offset part of that.
+    """
+    pattern, z, base = propagation.pattern, propagation.columns, at.theta.loadings
+    i, j = np.array([x for span in pattern.spans for x in itertools.product(span, span)]).T
+    units = np.eye(len(z))[i, :, None] * np.eye(len(z))[j, None]
+    added = times(pattern, units, np.outer(pattern.gather(z, at.sites.shift), np.ones(len(i))))
+    in_eta = itertools.chain((pattern.spread(z, x) for x in added.T), propagation.model.fixed.T)
+    moved = np.array([at.gaussian.gather(at.sites.precision * each) for each in in_eta])
+    slopes = -times(pattern, base[None], at.gaussian.solve(moved).T)
+    slopes[:, : len(i)] += added
+
+    def change(fixed: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+        covariances = loadings @ loadings.mT - base @ base.T
+        return slopes @ np.hstack([covariances[:, i, j], fixed - at.theta.fixed]).T
+
+    return change
 
 
 def times(pattern: Pattern, matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -9,21 +9,21 @@ where u is the Gaussian's mean. The correction is zero for a Gaussian response.
 """
 
 import contextlib
-import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from platewise.integrate.ep import rows
-from platewise.integrate.ep.elimination import Factorisation, Pattern
-from platewise.integrate.ep.rows import Nodes, Sites
-from platewise.integrate.ep.runner import Runner
+from platewise.integrate.ep.elimination import Factorisation
+from platewise.integrate.ep.pattern import Pattern
+from platewise.integrate.ep.rows import Likelihood, Sites
 from platewise.model.latent_gaussian import LatentGaussian, Theta
 
 _MAX_ITERATIONS, _PATIENCE = 80, 25
 _MAX_NODES = 120
 _VARIANCE_RATIOS = 0.2, 5.0
+# A batch does not wait for its last few members, which are better done alone.
+_ENOUGH_CONVERGED = 0.9
 
 
 class Tolerance(NamedTuple):
@@ -44,7 +44,7 @@ class SiteStart(NamedTuple):
 
 
 class Approximation(NamedTuple):
-    """The Gaussian at one theta.
+    """The Gaussian at one theta or, along a leading axis, at each of a batch.
 
     Attributes:
         sites: Its sites, described from each row's mean eta.
@@ -62,9 +62,9 @@ class Approximation(NamedTuple):
     sd: np.ndarray
     with_eta: np.ndarray
     log_means: np.ndarray
-    moments: list[np.ndarray]
+    moments: np.ndarray
     following: SiteStart
-    converged: bool
+    converged: np.ndarray
 
     @property
     def by_effect(self) -> np.ndarray:
@@ -72,18 +72,8 @@ class Approximation(NamedTuple):
         return self.gaussian.log_pivots - self.u**2 / 2
 
     @property
-    def value(self) -> float:
-        return float(self.log_means.sum() + self.by_effect.sum())
-
-
-@functools.cache
-def _nodes(count: int, dtype: type) -> Nodes:
-    points, weights = np.polynomial.hermite_e.hermegauss(count)
-    near = np.abs(points) < 10
-    padding, log_weights = (0, _MAX_NODES - int(near.sum())), np.log(weights[near] / weights.sum())
-    log_weights = np.pad(log_weights, padding, constant_values=-np.inf)
-    points = np.pad(points[near], padding).astype(dtype)
-    return Nodes(number=near.sum(), points=points, log_weights=log_weights.astype(dtype))
+    def value(self) -> np.ndarray | float:
+        return self.log_means.sum(-1) + self.by_effect.sum(-1)
 
 
 class Propagation:
@@ -92,7 +82,7 @@ class Propagation:
     def __init__(self, model: LatentGaussian) -> None:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
-        self.run = Runner(model)
+        self.likelihood = Likelihood(model)
 
     def approximate(
         self,
@@ -103,40 +93,62 @@ class Propagation:
     ) -> Approximation | None:
         """Iterate from `start` or, failing that, from the mode. None means an overflow.
 
-        `added` goes on top of the model's offset.
+        `added` goes on top of the model's offset. A batch needs a start, unless it is Gaussian.
         """
-        a, found = theta.loadings.T @ self.columns, None
-        offset = self.model.fixed @ theta.fixed + self.model.offset + added
-        for each in [None] if start is None or self.model.is_gaussian else [start, None]:
+        a, found = theta.loadings.mT @ self.columns, None
+        offset = theta.fixed @ self.model.fixed.T + self.model.offset + added
+        for each in [start] if start is None or offset.ndim > 1 else [start, None]:
             with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+                if self.model.is_gaussian:
+                    return self._exact(theta, a, offset)
                 first = each or SiteStart(self._at_mode(theta, a, offset), 3)
                 found = self._iterate(theta, a, offset, first, tolerance)
-            if found is not None and found.converged:
+            if found is not None and found.converged.all():
                 break
         return found
 
     def gradient(self, at: Approximation) -> Theta:
         """Differentiate the log-likelihood. At their fixed point, the sites can be held still."""
         _, shift, precision = at.sites
-        by_a = shift * at.u[self.pattern.index] - precision * at.with_eta
+        by_a = shift[..., None, :] * at.u.take(self.pattern.index, -1)
+        by_a -= precision[..., None, :] * at.with_eta
         extras = at.theta.extras
-        if len(extras):
-            nodes = _nodes(at.following.num_nodes, self.run.dtype)
-            by_row = self.run.padded((at.sites, at.sd, at.log_means))
-            extras = self.run(rows.score, extras, *by_row, self.run.is_real, nodes)
-        return Theta(fixed=shift @ self.model.fixed, loadings=self.columns @ by_a.T, extras=extras)
+        if extras.size:
+            extras = self.likelihood.score(extras, at.sites, at.sd, at.following.num_nodes)
+        return Theta(fixed=shift @ self.model.fixed, loadings=self.columns @ by_a.mT, extras=extras)
+
+    def _exact(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Approximation | None:
+        """A Gaussian likelihood is its own site. What only the corrections read is left empty."""
+        _, shift, precision = self.likelihood.expand(theta.extras, offset)
+        gaussian, empty = Factorisation(self.pattern, a, precision), np.empty(0)
+        u = gaussian.solve(gaussian.gather(shift))
+        sites = Sites(offset, shift, precision).moved(offset + gaussian.spread(u))
+        log_means = self.likelihood.expand(theta.extras, sites.centre)[0]
+        found = Approximation(
+            theta=theta,
+            gaussian=gaussian,
+            u=u,
+            sites=sites,
+            sd=empty,
+            with_eta=empty,
+            log_means=log_means,
+            moments=empty,
+            following=SiteStart(sites, 0),
+            converged=np.ones(u.shape[:-1], bool),
+        )
+        return found if np.isfinite(found.value).all() else None
 
     def _at_mode(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Sites:
         """Return the Laplace approximation's sites, from damped Newton steps."""
         u, eta = np.zeros(self.pattern.size), offset
-        values, shift, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
-        for _ in range(0 if self.model.is_gaussian else _MAX_ITERATIONS):
+        values, shift, precision = self.likelihood.expand(theta.extras, eta)
+        for _ in range(_MAX_ITERATIONS):
             gaussian = Factorisation(self.pattern, a, np.maximum(precision, 0))
             slope, objective = gaussian.gather(shift) - u, values.sum() - u @ u / 2
             step = gaussian.solve(slope)
             for length in 0.4 ** np.arange(40):
                 eta = offset + gaussian.spread(tried := u + length * step)
-                values, shift, precision = self.run.by_row(rows.expand, theta.extras, (eta,))
+                values, shift, precision = self.likelihood.expand(theta.extras, eta)
                 if values.sum() - tried @ tried / 2 >= objective:
                     u = tried
                     break
@@ -152,9 +164,10 @@ class Propagation:
         start: SiteStart,
         tolerance: Tolerance,
     ) -> Approximation | None:
-        (sites, count), moves, damping, found = start, [], 1.0, None
+        (sites, count), moves, found = start, [], None
+        damping, dtype = np.ones((*offset.shape[:-1], 1)), self.likelihood.dtype
         # Rounding would hide the likelihood's curvature over a narrower variance.
-        narrowest = 1e-4 if self.run.dtype == np.float32 else 1e-8
+        narrowest = 1e-4 if dtype == np.float32 else 1e-8
         for _ in range(_MAX_ITERATIONS):
             try:
                 gaussian = Factorisation(self.pattern, a, sites.precision)
@@ -168,28 +181,29 @@ class Propagation:
             u = gaussian.solve(gaussian.gather(sites.moved(offset).shift))
             sites, with_eta = sites.moved(offset + gaussian.spread(u)), gaussian.with_eta()
             size = np.abs(sites.precision)
-            variance = np.maximum(np.einsum("en,en->n", a, with_eta), narrowest / (1 + size))
-            sd, count = np.sqrt(variance), self._enough_nodes(count, variance, size)
-            nodes = _nodes(count, self.run.dtype)
-            log_means, *moments = self.run.by_row(rows.tilt, theta.extras, (sites, sd), nodes)
+            variance = np.einsum("...en,...en->...n", a, with_eta)
+            variance = np.maximum(variance, narrowest / (1 + size))
+            sd, count = np.sqrt(variance), _enough_nodes(count, variance, size)
+            tilted = self.likelihood.tilt(theta.extras, sites, sd, count)
+            log_means, moments = tilted[0], tilted[1:]
             ratio = np.clip(moments[1] - moments[0] ** 2, *_VARIANCE_RATIOS)
             in_shift, in_precision = moments[0] / (ratio * sd), (1 / ratio - 1) / variance
-            per_shift = 1 / (size + 0.1 * size.mean() + 1e-9)
-            moves.append(math.sqrt((in_shift**2 + in_precision**2 * variance) @ per_shift))
-            rounding = 3 * np.finfo(self.run.dtype).eps * (1 + size + np.abs(sites.shift))
-            # A first move is taken even if it is lost in that, as its sum over rows may not be.
-            noise = math.sqrt(rounding**2 / variance @ per_shift) if len(moves) > 1 else 0
-            least = max(tolerance.move, noise)
-            if not math.isfinite(moves[-1] + log_means.sum()):
+            per_shift = 1 / (size + (0.1 * size.mean(-1, keepdims=True) + 1e-9))
+            moves.append(np.sqrt(np.vecdot(in_shift**2 + in_precision**2 * variance, per_shift)))
+            if not math.isfinite(moves[-1].sum() + log_means.sum()):
                 return found
-            if len(moves) > 1 and moves[-1] > (1 - damping / 4) * moves[-2]:
-                damping = max(0.6 * damping, 0.15)
+            enough = np.maximum(tolerance.move, np.minimum(tolerance.share * moves[0], 1))
+            done = moves[-1] < enough
+            # A first move is taken even if it is lost in rounding, as its sum over rows may not be.
+            if len(moves) > 1:
+                rounding = 3 * np.finfo(dtype).eps * (1 + size + np.abs(sites.shift))
+                done |= moves[-1] < np.sqrt(np.vecdot(rounding**2 / variance, per_shift))
+                is_slow = moves[-1][..., None] > (1 - damping / 4) * moves[-2][..., None]
+                damping = np.where(is_slow, np.maximum(0.6 * damping, 0.15), damping)
             following = sites._replace(
                 shift=sites.shift + damping * in_shift,
                 precision=sites.precision + damping * in_precision,
             )
-            enough = max(least, min(tolerance.share * moves[0], 1))
-            done = self.model.is_gaussian or moves[-1] < enough
             found = Approximation(
                 theta=theta,
                 gaussian=gaussian,
@@ -203,16 +217,18 @@ class Propagation:
                 converged=done,
             )
             sites = following
-            if done or (len(moves) > _PATIENCE and moves[-1] > moves[-_PATIENCE] / 2):
+            has_stalled = len(moves) > _PATIENCE and moves[-1] > moves[-_PATIENCE] / 2
+            if np.mean(done | has_stalled) >= _ENOUGH_CONVERGED:
                 break
         return found
 
-    def _enough_nodes(self, count: int, variance: np.ndarray, precision: np.ndarray) -> int:
-        """A wide eta needs more, and so does one that its own row decides.
 
-        The count is kept while it will do, since a change would spoil differences of the gradient.
-        """
-        needed = 4 + np.max(variance * (8 + 24 * precision))
-        if self.model.is_gaussian or not math.isfinite(needed) or count / 2 <= needed <= count:
-            return count
-        return min(math.ceil(1.15 * needed), _MAX_NODES)
+def _enough_nodes(count: int, variance: np.ndarray, precision: np.ndarray) -> int:
+    """A wide eta needs more, and so does one that its own row decides.
+
+    The count is kept while it will do, since a change would spoil differences of the gradient.
+    """
+    needed = 4 + np.max(variance * (8 + 24 * precision))
+    if not math.isfinite(needed) or count / 2 <= needed <= count:
+        return count
+    return min(math.ceil(1.15 * needed), _MAX_NODES)

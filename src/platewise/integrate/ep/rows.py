@@ -1,167 +1,176 @@
-"""The compiled work on rows: derivatives, quadrature and particles.
+"""The work on rows: derivatives, quadrature and ratios.
 
 A row's *site* is a Gaussian stand-in for its likelihood, and its *ratio* is the one over the other.
-Every function takes the likelihood of all rows, as a function of eta and the extras.
+Rows are the last axis of every array, and the axes before it may hold a batch of theta.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array
 
-from platewise.montecarlo import logistic
-from platewise.runtime.pytrees import PyTree
+from platewise.model.latent_gaussian import Expansion, LatentGaussian, Observed
+from platewise.runtime.pytrees import map_arrays
+from platewise.runtime.threads import in_parallel
 
-Likelihood = Callable[[Array, Array], Array]
-
-NODES_AT_ONCE = 4
+NUMBERS_AT_ONCE = 2**16
+# On fewer rows single precision would save little, and the search would end less exactly.
+_MAX_DOUBLE_ROWS = 20_000
+_MIN_BLOCKS_FOR_THREADS = 8
 _MAX_LOG_RATIO = 70
 
 
-class Sites[Numbers: (np.ndarray, Array)](NamedTuple):
+class Sites(NamedTuple):
     """Each row's log site is shift * d - precision * d^2 / 2, where d = eta - centre."""
 
-    centre: Numbers
-    shift: Numbers
-    precision: Numbers
+    centre: np.ndarray
+    shift: np.ndarray
+    precision: np.ndarray
 
-    def moved(self, to: Numbers) -> Sites[Numbers]:
+    def moved(self, to: np.ndarray) -> Sites:
         """Describe the same sites from other centres."""
         return Sites(to, self.shift - self.precision * (to - self.centre), self.precision)
 
 
-class Nodes[Numbers](NamedTuple):
-    """The first `number` of these integrate against a standard normal. The rest have no weight."""
+class _Block(NamedTuple):
+    """Some rows' likelihood, at given extras."""
 
-    number: Numbers
-    points: Numbers
-    log_weights: Numbers
+    expansion: Callable[[np.ndarray], Expansion]
+    weight: np.ndarray | None
 
+    def weighted(self, values: np.ndarray) -> np.ndarray:
+        return values if self.weight is None else values * self.weight
 
-def of_every_row(
-    likelihood: Callable[..., Array], rows: PyTree, eta: Array, extras: Array
-) -> Array:
-    return jax.vmap(likelihood, (0, 0, None))(rows, eta, extras)
-
-
-def expand(likelihood: Likelihood, extras: Array, eta: Array) -> tuple[Array, Array, Array]:
-    """Return the log-likelihoods, their slopes, and minus their curvatures."""
-
-    def sloped(eta: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda x: likelihood(x, extras), (eta,), (jnp.ones_like(eta),))
-
-    (value, slope), (_, curvature) = jax.jvp(sloped, (eta,), (jnp.ones_like(eta),))
-    return value, slope, -curvature
+    def values(self, eta: np.ndarray) -> np.ndarray:
+        return self.weighted(self.expansion(eta).value)
 
 
-def _log_ratio(likelihood: Likelihood, extras: Array, sites: Sites, d: Array) -> Array:
-    log_site = d * (sites.shift - sites.precision * d / 2)
-    return likelihood(sites.centre + d, extras) - log_site
+class Likelihood:
+    """The likelihood of a model's rows, worked out a block at a time.
+
+    Every method takes the coefficients of the extras first.
+    """
+
+    def __init__(self, model: LatentGaussian) -> None:
+        is_single = model.allows_single and len(model.fixed) > _MAX_DOUBLE_ROWS
+        self.dtype = np.float32 if is_single and not model.is_gaussian else np.float64
+        self._expansion, self._count = model.expansion, len(model.fixed)
+        self._rows: Observed = map_arrays(self._cast, model.rows)
+
+    def expand(self, extras: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        """Return the log-likelihoods, their slopes, and minus their curvatures."""
+
+        def expanded(block: _Block, eta: np.ndarray) -> np.ndarray:
+            at = block.expansion(eta)
+            parts = np.broadcast_arrays(eta, at.value, at.slope(), -at.curvature())[1:]
+            return block.weighted(np.array(parts))
+
+        return self._map(expanded, extras, 1, eta)
+
+    def log_ratios(self, extras: np.ndarray, sites: Sites, distances: np.ndarray) -> np.ndarray:
+        """Return each row's log ratio, at `distances` from its centre."""
+
+        def log_ratios(block: _Block, d: np.ndarray, *sites: np.ndarray) -> np.ndarray:
+            centre, shift, precision = sites
+            found = block.values(centre + d) - d * (shift - precision / 2 * d)
+            return np.where(np.isnan(found), -np.inf, found) if np.isnan(found.max()) else found
+
+        return self._map(log_ratios, extras, 1, distances, *sites)
+
+    def tilt(self, extras: np.ndarray, sites: Sites, sd: np.ndarray, count: int) -> np.ndarray:
+        """Weight a normal eta around `sites.centre` by the ratio, with `count` nodes.
+
+        Returns:
+            The log of the mean ratio, and the first four moments of the standardised eta.
+        """
+        nodes = _nodes(count, self.dtype)
+
+        def tilted(block: _Block, sd: np.ndarray, *sites: np.ndarray) -> np.ndarray:
+            at_centre, weights, _ = _weighted_nodes(block, nodes, Sites(*sites), sd)
+            sums = _product(nodes[:, :5].T, weights)
+            sums[1:] /= sums[0]
+            sums[0] = at_centre + np.log(sums[0])
+            return sums
+
+        return self._map(tilted, extras, len(nodes), sd, *sites)
+
+    def score(self, extras: np.ndarray, sites: Sites, sd: np.ndarray, count: int) -> np.ndarray:
+        """Return the derivative of the sum of the log mean ratios in the extras' coefficients."""
+        nodes = _nodes(count, self.dtype)
+
+        def mean_slopes(block: _Block, sd: np.ndarray, *sites: np.ndarray) -> np.ndarray:
+            _, weights, at = _weighted_nodes(block, nodes, Sites(*sites), sd)
+            sums = [np.where(weights > 0, weights * x, 0).sum(axis=0) for x in at.extra_slopes()]
+            return block.weighted(np.array(sums) / weights.sum(axis=0))
+
+        by_row = self._map(mean_slopes, extras, len(nodes), sd, *sites)
+        pairs = zip(by_row, self._rows.sides, strict=True)
+        parts = [x.sum(-1, keepdims=True) if side is None else x @ side[0] for x, side in pairs]
+        return np.concatenate(parts, -1)
+
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array
+
+    def _map(
+        self,
+        function: Callable[..., np.ndarray],
+        extras: np.ndarray,
+        depth: int,
+        *by_row: np.ndarray,
+    ) -> np.ndarray:
+        """Map over blocks of rows, for a function that makes `depth` numbers of each one."""
+        count = math.ceil(depth * by_row[0].size / NUMBERS_AT_ONCE)
+        stride, extras = math.ceil(self._count / count), self._cast(extras)
+
+        @np.errstate(all="ignore")
+        def run(first: int) -> np.ndarray:
+            rows = slice(first, first + stride)
+            return function(self._block(rows, extras), *(self._cast(x[..., rows]) for x in by_row))
+
+        firsts = range(0, self._count, stride)
+        is_long = self._count > _MAX_DOUBLE_ROWS and count >= _MIN_BLOCKS_FOR_THREADS
+        found = list(in_parallel(run, firsts) if is_long else map(run, firsts))
+        return np.concatenate(found, -1, dtype=float)
+
+    def _block(self, rows: slice, coefficients: np.ndarray) -> _Block:
+        (y, weight, sides), extras, at = map_arrays(lambda x: x[rows], self._rows), [], 0
+        for side in sides:
+            own = coefficients[..., at : (at := at + (1 if side is None else side[0].shape[1]))]
+            extras.append(own if side is None else own @ side[0].T + side[1])
+        return _Block(lambda eta: self._expansion(y, eta, *extras), weight)
 
 
-def _bounded_exp(log_ratio: Array) -> Array:
+@functools.cache
+def _nodes(count: int, dtype: type) -> np.ndarray:
+    """Return five powers of the Gauss-Hermite points, beside minus their log weights.
+
+    The centre comes first, with no weight.
+    """
+    points, weights = np.polynomial.hermite_e.hermegauss(count)
+    near = np.abs(points) < 10
+    log_weights = np.r_[-1e4, np.log(weights[near] / weights.sum())]
+    return np.column_stack([np.vander(np.r_[0, points[near]], 5, True), -log_weights]).astype(dtype)
+
+
+def _weighted_nodes(
+    block: _Block, nodes: np.ndarray, sites: Sites, sd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, Expansion]:
+    """Return the ratio's log at the centre, and each node's weight times its ratio over that."""
+    at = block.expansion(_product(nodes[:, :2], np.array([sites.centre, sd])))
+    values = block.weighted(at.value)
+    terms = values[0], sites.shift * sd, sites.precision * sd**2 / -2, np.ones_like(sd)
+    log_weights = _product(nodes[:, [0, 1, 2, 5]], np.array(terms))
+    return values[0], bounded_exp(np.subtract(values, log_weights, out=log_weights)), at
+
+
+def _product(matrix: np.ndarray, stack: np.ndarray) -> np.ndarray:
+    return (matrix @ stack.reshape(len(stack), -1)).reshape(-1, *stack.shape[1:])
+
+
+def bounded_exp(log_ratio: np.ndarray) -> np.ndarray:
     """A likelihood that overflows far from its site counts as zero."""
-    return jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO)))
-
-
-def log_ratios(likelihood: Likelihood, extras: Array, sites: Sites, distances: Array) -> Array:
-    """Return each row's log ratio, for each column of `distances` from its centre."""
-    found = jax.vmap(lambda d: _log_ratio(likelihood, extras, sites, d), 1, 1)(distances)
-    return jnp.where(jnp.isnan(found), -jnp.inf, found)
-
-
-def tilt(
-    likelihood: Likelihood, extras: Array, sites: Sites, sd: Array, nodes: Nodes[Array]
-) -> tuple[Array, ...]:
-    """Weight a normal eta around `sites.centre` by the ratio.
-
-    Returns:
-        The log of the mean ratio, and the first four moments of the standardised eta.
-    """
-    at_centre = likelihood(sites.centre, extras)
-
-    def weights(point: Array, log_weight: Array) -> Array:
-        log_ratio = _log_ratio(likelihood, extras, sites, sd * point)
-        return _bounded_exp(log_ratio - at_centre + log_weight)
-
-    def add(block: Array, sums: Array) -> Array:
-        points, log_weights = (x.reshape(-1, NODES_AT_ONCE)[block] for x in nodes[1:])
-        return sums + jnp.vander(points, 5, True).T @ jax.vmap(weights)(points, log_weights)
-
-    blocks, zeros = -(-nodes.number // NODES_AT_ONCE), jnp.zeros((5, len(sd)), sd.dtype)
-    total, *sums = lax.fori_loop(0, blocks, add, zeros)
-    return at_centre + jnp.log(total), *(each / total for each in sums)
-
-
-def score(
-    likelihood: Likelihood,
-    extras: Array,
-    sites: Sites,
-    sd: Array,
-    log_means: Array,
-    is_real: Array,
-    nodes: Nodes[Array],
-) -> Array:
-    """Return the derivative of the sum of the log mean ratios in the extras."""
-
-    def add(node: Array, total: Array) -> Array:
-        d = sd * nodes.points[node]
-        log_ratio = _log_ratio(likelihood, extras, sites, d) - log_means
-        weight = _bounded_exp(log_ratio + nodes.log_weights[node]) * is_real
-        eta = sites.centre + jnp.where(weight > 0, d, 0)
-        return total + jax.vjp(lambda x: likelihood(eta, x), extras)[1](weight)[0]
-
-    return lax.fori_loop(0, nodes.number, add, jnp.zeros_like(extras))
-
-
-class ParticleBlock[Numbers](NamedTuple):
-    """Some particles of every local group.
-
-    Attributes:
-        numbers: Their numbers in the lattice, which has the given `step`, `width` and `seed`.
-        deviations: What their shared effects add to u, as (particle, effect).
-    """
-
-    numbers: Numbers
-    step: Numbers
-    width: Numbers
-    seed: Numbers
-    deviations: Numbers
-
-
-def weigh(
-    likelihood: Likelihood,
-    extras: Array,
-    sites: Sites,
-    log_means: Array,
-    design: tuple[Array, Array, Array, Array, Array],
-    block: ParticleBlock[Array],
-) -> tuple[Array, Array, Array]:
-    """Sum over particles each group's weight, it times all its ratios, and it times each one.
-
-    The design's first axis is the row, or for `identity` the group.
-    """
-    a, index, whitened, group, identity = (each.T for each in design)
-    offsets = logistic.random_shifts(block.seed, identity, len(whitened))
-    no_tail = jnp.zeros((), np.float32)
-    points, log_q = logistic.logistic_points(
-        block.numbers, block.step, offsets, block.width, no_tail
-    )
-    weights = jnp.exp(logistic.log_standard_normal(points) - log_q).astype(a.dtype)
-
-    def add(sums: tuple[Array, Array], particle: tuple[Array, ...]) -> tuple[tuple, None]:
-        local, deviation, weight = particle
-        d = sum(column * deviation[at] for column, at in zip(a, index, strict=True))
-        d += sum(column * each[group] for column, each in zip(whitened, local, strict=True))
-        log_ratio = _log_ratio(likelihood, extras, sites, jnp.asarray(d)) - log_means
-        together = _bounded_exp(jax.ops.segment_sum(log_ratio, group, len(identity)))
-        apart = _bounded_exp(log_ratio)
-        return (sums[0] + weight * together, sums[1] + weight[group] * apart), None
-
-    zeros = jnp.zeros_like(weights[0]), jnp.zeros_like(log_means)
-    particles = jnp.swapaxes(points, 0, 1), block.deviations, weights
-    return weights.sum(axis=0), *lax.scan(add, zeros, particles)[0]
+    if not log_ratio.max() < _MAX_LOG_RATIO:
+        log_ratio = np.where(np.isnan(log_ratio), -np.inf, np.minimum(log_ratio, _MAX_LOG_RATIO))
+    return np.exp(log_ratio)

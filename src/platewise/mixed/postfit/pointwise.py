@@ -1,9 +1,7 @@
 """The log-likelihood of each row, or of each whole group, at draws of the posterior."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import jax
 import numpy as np
 
 from platewise.errors import ModelError, require_choice
@@ -15,7 +13,7 @@ from platewise.mixed.formula.groupings import is_constant_within
 from platewise.mixed.predictor import Design, Predictor
 from platewise.model.latent_gaussian import Factor, LatentGaussian, Theta
 from platewise.montecarlo.streams import stream
-from platewise.runtime.compilation import jit
+from platewise.runtime.pytrees import map_arrays
 from platewise.runtime.settings import one_blas_thread
 
 
@@ -25,19 +23,13 @@ def _of_rows(
     """Yield batches of (row, draw), given the groups' effects."""
     family, outcome = predictor.family, predictor.response(new.table)
     observed, constants = likelihood.observe(family, outcome, [None] * len(family.extras))
-    function, size = jax.tree_util.Partial(likelihood.of_row(family)), 0
+    expansion = likelihood.expansion_of(family)
     for rows in new.batches(count):
-        # The last batch is filled up, so that one program does them all.
-        filled = np.resize(rows, size := size or len(rows))
-        eta, extras, _ = predictor.draw(new, filled, samplers, count)
-        batch = jax.tree.map(lambda column, at=filled: column[at], observed)
-        with jax.enable_x64():
-            values = jit(_by_draw)(function, batch, eta, np.broadcast_arrays(eta, *extras)[1:])
-        yield np.asarray(values)[: len(rows)] + constants[rows, None]
-
-
-def _by_draw(function: Any, observed: Any, eta: Any, extras: Any) -> Any:
-    return jax.vmap(jax.vmap(function, (None, 0, 0)))(observed, eta, extras)
+        eta, extras, _ = predictor.draw(new, rows, samplers, count)
+        y, weight, _ = map_arrays(lambda column, at=rows: column[at, None], observed)
+        with np.errstate(all="ignore"):
+            values = expansion(y, eta, *extras).value
+        yield (values if weight is None else values * weight) + constants[rows, None]
 
 
 def independent_factor(predictor: Predictor, new: Design, name: str = "groups") -> int:
