@@ -202,7 +202,7 @@ def _satterthwaite(
     curvature = Curvature(_upper_root(plain.root[size:end]))
     if Policy(density).polishes_reml or not is_reml:
         here, curvature = bfgs.maximise(density, here, curvature)
-    root, slopes = density.at(here.position)[2:]
+    root, slopes = density.covariance(here.position)
     slopes = np.tensordot(curvature.root.T, slopes, 1)
     return plain._replace(
         centre=np.r_[plain.centre[:size], here.position, plain.centre[end:]],
