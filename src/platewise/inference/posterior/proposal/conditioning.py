@@ -237,6 +237,6 @@ def _by_gradients(proposal: Skewed, scales: Scales, gradients: Scales) -> Skewed
     lengths = np.linalg.norm(slopes, axis=1, keepdims=True)
     slopes = slopes / np.maximum(lengths / (2 * np.median(lengths)), 1)
     hessian = np.linalg.lstsq(standard, slopes - slopes.mean(axis=0))[0]
-    covariance = _spectral(-hessian, np.reciprocal, 0.3, 4)
+    covariance = _spectral(-hessian, np.reciprocal, 0.3, 4.0)
     step = np.clip(covariance @ slopes.mean(axis=0), -2, 2)
     return skewed.symmetric(centre + root @ step, root @ covariance @ root.T)
