@@ -228,7 +228,7 @@ def _run(
 
 def _needs_compiling(mixed: MixedModel) -> bool:
     """Tell whether a fit of one factor needs JAX, or has the work to repay its start."""
-    if not mixed.rows.is_whole or mixed.family.name not in families.NAMES:
+    if not mixed.rows.is_whole or mixed.family.expansion is None:
         return True
     return policy.repays_compiling(
         mixed.num_rows, sum(mixed.widths), is_quadratic=mixed.family.is_gaussian or not mixed.groups

@@ -95,10 +95,6 @@ def _compiled_expansion(family: Family) -> Callable[..., Expansion]:
 @functools.cache
 def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
     """Return the same function for every fit of a family, so that they share programs."""
-    of_eta = family.log_likelihood
-    # A user's family may have no reverse mode, or default arguments that cannot be traced.
-    if family.expansion:
-        of_eta = with_stored_slopes(of_eta)
 
     def log_likelihood(row: Observed, eta: Array, coefficients: Any) -> Array:
         extras, at = [], 0
@@ -109,7 +105,9 @@ def of_row(family: Family) -> Callable[[Observed, Array, Any], Array]:
                 slopes = coefficients[at : at + len(side[0])] if len(side[0]) else 0
                 extras.append(jnp.sum(side[0] * slopes) + side[1])
             at += 1 if side is None else len(side[0])
-        value = of_eta(row.y, eta, *extras)
+        # A user's family may have no reverse mode, or default arguments that cannot be traced.
+        of_eta = family.log_likelihood
+        value = (with_stored_slopes(of_eta) if family.expansion else of_eta)(row.y, eta, *extras)
         return value if row.weight is None else value * row.weight
 
     return log_likelihood

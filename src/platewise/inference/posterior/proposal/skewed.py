@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-lazy from scipy.special import gammaincinv, ndtri
 
 from platewise.montecarlo.lattice import uniform_points
+from platewise.montecarlo.quantiles import gammaincinv, ndtri
 from platewise.montecarlo.weights import effective_size
 
 _HEAVY_SHARES = 0.2, 0.4
