@@ -47,20 +47,20 @@ def log1p(x: Any) -> Any:
 
 def softplus(x: Any) -> Any:
     """Return log(1 + exp(x)). In single precision its error is 1e-7, however small the value."""
-    return softplus_and_slope(x)[0] if namespace(x) is np else traced_special.softplus(x)
+    return -log_survival(x)[0] if namespace(x) is np else traced_special.softplus(x)
 
 
-def softplus_and_slope(x: Any) -> tuple[Any, Any]:
-    """Return `softplus` and the logistic function, from one exponential, as new arrays."""
+def log_survival(x: Any) -> tuple[Any, Any]:
+    """Return log(1 - p) and p for the logistic function p, from one exponential, as new arrays."""
     if namespace(x) is not np:
-        return traced_special.softplus(x), lax.logistic(x)
+        return -traced_special.softplus(x), lax.logistic(x)
     is_moderate = np.asarray(x).max(initial=0) < _MAX_LOG_ODDS
     odds = np.exp(x if is_moderate else np.minimum(x, _MAX_LOG_ODDS), out=...)
     precise = log1p(odds) if odds.dtype == np.float64 else None
     total = np.add(odds, 1, out=...)
     odds /= total
     value = np.log(total, out=total) if precise is None else precise
-    return value if is_moderate else np.maximum(value, x), odds
+    return np.negative(value if is_moderate else np.maximum(value, x), out=value), odds
 
 
 def log_normal_below(x: Any) -> Any:

@@ -14,6 +14,8 @@ from platewise.model.latent_gaussian import Expansion
 from platewise.montecarlo.series import LOG_ROOT_TWO_PI
 from platewise.montecarlo.special import log1p, log_gamma, namespace
 
+# NumPy's `exp` is twice as quick as its `expm1`, but a gamma's shape multiplies the rounding error.
+_MAX_QUICK_SHAPE = 1e3
 _precision = functools.partial(Extra, prior="LogNormal(2, 2.5)", role="dispersion")
 
 
@@ -21,8 +23,9 @@ _precision = functools.partial(Extra, prior="LogNormal(2, 2.5)", role="dispersio
 def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Expansion:
     xp = namespace(eta)
     residual, precision = y - eta, xp.exp(-2 * log_sigma)
-    value = residual * residual
-    value *= -0.5 * precision
+    value = residual**2
+    value *= -0.5
+    value *= precision
     value -= log_sigma
     return Expansion(
         value=value,
@@ -36,7 +39,7 @@ def _gaussian(y: Any, eta: Any, log_sigma: Any) -> Expansion:
 def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Expansion:
     xp = namespace(eta)
     residual, nu, precision = y - eta, xp.exp(log_nu), xp.exp(-2 * log_sigma - log_nu)
-    square = residual * residual
+    square = residual**2
     square *= precision
     log_total = log1p(square)
     constant = log_gamma((nu + 1) / 2) - log_gamma(nu / 2)
@@ -64,7 +67,8 @@ def _student(y: Any, eta: Any, log_sigma: Any, log_nu: Any) -> Expansion:
 def _gamma(log_y: Any, eta: Any, log_shape: Any) -> Expansion:
     xp = namespace(eta)
     shape, misfit = xp.exp(log_shape), log_y - eta
-    excess = xp.expm1(misfit)
+    is_quick = xp is np and np.max(shape, initial=0) < _MAX_QUICK_SHAPE
+    excess = np.exp(misfit) - 1 if is_quick else xp.expm1(misfit)
     misfit -= excess
     misfit *= shape
     return Expansion(

@@ -11,7 +11,7 @@ from platewise.mixed.families.contract import Expanded, Extra, Family
 from platewise.mixed.families.links import LINKS, log_complement, logistic_above
 from platewise.mixed.families.responses import Response
 from platewise.model.latent_gaussian import Expansion
-from platewise.montecarlo.special import log_factorial, log_gamma, namespace, softplus_and_slope
+from platewise.montecarlo.special import log_factorial, log_gamma, log_survival, namespace
 
 # NumPy refuses to draw from a rate much above this.
 _MAX_RATE = 1e15
@@ -133,9 +133,8 @@ def zero_inflated(base: Family) -> Family:
     def log_likelihood(y: tuple, eta: Any, *extras: Any) -> Expansion:
         xp, (*shape, log_odds) = namespace(eta), extras
         counted, prior = base.expansion(y, eta, *shape), logistic_above(log_odds)  # type: ignore[misc]
-        either, chance = softplus_and_slope(counted.value - log_odds)
-        either += log_odds
-        value = xp.where(y[0] == 0, either, counted.value)
+        not_counted, chance = log_survival(counted.value - log_odds)
+        value = xp.where(y[0] == 0, log_odds - not_counted, counted.value)
         value += prior.value
         # The chance that the row is a count, given its response.
         share = functools.cache(lambda: xp.maximum(chance, xp.sign(y[0])))

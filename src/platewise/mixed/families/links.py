@@ -13,9 +13,9 @@ from platewise.montecarlo.special import (
     inverse_mills_ratio,
     log,
     log_normal_below,
+    log_survival,
     mills_excess,
     namespace,
-    softplus_and_slope,
 )
 
 Function = Callable[[Any], Any]
@@ -56,8 +56,7 @@ def log_complement(log_p: Any) -> tuple[Any, Callable[[], Any]]:
 
 def logistic_above(eta: Any, sign: Any = None) -> Expansion:
     """Expand the log of the chance that a logistic variable exceeds eta, times any sign."""
-    value, chance = softplus_and_slope(eta if sign is None else sign * eta)
-    value *= -1
+    value, chance = log_survival(eta if sign is None else sign * eta)
 
     def curvature() -> Any:
         product = chance - 1

@@ -32,14 +32,14 @@ def _by_rarer_outcome(response: Response) -> tuple[Any, Any]:
 @Expanded
 def _logit_binomial(columns: tuple, eta: Any) -> Expansion:
     sign, rarer, trials = (namespace(eta).asarray(each, eta.dtype) for each in columns)
-    commoner, lead = logistic_above(eta, sign), rarer * sign
-    value = commoner.value * trials
-    value += eta * lead
+    commoner, value = logistic_above(eta, sign), sign * eta
+    value *= rarer
+    value += commoner.value * trials
 
     def slope() -> Any:
         total = commoner.slope()
         total *= trials
-        total += lead
+        total += rarer * sign
         return total
 
     return Expansion(value, slope, lambda: commoner.curvature() * trials)
@@ -100,6 +100,12 @@ def scores(levels: tuple[str, ...]) -> np.ndarray:
     return np.arange(1.0, len(levels) + 1)
 
 
+def _kept(finite: Any, mask: Any) -> Any:
+    """Zero what the mask leaves out. NumPy is quicker to multiply, and XLA to select."""
+    xp = namespace(mask)
+    return finite * mask if xp is np else xp.where(mask, finite, 0)
+
+
 def _logistic_interval(place: tuple, lower: Any, width: Any) -> Expansion:
     """Expand the log chance of an interval in its lower end, with its width as the extra.
 
@@ -107,12 +113,14 @@ def _logistic_interval(place: tuple, lower: Any, width: Any) -> Expansion:
     last, `lower` is the one threshold that they have.
     """
     has_before, has_after = place
-    is_inner = has_before * has_after
+    is_inner = has_before & has_after
     above, below = logistic_above(lower), logistic_above(lower + is_inner * width, -1)
     narrowing, odds = log_complement(-width)
     upper_slope = functools.cache(below.slope)
     return Expansion(
-        value=above.value * has_before + below.value * has_after + is_inner * narrowing,
+        value=_kept(above.value, has_before)
+        + _kept(below.value, has_after)
+        + _kept(narrowing, is_inner),
         slope=lambda: above.slope() * has_before + upper_slope() * has_after,
         curvature=lambda: above.curvature() * has_before + below.curvature() * has_after,
         extra_slopes=lambda: [upper_slope() + odds()],
@@ -122,13 +130,13 @@ def _logistic_interval(place: tuple, lower: Any, width: Any) -> Expansion:
 def _interval(link: str, place: tuple, lower: Any, width: Any) -> Expansion:
     """The same for any link. A difference keeps its digits if both are of the nearer tail."""
     xp, (has_before, has_after) = namespace(lower), place
-    is_inner = has_before * has_after
+    is_inner = has_before & has_after
     is_above = lower > xp.where(is_inner, -width / 2, xp.where(has_before, -np.inf, np.inf))
     sign = is_above * 2.0 - 1
     start, end = tail(link, lower, sign), tail(link, lower + width, sign)
-    from_start = is_above | (is_inner == 0)
+    from_start = is_above | ~is_inner
     narrowing, odds = log_complement(-xp.abs(end.value - start.value))
-    value = xp.where(from_start, start.value, end.value) + narrowing * is_inner
+    value = xp.where(from_start, start.value, end.value) + _kept(narrowing, is_inner)
     # The upper end's tail, as a signed share of the interval's chance.
     share = functools.cache(lambda: ~from_start - odds() * sign * is_inner)
     slopes = functools.cache(lambda: (start.slope(), end.slope()))
@@ -157,7 +165,7 @@ def ordinal(link: str, levels: tuple[str, ...] = ()) -> Family:
         gaps = list(enumerate(map(xp.exp, log_gaps), 1))
         lower = sum(xp.where(y > level, gap, 0) for level, gap in gaps) - eta
         width = sum(xp.where(y == level, gap - 1, 0) for level, gap in gaps) + 1.0
-        place = xp.sign(y), xp.sign(len(levels) - 1 - y)
+        place = y > 0, y < len(levels) - 1
         between = functools.cache(lambda: interval(place, lower, width))
         by_lower = functools.cache(lambda: between().slope())
         if xp is np:
