@@ -1,9 +1,11 @@
 """A maximum's coefficients, with the error and degrees of freedom of any linear combination."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.report.summary import Parameter, t_quantile
 
@@ -12,7 +14,7 @@ _MIN_DF = 0.1
 # Beyond this, what keeps them finite is rounding.
 _MAX_DF = 1e12
 
-Combinations = Float[np.ndarray, "combinations columns"]
+type Combinations = Float[np.ndarray, "combinations columns"]
 
 
 class Coefficients(NamedTuple):

@@ -5,18 +5,20 @@ The effects are those of the orthonormal group design, so single precision is en
 slope on a predictor that is far from zero.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 NUM_DRAWS = 2048
 
-Codes = Int[np.ndarray, " rows"]
-Columns = Float[np.ndarray, "rows effects"]
-Noise = Float[np.ndarray, "draws effects"]
-Draws = Float[np.ndarray, "rows draws"]
+type Codes = Int[np.ndarray, " rows"]
+type Columns = Float[np.ndarray, "rows effects"]
+type Noise = Float[np.ndarray, "draws effects"]
+type Draws = Float[np.ndarray, "rows draws"]
 Sampler = Callable[[Codes, Columns], Draws]
 
 

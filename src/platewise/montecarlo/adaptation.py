@@ -1,11 +1,13 @@
 """Step-size adaptation for HMC, and the loop that runs adapting chains on the host."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.montecarlo import hmc
 

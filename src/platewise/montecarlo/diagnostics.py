@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.montecarlo.quantiles import ndtri
 

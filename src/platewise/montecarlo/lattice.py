@@ -10,7 +10,7 @@ Fractions are held as 32-bit integers, whose overflow takes the fractional part.
 import functools
 
 import numpy as np
-from jaxtyping import Float, UInt32
+lazy from jaxtyping import Float, UInt32
 
 from platewise.montecarlo.quantiles import ndtri
 

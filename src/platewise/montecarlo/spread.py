@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 from platewise.montecarlo import weights as weighting
 
-Draws = Float[np.ndarray, "draws parameters"]
-Weights = Float[np.ndarray, " draws"]
+type Draws = Float[np.ndarray, "draws parameters"]
+type Weights = Float[np.ndarray, " draws"]
 
 # A 95% limit is between the quantiles half a normal score either side, which give its slope.
 _LEVELS = np.array([[0.00695, 0.025, 0.07215], [0.92785, 0.975, 0.99305]])

@@ -8,9 +8,8 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 lazy from jax.nn import logsumexp
-lazy from scipy.special import expit
+lazy from jaxtyping import Float, Int
 
 
 def log_mean_exp(log_weights: Any) -> Any:
@@ -102,7 +101,8 @@ def bridge_log_normaliser(
     """
 
     def terms(estimate: float) -> tuple[np.ndarray, np.ndarray]:
-        return expit(at_proposal_draws - estimate), expit(estimate - at_target_draws)
+        gaps = estimate - at_proposal_draws, at_target_draws - estimate
+        return np.exp(-np.logaddexp(0, gaps[0])), np.exp(-np.logaddexp(0, gaps[1]))
 
     estimate = float(np.median(at_target_draws))
     for _ in range(100):

@@ -4,6 +4,8 @@ A term gets just the columns that earlier terms do not span, so the design has f
 the names and the order are those of patsy and formulaic.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 from platewise.errors import DataError
 from platewise.io.tables.labels import Known, compact
 from platewise.io.tables.table import Labels, Table
 from platewise.mixed.formula import spellings
 
-Levels = Int[np.ndarray, " rows"]
+type Levels = Int[np.ndarray, " rows"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.mixed.families.links import LINKS, OF_PROBABILITY
 from platewise.mixed.predictor import LinearDraws, Predictor
