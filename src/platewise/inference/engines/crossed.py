@@ -122,7 +122,7 @@ def _find_mode(
     density: EPDensity, start: Vector, guess: Curvature | None = None
 ) -> Mode | FitStatus:
     policy = Policy(density)
-    rough = density.during("Finding the peak").to_within(policy.mode_tolerance, 0.1)
+    rough = density.during("Finding the mode").to_within(policy.mode_tolerance, 0.1)
 
     def remeasure(here: Sweep, guess: Curvature) -> Curvature:
         exact = rough.to_within(1e-6, policy.hessian_site_share)

@@ -67,7 +67,7 @@ def find_mode(
     rng: np.random.Generator, density: Marginal, start: Vector, effort: Effort
 ) -> Mode[Marginal]:
     """Maximise, then raise the particle count until fresh particles stop moving the estimate."""
-    density = fresh(rng, density.during("Finding the peak"), first_count(density))
+    density = fresh(rng, density.during("Finding the mode"), first_count(density))
     here, guess = _approach(density, start, effort)
     while True:
         remeasure, count = functools.partial(_curvature, thinned(density)), density.num_particles

@@ -31,7 +31,7 @@ def starts(
     count, seed = thinned(fresh(rng, cold, first_count(cold))).particles[:2]
 
     def search(density: Marginal, start: Vector) -> Sweep:
-        pilot = density.pilot().with_particles(count, seed).during("Looking for other peaks")
+        pilot = density.pilot().with_particles(count, seed).during("Looking for other modes")
         if (here := pilot.sweep(start)).value == -np.inf:
             return here
         pilot.warm_start(here)

@@ -77,7 +77,7 @@ def _standardise(
     rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles
 ) -> tuple[Standardised, skewed.Skewed]:
     """Learn how the coefficients depend on the scales. Also return a first proposal."""
-    density = mode.density.during("Following the scales")
+    density = mode.density.during("Conditioning on the scales")
     if roles.num_coefficients is None:
         is_scale = probes.is_skewed(thinned(density), mode.position, mode.curvature)
     else:

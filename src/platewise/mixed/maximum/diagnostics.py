@@ -40,9 +40,10 @@ def _boundary(model: MixedModel, result: Result) -> list[Problem]:
         return []
     labels = [name + f"|{x}" * (len(effects) > 1) for x, each in effects.items() for name in each]
     which = listed(labels[j] for j in np.flatnonzero(zero))
+    correlated = " or is perfectly correlated with the others" * (max(parameters.blocks) > 1)
     cause = (
-        f"The maximum is on the boundary: the group effect {which} has zero variance or is "
-        "perfectly correlated with the others, so intervals for it are not valid."
+        f"The maximum is on the boundary: the group effect {which} has zero variance"
+        f"{correlated}, so intervals for it are not valid."
     )
     return [Problem("caution", cause, "Fit the posterior instead, or simplify the group term.")]
 

@@ -55,10 +55,12 @@ def intraclass(fitted: Fitted) -> pd.DataFrame:
     predictor, family = fitted.predictor, fitted.predictor.family
     if fitted.signature is None and family.response_type.is_count:
         raise ModelError("This needs the mean count, which the saved fit lacks. Fit it again.")
-    if not predictor.groupings or family.residual_variance is None or predictor.formula.sides:
+    if not predictor.groupings or predictor.formula.sides:
+        raise ModelError("An intraclass correlation needs a group term, and no dispersion formula.")
+    if family.residual_variance is None:
         raise ModelError(
-            "An intraclass correlation needs a group term, no dispersion formula, and a family "
-            "whose rows have a variance on the link's scale."
+            "An intraclass correlation needs a row's variance on the link's scale, and the "
+            f"{family.name} family has no residual_variance."
         )
     # For orthonormal columns, the mean variance of a row's z'b is a sum of squares.
     squares = np.sum(np.linalg.solve(predictor.to_orthonormal, predictor.loadings) ** 2, axis=2)
