@@ -40,12 +40,6 @@ class Link(NamedTuple):
     above: Tail = NotImplemented
     variance: float = math.nan
 
-    def log_below(self, eta: Any) -> Any:
-        return self.below(eta).value
-
-    def log_above(self, eta: Any) -> Any:
-        return self.above(eta).value
-
 
 def log_complement(log_p: Any) -> tuple[Any, Callable[[], Any]]:
     """Return log(1 - p), and a function for the odds p / (1 - p), which are minus its slope."""
