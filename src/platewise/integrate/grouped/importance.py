@@ -17,11 +17,21 @@ from typing import NamedTuple
 import numpy as np
 
 from platewise.integrate.grouped import laplace, matrices
-from platewise.integrate.grouped.contract import Estimate, Gradients, Laplace, LocalModel, Request
+from platewise.integrate.grouped.contract import (
+    Estimate,
+    Gradients,
+    Laplace,
+    LocalModel,
+    Request,
+    StandardPoints,
+)
 from platewise.integrate.grouped.matrices import Vectors
 from platewise.integrate.marginal_density import BLOCK
+from platewise.montecarlo import logistic
 from platewise.runtime import backend
 from platewise.runtime.backend import Array
+
+_SHARP = 1e-4
 
 
 class _Running(NamedTuple):
@@ -45,13 +55,14 @@ def estimate(
     ops, dtype, (size, lanes) = backend.of(guess), guess.dtype, guess.shape
     xp, proposal = ops.xp, laplace.find(model, guess, fallback)
     log_volume = xp.log(matrices.diagonal(proposal.root)).sum(axis=0)
-    # The weight at the mode is then the whole answer, unless the particles themselves are wanted.
+    # Equal weights and quadratic scores need few points, unless particles are to be kept.
     is_exact = model.is_quadratic and bool(settings.calibrated and not settings.keep)
 
     def add_block(block: Array, old: _Running) -> _Running:
-        points, log_q, normal = (
-            _at_mode(guess) if is_exact else model.standard_points(settings, block)
-        )
+        if is_exact:
+            points, log_q, normal = _exact_points(guess, gradient=bool(settings.gradient))
+        else:
+            points, log_q, normal = model.standard_points(settings, block)
         log_joint, weighted_gradients = model.log_joint(proposal, points)
         log_weights = log_joint + (log_volume[None] - log_q)
         shift = xp.maximum(old.shift, log_weights.max(axis=0))
@@ -99,7 +110,7 @@ def estimate(
         log_evidence=end.shift + xp.log(end.weight / divisor),
         score=ops.cond(
             settings.gradient,
-            lambda: _score(model, proposal, end),
+            lambda: _score(model, proposal, end, is_exact=is_exact),
             lambda: filled(0.0, (num_globals,)),
         ),
         effective_size=xp.where(proposal.converged, effective_size / end.squared_weight, 0),
@@ -110,18 +121,29 @@ def estimate(
     )
 
 
-def _at_mode(like: Vectors) -> tuple[Array, float, float]:
-    """Return one standardised point at zero, whose q is the standard normal's."""
-    return np.zeros_like(like)[:, None], -len(like) / 2 * math.log(2 * math.pi), 1.0
+def _exact_points(like: Vectors, *, gradient: bool) -> StandardPoints:
+    """Return the origin or, for a gradient, the corners of a simplex with a normal's moments."""
+    (size, lanes), corners = like.shape, len(like) + 1 if gradient else 1
+    rank, corner = np.arange(1, size + 1)[:, None], np.arange(corners)
+    helmert = ((corner < rank) - rank * (corner == rank)) / np.sqrt(rank * (rank + 1))
+    points = (gradient * math.sqrt(corners) * helmert).astype(like.dtype)[:, :, None]
+    return StandardPoints(
+        points=points.repeat(lanes, axis=2),
+        log_density=logistic.log_standard_normal(points),
+        normal_weight=np.full(lanes, corners, like.dtype),
+    )
 
 
-def _score(model: LocalModel, proposal: Laplace, sums: _Running) -> Array:
+def _score(model: LocalModel, proposal: Laplace, sums: _Running, *, is_exact: bool) -> Array:
+    direct = model.scaled(sums.gradients.by_theta, 1 / sums.weight)
+    # Moving the proposal then changes nothing, but for the rounding of a very sharp mode.
+    if is_exact and matrices.diagonal(proposal.root).min() > _SHARP:
+        return model.score(direct)
     ops, (size, lanes) = backend.of(proposal.mode), proposal.mode.shape
-    by_theta, by_mode, by_root = sums.gradients
+    _, by_mode, by_root = sums.gradients
     flat = ops.xp.concatenate([by_mode, by_root.reshape(-1, lanes)]) / sums.weight[None]
     flat = model.pooled(flat)
     by_mode, by_root = flat[:size], flat[size:].reshape(size, size, lanes)
     by_root += matrices.identity(by_root) / matrices.diagonal(proposal.root)[None]
-    direct = model.scaled(by_theta, 1 / sums.weight)
     indirect = laplace.pull_back(model, proposal, by_mode, by_root)
     return model.score(ops.tree_map(lambda x, y: x + y, direct, indirect))

@@ -1,5 +1,7 @@
 """A formula's density in NumPy, against differences, closed forms and JAX's derivatives."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pandas as pd
@@ -38,8 +40,7 @@ def built(formula, table, **options):
     def stop(model, *_):
         raise Built(model)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Built) as caught:
-        patch.setattr(fitting, "_infer", stop)
+    with mock.patch.object(fitting, "_infer", stop), pytest.raises(Built) as caught:
         pw.fit(formula, table, **options)
     return caught.value.args[0]
 

@@ -159,20 +159,20 @@ class LinearModel:
         """Expand the rows just below the mode, at it and just above, and also return that step.
 
         Differences give the derivatives that a family does not. Those only steer the proposal, so
-        their error is multiplied by that of the particles, or is zero if l is quadratic.
+        their error is multiplied by that of the particles.
         """
         if self._at_mode is None:
             dtype, root = self._a.dtype, self._spread(proposal.root)
             scaled = np.einsum("ijl,jnl->inl", root, self._a)
             sd = np.sqrt(np.einsum("inl,inl->nl", scaled, scaled))
-            share = 1.0 if self.is_quadratic else float(np.finfo(dtype).eps) ** 0.25
+            share = float(np.finfo(dtype).eps) ** 0.25
             step = (share * np.maximum(sd, 1e-2 * share))[:, None]
             centre = (self._c + self._along(proposal.mode))[:, None]
             self._at_mode = self._rows(centre + step * np.array([[-1], [0], [1]], dtype)), step
         return self._at_mode
 
     def _at(self, values: np.ndarray) -> np.ndarray:
-        """Weight the results of `_near_mode`, and put the three points first."""
+        """Put the three points of `_near_mode` first."""
         return np.moveaxis(np.broadcast_to(values, (len(self._c), 3, self._c.shape[1])), 1, 0)
 
     def through_hessian(self, proposal: Laplace, weights: Matrices) -> tuple[np.ndarray, Vectors]:
