@@ -19,6 +19,16 @@ from typing import Any, NamedTuple
 
 Record = dict[str, Any]
 
+UNIT = [sys.executable, "-c", "import pandas"]
+"""The process whose time is the unit of a small fit's."""
+
+_SCRIPT = """
+import json, sys, pandas, platewise
+_, path, formula, family, *flags = sys.argv
+fit = platewise.fit(formula, pandas.read_csv(path), family=family, ml="--ml" in flags)
+print(fit.summary(), json.dumps(fit.summary().to_dict()), sep="\\n")
+"""
+
 
 class Run(NamedTuple):
     """A whole process, from its start to its end.
@@ -60,6 +70,24 @@ def in_r(script: Path, *arguments: object) -> list[str]:
 
 def platewise_fit(data: str | Path, formula: str, family: str) -> list[str]:
     return in_python("platewise", "fit", data, "--formula", formula, "--family", family)
+
+
+def platewise_script(data: str, formula: str, family: str) -> list[str]:
+    """The same from Python, where pandas reads the table. Of the flags it takes only `--ml`."""
+    return [sys.executable, "-c", _SCRIPT, data, formula, family]
+
+
+def glmm_fit(data: str, formula: str, family: str, nodes: int = 1) -> list[str]:
+    return in_python("benchmarks.common.glmm_peer", data, formula, family, nodes)
+
+
+def in_turns(commands: dict[str, list[str]], rounds: int) -> dict[str, Run]:
+    """Return each command's median run. They take turns, so that drift falls on all alike."""
+    runs = [{name: timed(command) for name, command in commands.items()} for _ in range(rounds)]
+    return {
+        name: sorted((each[name] for each in runs), key=lambda run: run.seconds)[rounds // 2]
+        for name in commands
+    }
 
 
 def timed(

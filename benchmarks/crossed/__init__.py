@@ -1,4 +1,4 @@
-"""Two large crossed factors against lme4, glmmTMB, GPBoost and NUTS."""
+"""Two large crossed factors against glmm, lme4, glmmTMB, GPBoost and NUTS."""
 
 TAKES = "10 minutes"
 NEEDS = "R and the benchmarks group"

@@ -1,4 +1,4 @@
-"""Five large panels against mixedlm, glmmTMB and NUTS, with errors by quadrature."""
+"""Small and large panels against glmm, mixedlm, glmmTMB and NUTS, with errors by quadrature."""
 
-TAKES = "an hour or more, or 40 minutes with --patience 12"
+TAKES = "hours, or minutes with --skip mixedlm glmmTMB NUTS"
 NEEDS = "the benchmarks group, and R for glmmTMB"

@@ -1,4 +1,4 @@
-"""First and repeated fits of a few hundred rows, from the command line."""
+"""Whole processes that fit a few hundred rows, beside glmm's."""
 
-TAKES = "5 minutes"
-NEEDS = "Bambi for its column"
+TAKES = "3 minutes"
+NEEDS = "the benchmarks group, and Bambi for its column"

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 PREDICTORS = ("x1", "x2", "x3", "x4")
+SHAPE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Panel:
         eta += np.sum(effects[:, 1:] * x[:, : size - 1], axis=1)
         if self.family == "poisson":
             y = rng.poisson(np.exp(eta))
+        elif self.family == "negative_binomial":
+            y = rng.poisson(rng.gamma(SHAPE, np.exp(eta) / SHAPE))
+        elif self.family == "gamma":
+            y = rng.gamma(SHAPE, np.exp(eta) / SHAPE)
+        elif self.family == "gaussian":
+            y = rng.normal(eta).round(5)
         else:
             y = (rng.random(len(eta)) < 1 / (1 + np.exp(-eta))).astype(int)
         table = pd.DataFrame(x.round(5), columns=list(PREDICTORS)).assign(g=group, y=y)
@@ -58,9 +65,14 @@ class Panel:
 
 
 PANELS = {
+    "binary-small": Panel("bernoulli", 60, (1.5,), seed=1),
     "binary-10k": Panel("bernoulli", 10_000, (1.5, 0.8), seed=1),
+    "binary-40k": Panel("bernoulli", 40_000, (1.5, 0.8), seed=1),
     "binary-100k": Panel("bernoulli", 100_000, (1.5, 0.8), seed=1),
     "counts-1": Panel("poisson", 100_000, (1.2,), seed=2, messy=True),
     "counts-3-skewed": Panel("poisson", 20_000, (0.9, 0.4, 0.3), seed=3, skewed=True, messy=True),
     "binary-4": Panel("bernoulli", 50_000, (1.2, 0.8, 0.6, 0.5), seed=4, messy=True),
+    "gaussian-100k": Panel("gaussian", 100_000, (1.5, 0.8), seed=5),
+    "gamma-20k": Panel("gamma", 20_000, (0.8,), seed=6),
+    "overdispersed-20k": Panel("negative_binomial", 20_000, (0.8,), seed=7),
 }
