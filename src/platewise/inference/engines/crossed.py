@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -23,7 +24,7 @@ from platewise.model.latent_gaussian import Globals, LatentGaussian
 from platewise.runtime.executor import Executor
 lazy from platewise.inference.engines import joint_crossed
 
-_MAX_ROUNDS = 6
+_MAX_ROUNDS, _MAX_SCORING_STEPS = 6, 8
 # Beyond this many rows, the chains would take many minutes.
 MAX_CHAINED_ROWS = 20_000
 
@@ -123,9 +124,13 @@ def _find_mode(
 ) -> Mode | FitStatus:
     policy = Policy(density)
     rough = density.during("Finding the mode").to_within(policy.mode_tolerance, 0.1)
+    is_scored = density.integrals.model.is_gaussian and policy.starts_from_scores
 
     def remeasure(here: Sweep, guess: Curvature) -> Curvature:
         exact = rough.to_within(1e-6, policy.hessian_site_share)
+        if is_scored:
+            # A triangular root's first axes move only beta, which needs no new factorisation.
+            guess = Curvature(np.linalg.qr(guess.root[::-1].T, "r").T[::-1, ::-1])
         with exact.learning_site_slopes():
             return hessian.measure(exact, here.position, guess)
 
@@ -133,9 +138,22 @@ def _find_mode(
     if here.value == -np.inf:
         return FitStatus.NOT_INTEGRABLE
     rough.warm_start(here)
-    if guess is None:
+    if is_scored:
+        here, guess = _scored(rough, here, policy.mode_tolerance)
+    elif guess is None:
         guess = Curvature(np.eye(len(start)) / math.sqrt(density.pattern.groups))
         # With the sites held still, this is a first guess that takes one step for each parameter.
         guess = hessian.measure(rough.to_within(math.inf), start, guess, attempts=1)
     here, guess = bfgs.maximise(rough, here, guess, remeasure=remeasure)
     return Mode.at(density, here, guess) if rough.status is Status.OK else FitStatus.NOT_INTEGRABLE
+
+
+def _scored(density: EPDensity, here: Sweep, tolerance: float) -> tuple[Sweep, Curvature]:
+    """Take Newton steps with the average information, plus one for the flat directions."""
+    for steps_left in itertools.count(_MAX_SCORING_STEPS, -1):
+        guess = hessian.from_precision(density.information(here) + np.eye(len(here.position)))
+        there = bfgs.ascend(density, here, guess, tolerance=tolerance, steps=min(steps_left, 1))[0]
+        if there is here:
+            break
+        here = there
+    return here, guess

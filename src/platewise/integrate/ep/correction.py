@@ -68,10 +68,9 @@ def between_groups(propagation: Propagation, at: Approximation) -> np.ndarray:
     cumulants, parts = {3: at.moments[2], 4: at.moments[3] - 3}, np.zeros(pattern.size)
     for rank, number in enumerate(pattern.order[1:], 1):
         span, level, count = pattern.spans[number], factors[number].level, pattern.counts[number]
-        covariance = [[at.gaussian.covariance(i, j) for j in span] for i in span]
         one_row = np.zeros(count, np.intp)
         one_row[level] = np.arange(len(level))
-        roots = inverse_root(np.array(covariance)[..., one_row].T)
+        roots = inverse_root(at.gaussian.covariance(span)[..., one_row].T)
         # Two rows' correlation through this level is the product of their `ties`.
         ties = np.einsum("nij,jn->in", roots[level], at.with_eta[span]) / at.sd
         # Pairs that also share a level of a larger factor have been counted there.

@@ -211,11 +211,15 @@ class EPDensity(DeterministicDensity):
 
     def theta(self, positions: np.ndarray) -> tuple[Derived, Theta]:
         """Return the global part of the model at a position or a batch, and its parameters."""
-        derived, batch = self.derive(np.atleast_2d(positions)), positions.shape[:-1]
-        size, width = len(self.integrals.origin), sum(self.integrals.widths)
-        flat, end = derived.theta.reshape(*batch, -1), size + width**2
-        loadings = flat[..., size:end].reshape(*batch, width, width)
-        return derived, Theta(fixed=flat[..., :size], loadings=loadings, extras=flat[..., end:])
+        derived = self.derive(np.atleast_2d(positions))
+        return derived, self._split(derived.theta.reshape(*positions.shape[:-1], -1))
+
+    def information(self, sweep: Sweep) -> np.ndarray:
+        """Return a rough Hessian of minus a Gaussian response's log-likelihood."""
+        assert self.integrals.linear is not None
+        derived = self.derive(sweep.position[None])
+        jacobian = derived.pull_back(np.eye(derived.theta.shape[1])[None])[0]
+        return self.integrals.linear.information(sweep.state, self._split(jacobian.T))
 
     def approximate(self, positions: np.ndarray) -> tuple[Derived, Approximation | None]:
         """Return the global part, and the Gaussian if it could be found.
@@ -269,6 +273,11 @@ class EPDensity(DeterministicDensity):
     ) -> list[Outcome]:
         threads = self.cost > _MAX_SERIAL_COST
         return list(self.executor.map(function, list(tasks), threads=threads))
+
+    def _split(self, flat: np.ndarray) -> Theta:
+        size, width = len(self.integrals.origin), sum(self.integrals.widths)
+        loadings = flat[..., size : (end := size + width**2)].reshape(*flat.shape[:-1], -1, width)
+        return Theta(fixed=flat[..., :size], loadings=loadings, extras=flat[..., end:])
 
     @np.errstate(all="ignore")
     def _find(self, positions: np.ndarray, *, gradient: bool) -> _Found | None:

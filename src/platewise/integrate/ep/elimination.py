@@ -11,15 +11,19 @@ A and T may have a leading axis, for a batch of such Gaussians. Vectors may have
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from platewise.integrate.ep.indexing import add_at, flattened, sparse_product, totals
 from platewise.integrate.ep.pattern import Pattern
+from platewise.runtime.threads import in_parallel
 
 _SMALLEST_HALVED = 40
 # LAPACK takes a microsecond for the least of matrices, so many tiny ones are halved as well.
 _TINY, _MANY = 4, 100
+# A product with a triangle skips most of its zeros by taking this many rows at a time.
+_PANEL, _MIN_PANELS_FOR_THREADS = 96, 5
 
 
 class _DenseCoupling:
@@ -134,26 +138,25 @@ class Factorisation:
         cut = self.pattern.num_local
         return self._placed(standard[..., :cut], standard[..., cut:])
 
-    def covariance(self, first: int, second: int) -> np.ndarray:
-        """Return, for every row of data, the covariance of two of its effects."""
-        pattern, (local, mixed, shared) = self.pattern, self._selected
-        if first in pattern.shared and second in pattern.shared:
-            return shared[..., *map(pattern.shared.index, (first, second)), :]
-        if first in pattern.shared:
-            return self.covariance(second, first)
-        row = pattern.local.index(first)
-        if second in pattern.shared:
-            return mixed[..., row, :].take(pattern.cell_of[pattern.shared.index(second)], -1)
-        return local[..., row, pattern.local.index(second), :].take(pattern.group, -1)
+    def covariance(self, span: range) -> np.ndarray:
+        """Return that of a shared factor's effects, as (effect, effect, row of data)."""
+        first = self.pattern.shared.index(span[0])
+        own = slice(first, first + len(span))
+        return self._selected[2][own, own]
 
     def with_eta(self) -> np.ndarray:
         """Return the covariance of each row's effects with its A u, in the shape of A."""
-        found = np.zeros(self.a.shape)
-        for i, j in itertools.combinations_with_replacement(range(found.shape[-2]), 2):
-            covariance = self.covariance(i, j)
-            found[..., i, :] += covariance * self.a[..., j, :]
-            if i != j:
-                found[..., j, :] += covariance * self.a[..., i, :]
+        pattern, (local, mixed, shared) = self.pattern, self._selected
+        of_shared, found = self.a.take(pattern.shared, -2), np.empty(self.a.shape)
+        to_shared = np.einsum("...ijn,...jn->...in", shared, of_shared)
+        of_local = self.a[..., pattern.local[0] : pattern.local[-1] + 1, :]
+        for i, row in enumerate(pattern.local):
+            within = local[..., i, :, :].take(pattern.group, -1)
+            between = mixed[..., i, :].take(pattern.cell_of, -1)
+            found[..., row, :] = np.einsum("...jn,...jn->...n", within, of_local)
+            found[..., row, :] += np.einsum("...jn,...jn->...n", between, of_shared)
+            to_shared += between * self.a[..., row, None, :]
+        found[..., pattern.shared, :] = to_shared
         return found
 
     @functools.cached_property
@@ -193,8 +196,38 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.moveaxis(np.moveaxis(vectors, 0, -2) @ matrices.mT, -2, 0)
 
 
+def _by_panels(fill: Callable[[int, int], None], size: int) -> None:
+    ends = np.linspace(0, size, size // _PANEL + 1, dtype=int)
+    run = in_parallel if len(ends) > _MIN_PANELS_FOR_THREADS else map
+    list(run(lambda panel: fill(*panel), list(itertools.pairwise(ends))))
+
+
+def _triangle_times(triangle: np.ndarray, right: np.ndarray, *, is_lower: bool) -> np.ndarray:
+    if (size := triangle.shape[-1]) < 2 * _PANEL:
+        return triangle @ right
+    found = np.empty(right.shape)
+
+    def fill(first: int, end: int) -> None:
+        used = slice(end) if is_lower else slice(first, size)
+        np.matmul(triangle[..., first:end, used], right[..., used, :], found[..., first:end, :])
+
+    _by_panels(fill, size)
+    return found
+
+
 def _square(root: np.ndarray) -> np.ndarray:
-    return root.mT @ root
+    """Return root' root, for a lower triangle."""
+    if (size := root.shape[-1]) < 2 * _PANEL:
+        return root.mT @ root
+    found = np.empty(root.shape)
+
+    def fill(first: int, end: int) -> None:
+        rows = found[..., first:end, :end]
+        np.matmul(root[..., first:, first:end].mT, root[..., first:, :end], rows)
+        found[..., :first, first:end] = rows[..., :first].mT
+
+    _by_panels(fill, size)
+    return found
 
 
 def inverse_root(matrices: np.ndarray) -> np.ndarray:
@@ -202,16 +235,24 @@ def inverse_root(matrices: np.ndarray) -> np.ndarray:
 
     Products are faster than LAPACK's triangular inverse, and let other threads run.
     """
+    root = np.zeros_like(matrices)
+    _fill_inverse_root(root, matrices)
+    return root
+
+
+def _fill_inverse_root(root: np.ndarray, matrices: np.ndarray) -> None:
     size = matrices.shape[-1]
     if size == 1:
         if not (matrices > 0).all():
             raise np.linalg.LinAlgError("Matrix is not positive definite")
-        return 1 / np.sqrt(matrices)
-    if size <= _SMALLEST_HALVED and not (size <= _TINY and matrices.size > _MANY * size**2):
-        return np.linalg.inv(np.linalg.cholesky(matrices))
-    half, root = size // 2, np.zeros_like(matrices)
-    root[..., :half, :half] = first = inverse_root(matrices[..., :half, :half])
-    below = matrices[..., half:, :half] @ first.mT
-    root[..., half:, half:] = second = inverse_root(matrices[..., half:, half:] - below @ below.mT)
-    root[..., half:, :half] = -second @ (below @ first)
-    return root
+        root[...] = 1 / np.sqrt(matrices)
+    elif size <= _SMALLEST_HALVED and not (size <= _TINY and matrices.size > _MANY * size**2):
+        root[...] = np.linalg.inv(np.linalg.cholesky(matrices))
+    else:
+        half = size // 2
+        first, second = root[..., :half, :half], root[..., half:, half:]
+        _fill_inverse_root(first, matrices[..., :half, :half])
+        right = _triangle_times(first, matrices[..., :half, half:], is_lower=True)
+        _fill_inverse_root(second, matrices[..., half:, half:] - right.mT @ right)
+        below = _triangle_times(first.mT, right, is_lower=False).mT
+        np.negative(_triangle_times(second, below, is_lower=True), root[..., half:, :half])

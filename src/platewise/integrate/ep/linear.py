@@ -102,6 +102,15 @@ def _cells(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.unique(keys, return_inverse=True)[1]
 
 
+def _regress(
+    gaussian: Factorisation, precision: np.ndarray, columns: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the u that best fit some columns X, what they leave of X, and X' V^-1 X."""
+    u = gaussian.solve(gaussian.gather(precision * columns))
+    u, rest = u.swapaxes(0, -2), (columns - gaussian.spread(u)).swapaxes(0, -2)
+    return u, rest, rest * precision[..., None, :] @ rest.mT + u @ u.mT
+
+
 class Solution(NamedTuple):
     """The effects that best fit some columns, of which the last is r.
 
@@ -143,9 +152,7 @@ class LinearModel:
             gaussian = Factorisation(self.pattern, theta.loadings.mT @ self.rows.z, precision)
         if self.restricted:
             columns = np.expand_dims(values, tuple(range(1, precision.ndim)))
-            u = gaussian.solve(gaussian.gather(precision * columns))
-            u, rest = u.swapaxes(0, -2), (columns - gaussian.spread(u)).swapaxes(0, -2)
-            products = rest * precision[..., None, :] @ rest.mT + u @ u.mT
+            u, rest, products = _regress(gaussian, precision, columns)
             root, change = inverse_root(products[..., :-1, :-1]).mT, np.zeros(products.shape)
             best = np.matvec(root, np.vecmat(products[..., -1, :-1], root))
             change[..., :-1, :-1], change[..., -1, -1] = root.mT, 1
@@ -181,3 +188,20 @@ class LinearModel:
             loadings=rows.z @ by_a.mT,
             extras=by_row @ rows.side.T - rows.log_sigma[:-1],
         )
+
+    def information(self, at: Solution, changes: Theta) -> np.ndarray:
+        """Return the average information (Gilmour et al., 1995) along a batch of changes in theta.
+
+        It is near minus the Hessian, and needs no more factorisations. For changes D and E of V it
+        is r' V^-1 D V^-1 E V^-1 r / 2.
+        """
+        gaussian, rows, rest = at.gaussian, self.rows, at.rest[-1]
+        is_scale = changes.loadings.any(axis=(1, 2)) | changes.extras.any(axis=1)
+        moved = 2 * changes.extras[is_scale] @ rows.side * rest
+        for column, loadings in zip(moved, changes.loadings[is_scale], strict=True):
+            column += self.pattern.spread(in_a := loadings.T @ rows.z, at.u[-1])
+            column += gaussian.spread(self.pattern.gather(in_a, at.precision * rest))
+        of_fixed = _regress(gaussian, at.precision, rows.values[:-1])[2]
+        found = changes.fixed @ of_fixed @ changes.fixed.T
+        found[np.ix_(is_scale, is_scale)] += _regress(gaussian, at.precision, moved)[2] / 2
+        return found

@@ -21,6 +21,8 @@ from platewise.model.latent_gaussian import LatentGaussian, Theta
 
 _MAX_ITERATIONS, _PATIENCE = 80, 25
 _MAX_NODES = 120
+# On few rows, a tolerance this tight is worth double precision: a search then ends more exactly.
+_MAX_DOUBLE_ROWS, _TIGHT_MOVE = 20_000, 0.02
 _VARIANCE_RATIOS = 0.2, 5.0
 # A batch does not wait for its last few members, which are better done alone.
 _ENOUGH_CONVERGED = 0.9
@@ -82,7 +84,10 @@ class Propagation:
     def __init__(self, model: LatentGaussian) -> None:
         self.model, self.pattern = model, Pattern(model.factors)
         self.columns = np.concatenate([factor.columns for factor in model.factors])
-        self.likelihood = Likelihood(model)
+        is_single = model.allows_single and not model.is_gaussian
+        self.likelihood = self._precise = Likelihood(model, np.float32 if is_single else np.float64)
+        if len(model.fixed) <= _MAX_DOUBLE_ROWS:
+            self._precise = Likelihood(model, np.float64)
 
     def approximate(
         self,
@@ -114,16 +119,16 @@ class Propagation:
         by_a -= precision[..., None, :] * at.with_eta
         extras = at.theta.extras
         if extras.size:
-            extras = self.likelihood.score(extras, at.sites, at.sd, at.following.num_nodes)
+            extras = self._precise.score(extras, at.sites, at.sd, at.following.num_nodes)
         return Theta(fixed=shift @ self.model.fixed, loadings=self.columns @ by_a.mT, extras=extras)
 
     def _exact(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Approximation | None:
         """A Gaussian likelihood is its own site. What only the corrections read is left empty."""
-        _, shift, precision = self.likelihood.expand(theta.extras, offset)
+        _, shift, precision = self._precise.expand(theta.extras, offset)
         gaussian, empty = Factorisation(self.pattern, a, precision), np.empty(0)
         u = gaussian.solve(gaussian.gather(shift))
         sites = Sites(offset, shift, precision).moved(offset + gaussian.spread(u))
-        log_means = self.likelihood.expand(theta.extras, sites.centre)[0]
+        log_means = self._precise.expand(theta.extras, sites.centre)[0]
         found = Approximation(
             theta=theta,
             gaussian=gaussian,
@@ -141,14 +146,14 @@ class Propagation:
     def _at_mode(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Sites:
         """Return the Laplace approximation's sites, from damped Newton steps."""
         u, eta = np.zeros(self.pattern.size), offset
-        values, shift, precision = self.likelihood.expand(theta.extras, eta)
+        values, shift, precision = self._precise.expand(theta.extras, eta)
         for _ in range(_MAX_ITERATIONS):
             gaussian = Factorisation(self.pattern, a, np.maximum(precision, 0))
             slope, objective = gaussian.gather(shift) - u, values.sum() - u @ u / 2
             step = gaussian.solve(slope)
             for length in 0.4 ** np.arange(40):
                 eta = offset + gaussian.spread(tried := u + length * step)
-                values, shift, precision = self.likelihood.expand(theta.extras, eta)
+                values, shift, precision = self._precise.expand(theta.extras, eta)
                 if values.sum() - tried @ tried / 2 >= objective:
                     u = tried
                     break
@@ -165,7 +170,8 @@ class Propagation:
         tolerance: Tolerance,
     ) -> Approximation | None:
         (sites, count), moves, found = start, [], None
-        damping, dtype = np.ones((*offset.shape[:-1], 1)), self.likelihood.dtype
+        likelihood = self._precise if tolerance.move < _TIGHT_MOVE else self.likelihood
+        damping, dtype = np.ones((*offset.shape[:-1], 1)), likelihood.dtype
         # Rounding would hide the likelihood's curvature over a narrower variance.
         narrowest = 1e-4 if dtype == np.float32 else 1e-8
         for _ in range(_MAX_ITERATIONS):
@@ -184,7 +190,7 @@ class Propagation:
             variance = np.einsum("...en,...en->...n", a, with_eta)
             variance = np.maximum(variance, narrowest / (1 + size))
             sd, count = np.sqrt(variance), _enough_nodes(count, variance, size)
-            tilted = self.likelihood.tilt(theta.extras, sites, sd, count)
+            tilted = likelihood.tilt(theta.extras, sites, sd, count)
             log_means, moments = tilted[0], tilted[1:]
             ratio = np.clip(moments[1] - moments[0] ** 2, *_VARIANCE_RATIOS)
             in_shift, in_precision = moments[0] / (ratio * sd), (1 / ratio - 1) / variance

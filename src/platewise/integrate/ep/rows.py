@@ -16,9 +16,7 @@ from platewise.runtime.pytrees import map_arrays
 from platewise.runtime.threads import in_parallel
 
 NUMBERS_AT_ONCE = 2**16
-# On fewer rows single precision would save little, and the search would end less exactly.
-_MAX_DOUBLE_ROWS = 20_000
-_MIN_BLOCKS_FOR_THREADS = 8
+_MIN_ROWS_FOR_THREADS, _MIN_BLOCKS_FOR_THREADS = 20_000, 8
 _MAX_LOG_RATIO = 70
 
 
@@ -53,10 +51,8 @@ class Likelihood:
     Every method takes the coefficients of the extras first.
     """
 
-    def __init__(self, model: LatentGaussian) -> None:
-        is_single = model.allows_single and len(model.fixed) > _MAX_DOUBLE_ROWS
-        self.dtype = np.float32 if is_single and not model.is_gaussian else np.float64
-        self._expansion, self._count = model.expansion, len(model.fixed)
+    def __init__(self, model: LatentGaussian, dtype: type) -> None:
+        self.dtype, self._expansion, self._count = dtype, model.expansion, len(model.fixed)
         self._rows: Observed = map_arrays(self._cast, model.rows)
 
     def expand(self, extras: np.ndarray, eta: np.ndarray) -> np.ndarray:
@@ -130,7 +126,7 @@ class Likelihood:
             return function(self._block(rows, extras), *(self._cast(x[..., rows]) for x in by_row))
 
         firsts = range(0, self._count, stride)
-        is_long = self._count > _MAX_DOUBLE_ROWS and count >= _MIN_BLOCKS_FOR_THREADS
+        is_long = self._count >= _MIN_ROWS_FOR_THREADS and count >= _MIN_BLOCKS_FOR_THREADS
         found = list(in_parallel(run, firsts) if is_long else map(run, firsts))
         return np.concatenate(found, -1, dtype=float)
 

@@ -88,9 +88,6 @@ class RestrictedLikelihood(DeterministicDensity):
         halves = np.array([*halves, *(weighted * column @ rest.T for column in rows.side)])
         return at.root, halves + halves.mT
 
-    def at(self, position: Vector) -> tuple:
-        return None, None, *self.covariance(position)
-
     def _solve(self, position: Vector) -> Solution:
         loadings, count = np.zeros((len(self.linear.rows.z),) * 2), len(self.entries[0])
         loadings[self.entries] = position[:count]
