@@ -1,0 +1,1 @@
+"""Many responses of one design, each with a fit and a verdict of its own."""

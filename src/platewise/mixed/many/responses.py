@@ -1,0 +1,155 @@
+"""The responses that go with a table: some of its columns, another table, or a matrix."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from platewise.errors import DataError, listed
+from platewise.io import arrays
+from platewise.io.arrays import Columns
+from platewise.io.tables.table import Table, quoted
+from platewise.mixed.formula.design import repeated
+
+
+class Responses(NamedTuple):
+    """Their labels, and what reads the cells of one. That refuses a response that is spoilt."""
+
+    labels: list[Hashable]
+    cells: Callable[[int], pa.Array]
+    num_rows: int
+
+
+def read(responses: Any, data: Any, table: Table) -> Responses:
+    """`table` has the columns that the formula reads of the `data`."""
+    if hasattr(responses, "tocsc") and responses.ndim == 2:
+        found = _of_sparse(responses.tocsc())
+    elif (names := _as_names(responses)) is not None:
+        columns = _columns(data)
+        found = _of_columns(columns, _matching(names, columns))
+    elif hasattr(responses, "to_frame") and not hasattr(responses, "columns"):
+        return read(responses.to_frame(), data, table)
+    elif isinstance(given := arrays.read(responses), Columns):
+        found = _of_table(given, responses, data, table)
+    else:
+        found = _of_array(given)
+    if not found.labels:
+        raise DataError("There are no responses.")
+    if twice := repeated(map(str, found.labels)):
+        raise DataError(f"More than one response is called {listed(twice)}.")
+    if found.num_rows != len(table):
+        hint = " Transpose them." * (len(found.labels) == len(table))
+        raise DataError(
+            f"The data have {len(table):,} rows and the responses have {found.num_rows:,}. Each "
+            f"response must be a column, with a cell for each row of the data.{hint}"
+        )
+    return found
+
+
+def _as_names(responses: Any) -> list[str] | None:
+    """Return the items of a sequence of text, such as a list or a frame's `columns`."""
+    is_flat = isinstance(responses, list | tuple) or getattr(responses, "ndim", None) == 1
+    is_series = hasattr(responses, "iloc")
+    if is_flat and not is_series and all(isinstance(each, str) for each in responses):
+        return list(map(str, responses))
+    return None
+
+
+def _columns(data: Any) -> Columns:
+    found = arrays.read(data)
+    assert isinstance(found, Columns)
+    return found
+
+
+def _matching(names: list[str], columns: Columns) -> list[str]:
+    """A name that no column has may be a pattern."""
+    known, found = set(columns.names), []
+    for name in names:
+        matches = [name] if name in known else fnmatch.filter(columns.names, name)
+        if not matches:
+            columns.require([name])
+        found += matches
+    return found
+
+
+def _of_table(columns: Columns, responses: Any, data: Any, table: Table) -> Responses:
+    index, other = table.source.index, columns.table.source.index
+    both = index is not None and other is not None and len(index) == len(other)
+    if both and not index.equals(other):
+        raise DataError(
+            "The data and the responses have different indexes. Align them with "
+            "responses.loc[data.index], or pair them by position with .to_numpy()."
+        )
+    names = columns.names
+    if isinstance(responses, str | os.PathLike):
+        has_key = names and len(columns.table) == len(table) and names[0] in table.source.names
+        names = names[1:] if has_key and _is_key(names[0], columns.table, data) else names
+    labels = {str(each): each for each in getattr(responses, "columns", ()) if _is_label(each)}
+    return _of_columns(columns, names)._replace(labels=[labels.get(x, x) for x in names])
+
+
+def _is_label(name: Any) -> bool:
+    return isinstance(name, Hashable) and not isinstance(name, tuple)
+
+
+def _is_key(name: str, responses: Table, data: Any) -> bool:
+    """A file has no index, so a first column that the data also have must be the same there."""
+    tables = responses, Table.read(data, quoted(name))
+    ours, theirs = (_as_text(name, each) for each in tables)
+    if (differs := ours != theirs).any():
+        row = differs.argmax()
+        raise DataError(
+            f"In {responses.place(row)}, {name!r} is {ours[row]!r} in the responses but "
+            f"{theirs[row]!r} in the data. Put their rows in the same order."
+        )
+    return len(set(ours)) == len(ours)
+
+
+def _as_text(name: str, table: Table) -> np.ndarray:
+    found, present = np.full(len(table), "", object), ~table.missing(name)
+    codes, levels, _ = table.where(present).labels(name)
+    found[present] = np.array(levels, object)[codes]
+    return found
+
+
+def _of_columns(columns: Columns, names: list[str]) -> Responses:
+    table = dataclasses.replace(columns.table, advice="Correct it, or empty the cell.")
+
+    def cells(index: int) -> pa.Array:
+        """Text is read by the conventions of its own file, which need not be the data's."""
+        name, is_written = names[index], names[index] in table.source.written
+        if not is_written or table.where(~table.missing(name)).is_factor(name):
+            return table.source.columns[name]
+        values = Columns(table, [name]).matrix([name])[:, 0]
+        is_whole = not np.any(values % 1 > 0) and not np.any(np.abs(values) > 2**53)
+        return pa.array(values, from_pandas=True).cast(pa.int64() if is_whole else pa.float64())
+
+    return Responses(labels=list(names), cells=cells, num_rows=len(table))
+
+
+def _of_array(matrix: np.ndarray) -> Responses:
+    if matrix.ndim != 2:
+        raise DataError(
+            f"The responses must have rows and columns, but their shape is {matrix.shape}."
+        )
+
+    def cells(index: int) -> pa.Array:
+        return pa.array(matrix[:, index].astype(matrix.dtype.newbyteorder("=")))
+
+    return Responses(labels=list(range(matrix.shape[1])), cells=cells, num_rows=len(matrix))
+
+
+def _of_sparse(matrix: Any) -> Responses:
+    """A cell that is not stored is zero, and one that is stored twice is the sum."""
+    num_rows, count = matrix.shape
+
+    def cells(index: int) -> pa.Array:
+        column, stored = np.zeros(num_rows, matrix.dtype), slice(*matrix.indptr[index : index + 2])
+        np.add.at(column, matrix.indices[stored], matrix.data[stored])
+        return pa.array(column)
+
+    return Responses(labels=list(range(count)), cells=cells, num_rows=num_rows)
