@@ -142,7 +142,7 @@ def test_the_synopses_have_every_command_argument_and_flag():
     text = "".join(text for label, text in blocks(COMMAND_LINE) if label == "text")
     found = {}
     for synopsis in re.split(r"^platewise ", text, flags=re.MULTILINE)[1:]:
-        arguments = re.findall(r"[A-Z]+", re.split(r"\[?-", synopsis)[0])
+        arguments = re.findall(r"[A-Z]+", re.split(r"\s[\[(]?-", synopsis)[0])
         found[command_of(synopsis.split())[0]] = arguments, set(FLAG.findall(synopsis))
     expected = {}
     for path, command in commands().items():

@@ -1,6 +1,6 @@
 """Mixed and hierarchical models: MCMC's answer, faster than the biased methods."""
 
-from platewise.api import fit, load
+from platewise.api import fit, fit_many, load
 from platewise.deep.spec import DeepLatent
 from platewise.errors import (
     ClusterError,
@@ -53,6 +53,7 @@ __all__ = [
     "demo_digits",
     "demo_table",
     "fit",
+    "fit_many",
     "from_numpyro",
     "load",
     "mnist",

@@ -1,4 +1,4 @@
-"""`fit` and `load`: each hands its argument to the front end that knows it."""
+"""`fit`, `fit_many` and `load`: each hands its argument to the front end that knows it."""
 
 import contextlib
 import numbers
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 lazy import numpy as np
+lazy import pandas as pd
 
 from platewise.deep.spec import DeepLatent
 from platewise.errors import FileError, ModelError, PlatewiseError
@@ -32,6 +33,8 @@ lazy from platewise.mixed import fitting
 lazy from platewise.mixed import storage as mixed_storage
 lazy from platewise.mixed.families import Family
 lazy from platewise.mixed.formula import parser
+lazy from platewise.mixed.many import fitting as many
+lazy from platewise.mixed.many.shared import Shared
 lazy from platewise.mixed.result import MixedFit
 lazy from platewise.model.groups import Groups
 lazy from platewise.model.hierarchy import Hierarchy
@@ -146,6 +149,45 @@ def fit(  # pyright: ignore[reportInconsistentOverload]
     return result
 
 
+@patient_collector()
+@usual_arithmetic()
+def fit_many(
+    formula: str,
+    data: Any,
+    *,
+    responses: Any,
+    family: str | Family | None = None,
+    link: str | None = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+    weights: str | None = None,
+    weight_type: str | None = None,
+    priors: Mapping[str, Any] | None = None,
+    ml: bool = False,
+    reml: bool = False,
+    seed: int = 0,
+    progress: ProgressOption = None,
+) -> pd.DataFrame:
+    """Fit a formula with no left side, such as `"~ x + (1 | g)"`, to each of many responses.
+
+    They are a list of the data's columns, or the columns of a table, an array or a sparse matrix.
+    The options are those of `fit`.
+
+    Returns:
+        For each response and parameter, a summary's columns, the `verdict`, its `cause` and the
+        number of `rows` used. A response that cannot be fitted has NaN, and the verdict `failed`.
+
+    Raises:
+        PlatewiseError: If the formula, the data or an option would suit no response.
+    """
+    _require_types(given := locals())
+    texts = _chosen(given, "dispersion", "zero_inflation", "weights", "weight_type")
+    options = fitting.Options(**_chosen(given, "family", "link", "priors"), reml=bool(reml))
+    with _Boundary() as boundary, reporting(progress) as report:
+        shared = Shared.of(formula, texts, data, options, ml=bool(ml), seed=seed)
+        return many.fit(shared, responses, data, boundary.admitted(report))
+
+
 def _chosen(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: options[name] for name in names if options[name] is not None}
 
@@ -154,6 +196,7 @@ def _require_types(options: dict[str, Any]) -> None:
     """Refuse an option of the wrong type that would otherwise pass until the data are read."""
     flag, none = bool | np.bool, type(None)
     kinds: list[tuple[str, Any, str]] = [
+        ("formula", str, "text such as '~ x + (1 | g)'"),
         ("prior_only ml reml", flag, "True or False"),
         ("link weight_type", str | none, "a name"),
         ("weights", str | none, "a column's name"),
@@ -168,13 +211,13 @@ def _require_types(options: dict[str, Any]) -> None:
     # A fit that is given none of these need not import their classes.
     if not isinstance(options["family"], str | none):
         kinds.append(("family", Family, "a name such as 'bernoulli', or a Family"))
-    if not isinstance(options["method"], str | none):
+    if not isinstance(options.get("method"), str | none):
         kinds.append(("method", AnyMethod, "a name, or a method such as LocalIW(16)"))
-    if options["cluster"] is not None:
+    if options.get("cluster") is not None:
         kinds.append(("cluster", Cluster, "what Cluster.join returned"))
     for names, kind, wanted in kinds:
         for name in names.split():
-            if not isinstance(options[name], kind):
+            if name in options and not isinstance(options[name], kind):
                 raise ModelError(f"{name} must be {wanted}, not {options[name]!r:.80}.")
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -12,13 +11,12 @@ lazy from importlib.metadata import version
 import typer
 
 from platewise import api
-from platewise.cli import answers, cache, deep, endings, fitting, options, outputs
+from platewise.cli import answers, cache, deep, endings, fitting, formulas, many, options, outputs
 from platewise.cli.fitting import FitOptions
 from platewise.cli.options import Data, Json, Out, Saved, given
 from platewise.errors import ModelError, PlatewiseError
 from platewise.inference import methods
 from platewise.io.datasets.demo import PATH as DEMO_DATA
-from platewise.mixed import families
 from platewise.report.text import printable
 from platewise.runtime.settings import patient_collector
 lazy from platewise.mixed.result import MixedFit
@@ -58,28 +56,19 @@ def demo(out: Out = None, as_json: Json = False) -> None:
 def fit(
     data: Data,
     formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
-    family: Annotated[str, typer.Option(help=f"One of {', '.join(families.NAMES)}.")] = "gaussian",
-    link: Annotated[str | None, typer.Option(help="probit or cloglog, in place of logit.")] = None,
-    dispersion: Annotated[
-        str | None, typer.Option(help="A formula for the log of sigma or the like: '~ x'.")
-    ] = None,
-    zero_inflation: Annotated[
-        str | None, typer.Option(help="A formula for the log odds of an extra zero: '~ x'.")
-    ] = None,
-    weights: Annotated[str | None, typer.Option(help="The column of row weights.")] = None,
-    weight_type: Annotated[
-        str | None,
-        typer.Option(help="frequency if the weights count rows, or precision if they are lmer's."),
-    ] = None,
-    prior: Annotated[
-        list[str] | None, typer.Option(help="For example 'x = Normal(0, 1)'. May be repeated.")
-    ] = None,
+    family: formulas.Family = "gaussian",
+    link: formulas.Link = None,
+    dispersion: formulas.Dispersion = None,
+    zero_inflation: formulas.ZeroInflation = None,
+    weights: formulas.Weights = None,
+    weight_type: formulas.WeightType = None,
+    prior: formulas.Priors = None,
     prior_only: Annotated[bool, typer.Option("--prior-only", help="Draw from the priors.")] = False,
-    reml: Annotated[bool, typer.Option("--reml", help="Restricted maximum likelihood.")] = False,
+    reml: formulas.Reml = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Give a maximum's scales their profile limits.")
     ] = False,
-    ml: Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")] = False,
+    ml: formulas.Ml = False,
     method: Annotated[
         str | None,
         typer.Option(help="elbo, local-iw, local-ais, global-iw, global-ais or mcmc-em."),
@@ -110,7 +99,8 @@ def fit(
     tuning = shared.tuning(
         particles=particles, proposal=proposal, covariance=covariance, steps=steps
     )
-    chosen, priors = methods.checked(_method(method, tuning), batch_size, ml=ml), _priors(prior)
+    chosen = methods.checked(_method(method, tuning), batch_size, ml=ml)
+    priors = formulas.priors(prior)
     if profile and not (ml or reml):
         raise ModelError("--profile needs --ml or --reml.")
 
@@ -129,17 +119,7 @@ def summary(saved: Saved, as_json: Json = False) -> None:
     outputs.show(api.saved_summary(saved), as_json)
 
 
-options.add(app, demo, fit, summary, *answers.COMMANDS)
-
-
-def _priors(texts: list[str] | None) -> dict[str, str] | None:
-    priors = {}
-    for text in texts or []:
-        # A parameter's name may hold either mark, and a distribution holds neither.
-        if (found := re.fullmatch(r"(.+)[=~]([^=~]+)", text)) is None:
-            raise ModelError(f"Write --prior like 'x = Normal(0, 1)', not {text!r}.")
-        priors[found[1].strip()] = found[2].strip()
-    return priors or None
+options.add(app, demo, fit, many.fit_many, summary, *answers.COMMANDS)
 
 
 def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | None:

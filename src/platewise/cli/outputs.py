@@ -99,12 +99,12 @@ def write(
 
 
 def write_table(batches: Iterable[Any], out: Path | None) -> None:
-    """Write frames or dictionaries of numbers as CSV or Parquet, or print them as CSV."""
+    """Write frames or dictionaries of columns as CSV or Parquet, or print them as CSV."""
     tables = (
         pa.table({str(name): pa.array(each, from_pandas=True) for name, each in columns.items()})
         for columns in batches
     )
-    first = next(tables)
+    tables = itertools.chain([first := next(tables)], tables)
     with contextlib.ExitStack() as stack:
         if out is None:
             stream = sys.stdout.buffer
@@ -116,15 +116,28 @@ def write_table(batches: Iterable[Any], out: Path | None) -> None:
             stream.write((",".join(map(_header_cell, first.column_names)) + "\n").encode())
             options = csv.WriteOptions(include_header=False)
             writer = csv.CSVWriter(stream, first.schema, write_options=options)
+            tables = map(_with_inert_text, tables)
         with writer:
-            for table in itertools.chain([first], tables):
+            for table in tables:
                 writer.write_table(table)
         stream.flush()
 
 
-def _header_cell(name: str) -> str:
-    """Quote a name, and keep a spreadsheet from running it and a terminal from obeying it."""
-    name = "".join(c if c.isprintable() else " " for c in name)
+def _with_inert_text(table: pa.Table) -> pa.Table:
+    for index, field in enumerate(table.schema):
+        if field.type in (pa.string(), pa.large_string()):
+            cells = [each and _inert(each) for each in table[index].to_pylist()]
+            table = table.set_column(index, field, pa.array(cells, field.type))
+    return table
+
+
+def _inert(text: str) -> str:
+    """Keep a spreadsheet from running a cell, and a terminal from obeying it."""
+    text = "".join(c if c.isprintable() else " " for c in text)
     # Where lists are separated by semicolons, a spreadsheet starts a cell after one, quoted or not.
-    name = re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", name)
+    return re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", text)
+
+
+def _header_cell(name: str) -> str:
+    name = _inert(name)
     return '"' + name.replace('"', '""') + '"' if re.search('[",;|]', name) else name

@@ -53,7 +53,7 @@ class Options(NamedTuple):
     prior_only: bool = False
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     """A model and its data, with what was learned of the table on the way."""
 
     formula: Formula
@@ -78,14 +78,14 @@ def fit(
     """Check everything, fit, and put the answer in the user's terms."""
     require_whole_number("seed", seed, least=0)
     formula, ml = formula.for_columns(batches.first.source.names), ml or options.reml
-    family = _family(formula, options, ml, how)
+    family = checked_family(formula, options, ml, how)
     given = None if ml else {} if options.priors is None else options.priors
     cluster, file = resources.cluster, resources.checkpoint
     training = design.training_rows(formula, batches, digest=cluster.processes > 1 or bool(file))
     job = [formula.texts, family.name, family.link, ml, options.prior_only, seed, resources.memory]
     cluster.require_same(job := [*job, training.digest])
     with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
-        prepared = _prepare(formula, family, given, training, resources)
+        prepared = prepare(formula, family, given, training, resources)
     cluster.require_same(described := priors.described(prepared.model.terms))
     kept = None
     if batches.is_resident:
@@ -106,13 +106,13 @@ def _is_tuned(how: dict[str, Any]) -> bool:
     return how["method"] is not None or how["batch_size"] is not None or how["budget"].is_given
 
 
-def _prepare(
+def prepare(
     formula: Formula,
     family: Family,
     given_priors: Mapping[str, Any] | None,
     training: design.TrainingRows,
     resources: Resources,
-) -> _Prepared:
+) -> Prepared:
     """Every process learns the same from the whole table, and then keeps some of the groups."""
     table, num_rows = sample_of(training.batches), training.num_rows
     remarks = family.read(formula, table, of_response := {})[1]
@@ -129,7 +129,7 @@ def _prepare(
     remarks += notes.one_sided_levels(formula, table, state, family)
     if given_priors is not None:
         remarks += notes.influential_priors(mixed)
-    return _Prepared(
+    return Prepared(
         formula=formula,
         model=mixed,
         gaps=training.gaps,
@@ -156,7 +156,7 @@ def _journal(file: Checkpoint, job: list[Any]) -> Journal:
     return Journal(entries, keep, file.refusal("Its first sweep has another result."))
 
 
-def _family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -> Family:
+def checked_family(formula: Formula, options: Options, ml: bool, how: dict[str, Any]) -> Family:
     """Look the family up, and refuse the options that do not go together."""
     family = families.named(
         options.family, options.link, inflated="zero_inflation" in formula.texts
@@ -235,7 +235,7 @@ def _needs_compiling(mixed: MixedModel) -> bool:
     )
 
 
-def _fitted(prepared: _Prepared, options: Options, seed: int, how: dict[str, Any]) -> Fitted:
+def _fitted(prepared: Prepared, options: Options, seed: int, how: dict[str, Any]) -> Fitted:
     mixed, result, sampling = prepared.model, None, None
     if options.prior_only:
         rng = np.random.default_rng(seed)
@@ -279,7 +279,7 @@ def _fitted(prepared: _Prepared, options: Options, seed: int, how: dict[str, Any
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _predictor(prepared: _Prepared, vectors: np.ndarray, num_draws: int) -> Predictor:
+def _predictor(prepared: Prepared, vectors: np.ndarray, num_draws: int) -> Predictor:
     def linear(basis: Basis | None, draws: np.ndarray) -> Linear:
         if basis is None:
             return Linear.of_one_number(draws)

@@ -95,6 +95,12 @@ class Table:
         parsed.pop(name, None)
         return dataclasses.replace(self, source=source, _cells=cells, _parsed=parsed, whole=None)
 
+    def including(self, name: str, cells: pa.Array) -> Table:
+        """Add a column, with a cell for each row of the source, to a copy."""
+        names = self.source.names + [name] * (name not in self.source.names)
+        source = self.source._replace(names=names, columns=self.source.columns | {name: cells})
+        return Table(source, self.rows, _cells=dict(self._cells), _parsed=dict(self._parsed))
+
     def place(self, position: int | np.integer) -> str:
         """Name a row as the user would count it, from 1 and without the header."""
         return f"row {self.source.number(self.rows[position]) + 1}"
