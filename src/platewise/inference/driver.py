@@ -105,7 +105,8 @@ def run(
         if as_hierarchy is None:
             engine = CrossedEngine(rows, model, known, executor, restricted=restricted)
         else:
-            traced = functools.cache(lambda: job(*as_hierarchy(rows.allows_single)))
+            build = functools.partial(as_hierarchy, rows.allows_single)
+            traced = functools.cache(lambda: job(*build()))
             engine = GroupedEngine.of_formula(
                 rows, model, executor, traced, log_concave=log_concave
             )

@@ -6,6 +6,7 @@ against the study of hard problems in the benchmarks, which any change to them m
 
 import dataclasses
 import math
+from typing import cast
 
 import numpy as np
 
@@ -20,8 +21,10 @@ _CHEAP = 20_000
 _PARTICLES_ON_ANY_DATA = 512
 # A sweep of this many rows times particles costs next to nothing.
 _FREE_ROW_PARTICLES = 5e6
-# In rows times particles.
-_MAX_UNCOMPILED_WORK = 2e7
+_MAX_UNCOMPILED_WORK = 3e7
+_SAMPLING_SWEEPS = 1500
+SEARCH_SWEEPS = 20
+"""A search for the mode of a large table takes about as much work as this many sweeps."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,19 +117,27 @@ class Policy:
         return 6 if self._is_cheap else 3 if is_nonlinear else 0
 
 
-def repays_compiling(num_rows: int, local_size: int, *, is_quadratic: bool) -> bool:
-    """Tell whether JAX would make up, on a formula of one factor, for its seconds of start-up."""
-    particles = 4 if is_quadratic else _first_count(local_size)
-    return num_rows * particles * max(local_size / 4, 1) > _MAX_UNCOMPILED_WORK
+def repays_compiling(row_sweeps: float, *, is_single: bool) -> bool:
+    """Tell whether JAX would make up for its seconds of start-up, over so many rows times sweeps.
+
+    With a formula's first particles it saves about 0.2 microseconds on each in single precision,
+    and 0.6 in double. It saves nothing where the groups' posteriors are Gaussian.
+    """
+    return row_sweeps * (1 if is_single else 3) > _MAX_UNCOMPILED_WORK
+
+
+def for_sampling[Density: MarginalDensity](density: Density) -> Density:
+    """Compile a formula's density now, if the sweeps of importance sampling would repay that."""
+    if not isinstance(density, Marginal) or density.compiled is None:
+        return density
+    work = _SAMPLING_SWEEPS * density.num_rows * density.num_particles / first_count(density)
+    repays = repays_compiling(work, is_single=density.dtype == np.float32)
+    return cast("Density", density.in_jax()) if repays else density
 
 
 def first_count(density: Marginal) -> int:
-    return _first_count(density.local_size)
-
-
-def _first_count(local_size: int) -> int:
     """Return the number of particles to begin with, which grows with the size of z."""
-    return BLOCK << min(max(local_size - 2, 0), 3)
+    return BLOCK << min(max(density.local_size - 2, 0), 3)
 
 
 def check_count(density: MarginalDensity, count: int) -> int:

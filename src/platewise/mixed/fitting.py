@@ -230,9 +230,9 @@ def _needs_compiling(mixed: MixedModel) -> bool:
     """Tell whether a fit of one factor needs JAX, or has the work to repay its start."""
     if not mixed.rows.is_whole or mixed.family.expansion is None:
         return True
-    return policy.repays_compiling(
-        mixed.num_rows, sum(mixed.widths), is_quadratic=mixed.family.is_gaussian or not mixed.groups
-    )
+    if mixed.family.is_gaussian or not mixed.groups:
+        return False
+    return policy.repays_compiling(policy.SEARCH_SWEEPS * mixed.num_rows, is_single=mixed.is_single)
 
 
 def _fitted(prepared: Prepared, options: Options, seed: int, how: dict[str, Any]) -> Fitted:

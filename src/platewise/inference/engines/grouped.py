@@ -71,10 +71,12 @@ class GroupedEngine:
         *,
         log_concave: bool,
     ) -> GroupedEngine:
-        """`job` is called only if some group has several modes, or chains are needed."""
+        """`job` is called only for a mixture of proposals, chains, or very many sweeps."""
 
         def marginal(pilot: Pilot | None) -> Marginal:
             compiled = functools.cache(lambda: Marginal.of(*job()[:2], executor, pilot))
+            is_exact = rows.is_gaussian or not rows.factors
+            compiled = None if is_exact else compiled
             return Marginal.of_formula(rows, model.derive, executor, pilot, compiled)
 
         return GroupedEngine(
@@ -116,6 +118,9 @@ class GroupedEngine:
 
     def judge(self, mode: Mode, size: float, posterior: Result, /) -> Result:
         density = posterior.density or mode.density
+        assert isinstance(density, Marginal)
+        # The result would otherwise hold a second copy of the rows.
+        density = dataclasses.replace(density, compiled=None)
         diagnostics = {"particles": density.num_particles, "worst_group_effective_size": size}
         status = FitStatus.SUCCESSFUL if size > 0 and not mode.problems else FitStatus.NOT_CONVERGED
         result = posterior._replace(density=density, status=status)
@@ -132,7 +137,10 @@ def _adapted(rng: np.random.Generator, plain: Marginal, start: Vector, effort: E
     for _ in range(_MAX_ADAPTATIONS):
         density, problems = proposal_adaptation.adapt(rng, plain, mode.position)
         if density is plain:
-            mode = mode._replace(density=plain.with_particles(*mode.density.particles[:2]))
+            density = plain.with_particles(*mode.density.particles[:2])
+            # A mixture's modes cannot start the searches of a single proposal.
+            last = density.sweep(mode.last.position) if mode.density.is_split else mode.last
+            mode = mode._replace(density=density, last=last)
             break
         before, mode = mode, find_mode(rng, density, mode.position, modest)
         if np.abs((mode.position - before.position) / mode.curvature.sd).max() < 1:

@@ -12,7 +12,7 @@ import numpy as np
 
 from platewise.inference.job import Roles
 from platewise.inference.optimise.mode_search import Mode
-from platewise.inference.policy import Effort, Policy, fresh, thinned
+from platewise.inference.policy import Effort, Policy, for_sampling, fresh, thinned
 from platewise.inference.posterior import chains, gaussian, probes, surrogate_tier
 from platewise.inference.posterior.proposal import conditioning, skewed
 from platewise.inference.posterior.sampling import NEXT_STEP, Chains, Standardised, Weighted
@@ -46,6 +46,7 @@ def sample(rng: np.random.Generator, mode: Mode, effort: Effort, roles: Roles) -
     """Return the posterior. The mode only starts the samplers, whose checks replace its own."""
     if not mode.problems and (confirmed := gaussian.confirmed(rng, mode)):
         return confirmed
+    mode = mode._replace(density=for_sampling(mode.density))
     target, proposal = _standardise(rng, mode, effort, roles)
     if len(mode.position) > surrogate_tier.SMALL and not _suits(rng, target, proposal):
         found = surrogate_tier.sample(rng, target, proposal, mode)

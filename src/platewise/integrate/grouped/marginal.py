@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -92,7 +92,7 @@ class Marginal:
         modes: Where each lane's search starts, by the number of its chunk. This is the one piece
             of mutable state. The views share it, and only `warm_start` changes it.
         tail: The weight of the particles' heavy tails.
-        compiled: For a formula in NumPy, returns the same in JAX, which a mixture needs.
+        compiled: For a formula in NumPy, returns the same in JAX, if that may be wanted.
     """
 
     density: ChunkDensity
@@ -197,12 +197,20 @@ class Marginal:
 
     def with_mixture(self, anchors: mixture.Anchors) -> Marginal:
         """Give each of `groups` a Laplace proposal at each of its anchors."""
-        base = self if self.compiled is None else self.compiled()
-        split, part, plain = base.starting_from(anchors, self.groups), base.parts[0], base.density
+        split = self.in_jax().starting_from(anchors, self.groups)
+        part: Any = split.parts[0]
+        plain = split.density
         assert isinstance(plain, traced.CompiledDensity)
         density = plain.compile(plain.model, part, split.modes[part.number], mixture.estimate)
-        kept = {"executor": self.executor, "particles": self.particles}
-        return dataclasses.replace(split, density=density, has_mixture=True, **kept)
+        return dataclasses.replace(split, density=density, has_mixture=True)
+
+    def in_jax(self) -> Marginal:
+        """Return the same estimate, from the same particles and modes, as a compiled program."""
+        if self.compiled is None:
+            return self
+        modes = np.hstack([self.modes[part.number] for part in self.parts]).T
+        kept = {"executor": self.executor, "particles": self.particles, "tail": self.tail}
+        return dataclasses.replace(self.compiled().starting_from(modes, self.groups), **kept)
 
     def forked(self, *, mirrored: bool = False) -> Marginal:
         """Take a copy of the starting modes, or of their negatives."""

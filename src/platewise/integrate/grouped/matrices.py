@@ -23,6 +23,9 @@ def transpose_times(matrix: Matrices, vector: Vectors) -> Vectors:
 
 
 def product(left: Matrices, right: Columns) -> Columns:
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        # XLA fuses the product into the sum, and NumPy would store it whole.
+        return np.einsum("ijl,jnl->inl", left, right)
     return (left[:, :, None] * right[None]).sum(axis=1)
 
 

@@ -159,3 +159,18 @@ def test_a_large_table_is_compiled_to_the_same_answer(table, monkeypatch, compil
     monkeypatch.setattr(policy, "_MAX_UNCOMPILED_WORK", 0)
     monkeypatch.setattr(Marginal, "of_formula", None)
     np.testing.assert_allclose(frame(), in_numpy, atol=0.01 * in_numpy["sd"].min())
+
+
+def test_a_posterior_that_is_compiled_for_sampling_keeps_its_answer(table, monkeypatch):
+    def frames():
+        fit = pw.fit("count ~ x + (1 | g)", table, family="poisson")
+        assert (fit.verdict, fit.summary().inference) == ("ok", "importance")
+        return pd.concat([fit.summary().to_frame(), fit.group_effects()])
+
+    in_numpy, switches, in_jax = frames(), [], Marginal.in_jax
+    monkeypatch.setattr(policy, "_SAMPLING_SWEEPS", 1e9)
+    monkeypatch.setattr(Marginal, "in_jax", lambda self: switches.append(1) or in_jax(self))
+    # Each has 2,000 effective draws or more.
+    errors = (frames()["estimate"] - in_numpy["estimate"]) / in_numpy["sd"]
+    assert switches == [1]
+    assert errors.abs().max() < 4.5 * np.sqrt(2 / 2000)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from platewise.integrate.grouped import matrices
 from platewise.integrate.grouped.contract import Gradients, Laplace, Request, StandardPoints
 from platewise.integrate.grouped.linear.layout import Chunk
 from platewise.integrate.grouped.matrices import Matrices, Vectors
@@ -123,7 +124,7 @@ class LinearModel:
     def log_joint(
         self, proposal: Laplace, points: np.ndarray
     ) -> tuple[np.ndarray, Callable[[np.ndarray], Gradients]]:
-        z = np.einsum("jil,jkl->ikl", proposal.root, points)
+        z = matrices.product(matrices.transpose(proposal.root), points)
         z += proposal.mode[:, None]
         eta = np.einsum("inl,ikl->nkl", self._a, self._spread(z))
         eta += self._c[:, None]
