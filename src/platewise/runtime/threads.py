@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from platewise.runtime import cgroups
 
 # Beyond this the threads mostly wait for the interpreter.
 _MAX_THREADS = 16
+_this_thread = threading.local()
 
 
 def num_cores() -> int:
@@ -19,14 +21,19 @@ def num_cores() -> int:
 def in_parallel[Task, Outcome](
     function: Callable[[Task], Outcome], tasks: Sequence[Task]
 ) -> Generator[Outcome]:
-    """Map over tasks, in order. This pays when they release the interpreter, as XLA does."""
-    workers = min(num_cores(), len(tasks), _MAX_THREADS)
+    """Map over tasks, in order. This pays when they release the interpreter, as XLA does.
+
+    A task that maps in its turn does so alone, since the cores are already busy.
+    """
+    is_alone = len(tasks) <= 1 or hasattr(_this_thread, "is_worker")
+    workers = 1 if is_alone else min(num_cores(), len(tasks), _MAX_THREADS)
     if workers <= 1:
         yield from map(function, tasks)
         return
     size = min(max(len(tasks) // (8 * workers), 1), 32)
 
     def run(start: int) -> list[Outcome]:
+        _this_thread.is_worker = True
         return [function(task) for task in tasks[start : start + size]]
 
     with ThreadPoolExecutor(workers) as threads:
