@@ -130,7 +130,7 @@ def _find_mode(
         exact = rough.to_within(1e-6, policy.hessian_site_share)
         if is_scored:
             # A triangular root's first axes move only beta, which needs no new factorisation.
-            guess = Curvature(np.linalg.qr(guess.root[::-1].T, "r").T[::-1, ::-1])
+            guess = Curvature(hessian.upper_root(guess.root))
         with exact.learning_site_slopes():
             return hessian.measure(exact, here.position, guess)
 

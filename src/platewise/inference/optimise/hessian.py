@@ -48,6 +48,11 @@ class Curvature(NamedTuple):
         return float(max(along_axes, np.abs(self.step(gradient) / self.sd).max()))
 
 
+def upper_root(root: Matrix) -> Matrix:
+    """Return the upper triangular U with U U' = root root'."""
+    return np.linalg.qr(root[::-1].T, mode="r").T[::-1, ::-1]
+
+
 def from_precision(precision: Matrix) -> Curvature:
     """Take the symmetric inverse root, which keeps each axis close to one parameter."""
     scale = np.sqrt(np.maximum(np.abs(np.diag(precision)), _FLAT))

@@ -13,7 +13,7 @@ import numpy as np
 lazy from jaxtyping import Float
 
 from platewise.inference.optimise import bfgs
-from platewise.inference.optimise.hessian import Curvature
+from platewise.inference.optimise.hessian import Curvature, upper_root
 from platewise.inference.policy import Policy
 from platewise.inference.result import NUM_DRAWS, Result
 from platewise.inference.verdict import Problem
@@ -141,8 +141,8 @@ def _between_within(
     model: MixedModel, result: Result, effects: list[Stratum], within: Stratum | None
 ) -> SamplingDistribution:
     """Give each stratum's part of the covariance the error of a chi-square variable."""
-    size, root = len(model.parameters.origin), _upper_root(result.curvature.root)
-    of_fixed = _upper_root(root[:size])
+    size, root = len(model.parameters.origin), upper_root(result.curvature.root)
+    of_fixed = upper_root(root[:size])
     variances = strata.conditional_variances(model, result.centre)
     weighed = [strata.weighed(x, of_fixed, v) for x, v in zip(effects, variances, strict=True)]
     # Correlated effects are estimated from the same groups, so they share one error.
@@ -199,7 +199,7 @@ def _satterthwaite(
         cause = "The restricted likelihood overflows at the maximum, so its intervals mean little."
         problem = Problem("unreliable", cause, "Fit the posterior instead, or simplify the model.")
         return plain._replace(problems=[problem])
-    curvature = Curvature(_upper_root(plain.root[size:end]))
+    curvature = Curvature(upper_root(plain.root[size:end]))
     if Policy(density).polishes_reml or not is_reml:
         here, curvature = bfgs.maximise(density, here, curvature)
     root, slopes = density.covariance(here.position)
@@ -280,8 +280,3 @@ def _inflation(df: float, scores: np.ndarray) -> np.ndarray:
 
 def _unit(vector: np.ndarray) -> np.ndarray:
     return vector / (np.linalg.norm(vector) or 1)
-
-
-def _upper_root(root: np.ndarray) -> np.ndarray:
-    """Return the upper triangular U with U U' = root root'."""
-    return np.linalg.qr(root[::-1].T, mode="r").T[::-1, ::-1]
