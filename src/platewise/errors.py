@@ -1,10 +1,10 @@
 """The errors that platewise raises on purpose."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
+lazy import difflib
 
 
 class PlatewiseError(ValueError):

@@ -5,10 +5,9 @@ The effects are those of the orthonormal group design, so single precision is en
 slope on a predictor that is far from zero.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 lazy from jaxtyping import Float, Int
@@ -26,7 +25,7 @@ Sampler = Callable[[Codes, Columns], Draws]
 class Drawn:
     """A draw of every group's effects for each draw of theta. It assumes nothing."""
 
-    draws: Float[np.ndarray, "groups effects draws"]
+    draws: Annotated[np.ndarray, "groups effects draws"]
 
     def sampler(self, _: Noise | None) -> Sampler:
         return lambda groups, columns: np.einsum("re,res->rs", columns, self.draws[groups])
@@ -45,12 +44,12 @@ class Expanded:
     is standard normal. The last term is the Cornish-Fisher expansion, shrunk to keep the variance.
     """
 
-    mean: Float[np.ndarray, "regions groups effects"]
-    slope: Float[np.ndarray, "regions groups effects theta"]
-    root: Float[np.ndarray, "regions groups effects effects"]
-    skew: Float[np.ndarray, "regions groups effects effects effects"]
-    regions: Int[np.ndarray, " draws"]
-    deviations: Float[np.ndarray, "draws theta"]
+    mean: Annotated[np.ndarray, "regions groups effects"]
+    slope: Annotated[np.ndarray, "regions groups effects theta"]
+    root: Annotated[np.ndarray, "regions groups effects effects"]
+    skew: Annotated[np.ndarray, "regions groups effects effects effects"]
+    regions: Annotated[np.ndarray, "draws"]
+    deviations: Annotated[np.ndarray, "draws theta"]
 
     def sampler(self, noise: Noise) -> Sampler:
         squares = noise[:, :, None] * noise[:, None] - np.eye(noise.shape[1])

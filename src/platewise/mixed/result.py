@@ -13,20 +13,28 @@ lazy from matplotlib.figure import Figure
 from platewise.errors import ModelError, require_whole_number
 from platewise.io.archive import container
 from platewise.io.tables.table import Table
-from platewise.mixed import families, storage
+from platewise.mixed import families
 from platewise.mixed.families import Family
 from platewise.mixed.fitted import Fitted
-from platewise.mixed.postfit import comparison, export, leave_out, prediction, residuals
-from platewise.mixed.postfit.averages import Averages, By
-from platewise.mixed.postfit.groups import group_effects, intraclass
-from platewise.mixed.postfit.leave_out import LeaveOut
 from platewise.mixed.predictor import GroupChoice, index_of
-from platewise.report import arviz
 from platewise.report.fit import Fit, Rebuild
 from platewise.report.frames import Frame
 from platewise.report.progress import ProgressOption, reporting
 from platewise.runtime.settings import usual_arithmetic, with_usual_arithmetic
-lazy from platewise.mixed.postfit import plots, pointwise
+lazy from platewise.mixed import storage
+lazy from platewise.mixed.postfit import (
+    comparison,
+    export,
+    leave_out,
+    plots,
+    pointwise,
+    prediction,
+    residuals,
+)
+lazy from platewise.mixed.postfit.averages import Averages, By
+lazy from platewise.mixed.postfit.groups import group_effects, intraclass
+lazy from platewise.mixed.postfit.leave_out import LeaveOut
+lazy from platewise.report import arviz
 
 UNSEEN = "rows_in_unseen_groups"
 

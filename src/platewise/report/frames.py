@@ -1,7 +1,7 @@
 """Data frames that hold labels exactly, and show them as text."""
 
-import html
 from typing import Any
+lazy import html
 
 import pandas as pd
 

@@ -1,10 +1,10 @@
 """The summary of a fit, as text, as HTML and as JSON."""
 
 import dataclasses
-import html
 import math
 import textwrap
 from typing import Any, NamedTuple
+lazy import html
 
 import numpy as np
 lazy import pandas as pd

@@ -57,8 +57,8 @@ def _require_response_apart(formula: Formula) -> None:
     used = {*formula.predictors, *formula.grouping_columns}
     if len(response.columns) > 1:
         used = {each.node.id for each in right if isinstance(each.node, ast.Name)}
-    written = {ast.dump(each.node) for each in right}
-    if used >= set(response.columns) or any(ast.dump(each.node) in written for each in wholes):
+    is_repeated = any(ast.compare(whole.node, each.node) for whole in wholes for each in right)
+    if used >= set(response.columns) or is_repeated:
         raise FormulaError(
             f"The response {response.text} is also on the right of a ~, where it would explain "
             "itself. Remove it there."

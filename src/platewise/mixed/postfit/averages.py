@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from platewise.mixed.fitted import Fitted
 from platewise.mixed.formula import variables
 from platewise.mixed.postfit import population, slopes
 from platewise.mixed.predictor import Design, GroupChoice
+from platewise.montecarlo.quantiles import ndtr
 from platewise.montecarlo.streams import stream
 from platewise.report.frames import Frame
 from platewise.report.summary import Parameter, describe
@@ -28,7 +28,7 @@ from platewise.runtime.settings import one_blas_thread
 from platewise.runtime.threads import in_parallel
 
 _WORK, _MIN_DRAWS = 2e7, 256
-_ONE_SD = NormalDist().cdf(-1), NormalDist().cdf(1)
+_ONE_SD = tuple(ndtr([-1, 1]))
 _MAX_VALUES = 24
 _WHOSE = {
     "new": "These are for the population of groups, and not only for those in the data.",
