@@ -6,13 +6,15 @@ With V = Z L L' Z' + diag(1 / t), where t is a row's precision, and r = y - X be
 Theta may have a leading axis, for a batch.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 from platewise.integrate.ep.elimination import Factorisation, inverse_root
 from platewise.integrate.ep.indexing import totals
