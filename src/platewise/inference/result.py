@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.verdict import Problem
@@ -22,7 +22,7 @@ Tier = Literal[
 CORRECTED = "surrogate", "importance", "mcmc"
 """The tiers whose draws the true density has weighted or accepted."""
 
-LocalDraws = Callable[[int, int], Float[np.ndarray, "draws size groups"]]
+type LocalDraws = Callable[[int, int], Float[np.ndarray, "draws size groups"]]
 FactorEffects = Callable[[int, int], list[np.ndarray]]
 
 

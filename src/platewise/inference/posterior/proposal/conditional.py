@@ -10,17 +10,19 @@ the few axes that correlated group effects turn, and diagonal for the rest. This
 change of variables, so an error in the mean or in A costs efficiency and not accuracy.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 from platewise.inference.posterior.proposal.skewed import Points, Values
 from platewise.inference.posterior.proposal.smoothing import Smooth
 
-Along = Float[np.ndarray, "points coefficients"]
-Scales = Float[np.ndarray, "points scales"]
-Blocks = Float[np.ndarray, "points dense dense"]
+type Along = Float[np.ndarray, "points coefficients"]
+type Scales = Float[np.ndarray, "points scales"]
+type Blocks = Float[np.ndarray, "points dense dense"]
 
 
 class Gaussians(NamedTuple):

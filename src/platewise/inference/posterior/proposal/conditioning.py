@@ -1,7 +1,7 @@
 """Learn the coefficients' Gaussian given the scales, from gradients of the density alone."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+lazy from jaxtyping import Bool, Float
 
 from platewise.inference.posterior.proposal import skewed, smoothing
 from platewise.inference.posterior.proposal.conditional import Conditional, Gaussians, Scales

@@ -16,7 +16,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.montecarlo.lattice import uniform_points
 from platewise.montecarlo.quantiles import gammaincinv, ndtri
@@ -31,10 +31,10 @@ _DRAWS_FOR_A_COORDINATE = 12
 # A proposal that is too narrow is dangerous, and one that is too wide merely wasteful.
 _LOG_SPREAD_LIMITS = (-0.6, 3.0)
 
-Points = Float[np.ndarray, "points dimension"]
-Values = Float[np.ndarray, " points"]
-Vector = Float[np.ndarray, " dimension"]
-Matrix = Float[np.ndarray, "dimension dimension"]
+type Points = Float[np.ndarray, "points dimension"]
+type Values = Float[np.ndarray, " points"]
+type Vector = Float[np.ndarray, " dimension"]
+type Matrix = Float[np.ndarray, "dimension dimension"]
 
 
 class Skewed(NamedTuple):

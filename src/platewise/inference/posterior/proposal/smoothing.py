@@ -1,12 +1,14 @@
 """Smooth functions of a few inputs, by ridge regression on multiquadric radial basis functions."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
-Inputs = Float[np.ndarray, "points inputs"]
-Outputs = Float[np.ndarray, "points outputs"]
+type Inputs = Float[np.ndarray, "points inputs"]
+type Outputs = Float[np.ndarray, "points outputs"]
 
 _PENALTIES = np.logspace(-9, 3, 13)
 _MIN_IF_NOISY = 0.5

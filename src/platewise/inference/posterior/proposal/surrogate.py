@@ -9,11 +9,13 @@ bounded functions of each coordinate, so C follows funnels and curved ridges bet
 A gradient gives an equation for every coordinate, so a few points for each are enough.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.inference.posterior.proposal import skewed
 from platewise.inference.posterior.proposal.skewed import Points, Values
