@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.runtime.pytrees import PyTree
 
-Vector = Float[np.ndarray, " theta"]
-Matrix = Float[np.ndarray, "theta theta"]
-Positions = Float[np.ndarray, "points theta"]
-Evaluations = tuple[Float[np.ndarray, " points"], Positions]
+type Vector = Float[np.ndarray, " theta"]
+type Matrix = Float[np.ndarray, "theta theta"]
+type Positions = Float[np.ndarray, "points theta"]
+type Evaluations = tuple[Float[np.ndarray, " points"], Positions]
 Seeds = Sequence[int] | np.ndarray
 
 BLOCK = 16

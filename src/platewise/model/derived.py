@@ -1,10 +1,12 @@
 """The global part of a model, at a batch of positions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 
 class Derived(NamedTuple):

@@ -8,11 +8,13 @@ and u_i stacks a standard normal vector for each factor's level in that row. Sin
 is the only nonlinearity, such a model needs no automatic differentiation.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+lazy from jaxtyping import Float, Int
 
 from platewise.model.derived import Derive
 from platewise.runtime.pytrees import PyTree

@@ -6,7 +6,7 @@ Exponential tails bound the importance weights of a log-concave likelihood under
 import math
 
 import numpy as np
-from jaxtyping import Float, UInt32
+lazy from jaxtyping import Float, UInt32
 
 from platewise.runtime.backend import Array
 

@@ -4,11 +4,13 @@ A *lane* is one group at one theta, and is the last axis of every array. A `Hier
 automatic differentiation in JAX, and a formula from its linear predictor in NumPy.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
-from jaxtyping import Bool, Float, UInt32
+lazy from jaxtyping import Bool, Float, UInt32
 
 from platewise.integrate.grouped.matrices import Matrices, Vectors
 from platewise.integrate.marginal_density import BLOCK

@@ -1,9 +1,11 @@
 """The posterior of each group's z: joint draws with theta, or moments given theta."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.integrate.grouped.marginal import Marginal, Visit
 from platewise.integrate.marginal_density import BLOCK, Positions, Vector

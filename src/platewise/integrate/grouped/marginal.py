@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.integrate.grouped.contract import ChunkDensity, Contribution, Part
 from platewise.integrate.grouped.linear import density as linear

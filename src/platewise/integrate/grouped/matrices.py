@@ -4,14 +4,14 @@ LAPACK, called once for each matrix, would cost as much as the rest of a sweep.
 """
 
 import numpy as np
-from jaxtyping import Float
+lazy from jaxtyping import Float
 
 from platewise.runtime import backend
 from platewise.runtime.backend import Array
 
-Matrices = Float[Array, "size size lanes"]
-Vectors = Float[Array, "size lanes"]
-Columns = Float[Array, "size n lanes"]
+type Matrices = Float[Array, "size size lanes"]
+type Vectors = Float[Array, "size lanes"]
+type Columns = Float[Array, "size n lanes"]
 
 
 def times(matrix: Matrices, vector: Vectors) -> Vectors:

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 
 import numpy as np
-from jaxtyping import Float
 lazy from jax.tree_util import Partial
+lazy from jaxtyping import Float
 
 from platewise.io.pieces import Pieces
 from platewise.mixed.build import global_part, likelihood, priors

@@ -6,10 +6,9 @@ would leave too much padding, several. The segment is the last axis of every arr
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from platewise.model.latent_gaussian import Factor, LatentGaussian, Observed
 from platewise.runtime.pytrees import map_arrays
@@ -33,12 +32,12 @@ class Chunk:
         points: The particles that were last asked for, which a search asks for again and again.
     """
 
-    fixed: Float[np.ndarray, "depth columns segments"]
-    offset: Float[np.ndarray, "depth segments"] | None
-    columns: Float[np.ndarray, "effects depth segments"]
+    fixed: Annotated[np.ndarray, "depth columns segments"]
+    offset: Annotated[np.ndarray, "depth segments"] | None
+    columns: Annotated[np.ndarray, "effects depth segments"]
     rows: Observed
-    group: Int[np.ndarray, " groups"]
-    widths: Int[np.ndarray, " groups"] | None
+    group: Annotated[np.ndarray, "groups"]
+    widths: Annotated[np.ndarray, "groups"] | None
     points: dict[tuple, tuple] = dataclasses.field(default_factory=dict)
 
 
