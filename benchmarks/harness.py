@@ -153,8 +153,13 @@ def _last_error(text: str) -> str:
 
 def elsewhere[T](function: Callable[..., T], *arguments: object) -> T:
     """Call in a new process, which imports and compiles afresh and keeps its memory to itself."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, get_context("spawn"), _claim_every_core) as process:
         return process.submit(function, *arguments).result()
+
+
+def _claim_every_core() -> None:
+    """In a pool's worker, platewise would take one."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(os.process_cpu_count()))
 
 
 def reported(summary: Record, field: str) -> list[float]:
