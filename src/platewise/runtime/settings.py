@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,11 @@ def _until_the_last_ends(
 ) -> Callable[[], contextlib._GeneratorContextManager[None]]:
     """Fits in two threads can end in either order, so only the last to end undoes a setting."""
     lock, holders, held = threading.Lock(), [], contextlib.ExitStack()
+    if hasattr(os, "register_at_fork"):
+        # In a forked process, a lock that another thread held would never be released.
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
     @functools.wraps(setting)
     def shared() -> Iterator[None]:
