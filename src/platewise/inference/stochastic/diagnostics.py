@@ -1,6 +1,7 @@
 """Compare a method's answer with the marginal density, which the default fit's sweeps give."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,8 +51,13 @@ def check(
     centre: Vector,
     curvature: Curvature,
     advice: str,
+    max_distance: float = math.inf,
 ) -> Diagnostics:
-    """Check a Gaussian, or a maximum. `advice` tells how to make the method work harder."""
+    """Check a Gaussian, or a maximum.
+
+    `advice` tells how to make the method work harder. If the method seeks the mode itself,
+    `max_distance` is how many sd from it `centre` may be.
+    """
     density, count, local = density.during("Checking the answer"), first_count(density), []
     if not job.log_concave:
         density, local = proposal_adaptation.adapt(rng, density, centre)
@@ -81,9 +87,12 @@ def check(
         ratio = probes.width_ratio(few, centre, curvature, found)
         cause = f"In one direction, the fitted sd is {ratio:.2g} times the true one."
         problems += graded(max(ratio, 1 / ratio), 1.2, 2, cause, LEAVE_OUT)
+    allowed, distance = 0.25, curvature.distance(here.gradient)
+    if distance > max_distance:
+        allowed, bias = min(allowed, max_distance), max(bias, distance)
     cause = f"The method's optimum is at least {bias:.2g} sd from the true answer."
     step = f"{advice}, or leave out the method to get the corrected fit."
-    problems += graded(bias, 0.25, 0.5, cause, step)
+    problems += graded(bias, allowed, 0.5, cause, step)
     return Diagnostics(
         density=density,
         curvature=curvature,

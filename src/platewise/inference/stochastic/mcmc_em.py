@@ -2,6 +2,11 @@
 
 Left to itself, the fit runs in stages. After each, a sweep measures the distance to the maximum,
 and the curvature, in whose coordinates the next stage moves. The chains alone give every gradient.
+
+Near the maximum a stage reports its mean theta. At a constant rate theta wanders, with a variance
+in proportion to the rate, and where the likelihood is skewed, as it is with few groups, the mean is
+biased by as much. So each stage is twice as long as the last, at half the rate: the bias then falls
+faster than the noise, and theta forgets its start as many times in every stage.
 """
 
 import dataclasses
@@ -44,7 +49,11 @@ _RATE = 0.1
 _MAX_STAGES = 14
 _MAX_DOUBLINGS = 7
 _CLOSE = 0.1
+# The stages stop a little short of that, as the check measures it again with other particles.
+_MARGIN = 0.005
 _FAR = 3.0
+_MIN_STRIDE = 16
+_MAX_READINGS = 200
 
 
 @jax.tree_util.register_dataclass
@@ -113,7 +122,9 @@ class _Search:
             deadline=self.job.budget.deadline,
             schedule=diminishing_adaptation(adaptation),
         )
-        path, stride, self.counts = [], 16 if averaged else SEGMENT, StepInfo()
+        # Reading theta costs more than many steps over a few groups.
+        stride = max(_MIN_STRIDE, steps // _MAX_READINGS) if averaged and steps else SEGMENT
+        path, stride, self.counts = [], min(stride, SEGMENT), StepInfo()
         while run.done < 1:
             self.counts = self.counts.plus(run.advance(stride - run.step % stride))
             if run.done == 1 or (run.done > 1 - averaged and run.step % stride == 0):
@@ -135,7 +146,7 @@ def fit(rng: np.random.Generator, job: Job, method: MCMCEM) -> Result:
     else:
         centre, curvature = _in_stages(rng, search, density, length)
 
-    found = diagnostics.check(rng, job, density, centre, curvature, "Train for longer")
+    found = diagnostics.check(rng, job, density, centre, curvature, "Train for longer", _CLOSE)
     return Result(
         draws=gaussian.draws(rng, centre, found.curvature),
         value=float(found.log_density.value + (0 if job.ml else found.curvature.log_volume)),
@@ -166,13 +177,13 @@ def _in_stages(
         if distance > _FAR:
             centre = search.stage(centre, root, _RATE, length)
         else:
-            rate, doublings = _RATE * 0.85**doublings, doublings + 1
+            rate, doublings = _RATE * 0.5**doublings, doublings + 1
             steps, adaptation = length << doublings, 0.5**doublings
             centre = search.stage(
                 centre, root, lambda _, rate=rate: rate, steps, adaptation=adaptation, averaged=0.85
             )
         curvature, distance = _distance_to_maximum(rng, density, centre, curvature)
-        if distance < _CLOSE or doublings == _MAX_DOUBLINGS:
+        if distance < _CLOSE - _MARGIN or doublings == _MAX_DOUBLINGS:
             break
     assert curvature is not None
     return centre, curvature
