@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -56,3 +59,21 @@ def test_a_prior_on_the_logit_has_scipys_density_and_jaxs_slope(text):
     np.testing.assert_allclose([value, prior.log_density(x)], expected.sum(), rtol=1e-12)
     np.testing.assert_allclose(prior.gradient(x), slope, rtol=1e-10, atol=1e-14)
     assert np.isfinite(prior.log_density(np.array([-800, -40, 40, 800.0])))
+
+
+def test_students_t_of_very_many_degrees_of_freedom_is_normal():
+    prior, x = distributions.read("StudentT(1e30, 0, 1)", "p", "identity"), np.arange(3.0)
+    np.testing.assert_allclose(prior.distribution.log_density(x), stats.norm.logpdf(x), rtol=1e-6)
+
+
+def test_a_written_prior_of_a_scale_needs_neither_jax_nor_scipy():
+    texts = [text for text in TEXTS if not text.startswith(("Beta", "Uniform", "StudentT"))]
+    script = f"""
+import sys, numpy as np
+from platewise.mixed.build import distributions, global_part
+for text in {[*texts, "HalfStudentT(3, 0, 1)"]}:
+    prior = distributions.read(text, "sd", "log")
+    prior.distribution.log_density(prior.draw(np.random.default_rng(0), 9))
+assert not {{"jax", "numpyro", "scipy"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

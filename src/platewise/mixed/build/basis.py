@@ -11,6 +11,8 @@ from platewise.io.moments import Moments
 
 _COLLINEAR = 1e-6
 _ROUNDING = 1e-13
+# So that no second copy of a large design is made.
+_ROWS_AT_ONCE = 2**14
 
 
 class Basis(NamedTuple):
@@ -42,8 +44,11 @@ class Basis(NamedTuple):
 
         Each column stays in one run of memory: NumPy is slow along a short last axis.
         """
-        centred = (values if self.kept.all() else values[:, self.kept]) - self.mean
-        columns = (np.linalg.inv(self.triangle).T @ centred.T).T
+        inverse, kept = np.linalg.inv(self.triangle), slice(None) if self.kept.all() else self.kept
+        columns = np.empty((len(values), len(inverse)), order="F")
+        for first in range(0, len(values), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            np.matmul(inverse.T, (values[rows, kept] - self.mean).T, out=columns[rows].T)
         columns += self.orthonormal_mean
         return columns
 

@@ -10,7 +10,6 @@ import numpy as np
 lazy from scipy import special
 
 from platewise.mixed.build.parameters import log_cosh
-from platewise.montecarlo.quantiles import stdtr
 
 
 class _Kind(NamedTuple):
@@ -63,7 +62,9 @@ def _folded(whole: _Kind) -> _Kind:
 
 
 def _log_student(xp: Any, x: Any, df: float) -> Any:
-    constant = lgamma((df + 1) / 2) - lgamma(df / 2) - log(df * pi) / 2
+    # Beyond this the constant no longer changes, and the difference would lose its digits.
+    capped = min(df, 1e7)
+    constant = lgamma((capped + 1) / 2) - lgamma(capped / 2) - log(capped * pi) / 2
     return constant - (df + 1) / 2 * xp.log1p(x * x / df)
 
 
@@ -79,7 +80,7 @@ _NORMAL, _STUDENT, _CAUCHY, _LOGISTIC = (
         (
             ("df",),
             _log_student,
-            lambda x, df: stdtr(df, x),
+            lambda x, df: special.stdtr(df, x) if x else 0.5,
             lambda rng, n, df: rng.standard_t(df, n),
         ),
         (
