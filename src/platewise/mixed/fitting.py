@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,14 +84,14 @@ def fit(
     training = design.training_rows(formula, batches, digest=cluster.processes > 1 or bool(file))
     job = [formula.texts, family.name, family.link, ml, options.prior_only, seed, resources.memory]
     cluster.require_same(job := [*job, training.digest])
-    with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
-        prepared = prepare(formula, family, given, training, resources)
-    cluster.require_same(described := priors.described(prepared.model.terms))
-    kept = None
+    kept, release = None, None
     if batches.is_resident:
         # The table's memory goes back, and the fit keeps a copy only of a small one.
         kept = batches.first.detached() if len(batches.first) <= _MAX_KEPT_ROWS else None
-        batches.first.release()
+        release = batches.first.release
+    with contextlib.nullcontext() if batches.is_resident else one_blas_thread():
+        prepared = prepare(formula, family, given, training, resources, release)
+    cluster.require_same(described := priors.described(prepared.model.terms))
     if file is not None:
         how["executor"] = how["executor"].keeping(_journal(file, [*job, described]))
     return MixedFit(_fitted(prepared, options, seed, how)._replace(table=kept))
@@ -112,8 +112,12 @@ def prepare(
     given_priors: Mapping[str, Any] | None,
     training: design.TrainingRows,
     resources: Resources,
+    release: Callable[[], None] | None = None,
 ) -> Prepared:
-    """Every process learns the same from the whole table, and then keeps some of the groups."""
+    """Every process learns the same from the whole table, and then keeps some of the groups.
+
+    `release` frees the table once it has been read, before the design is copied.
+    """
     table, num_rows = sample_of(training.batches), training.num_rows
     remarks = family.read(formula, table, of_response := {})[1]
     if family.response_type.is_ordered:
@@ -123,10 +127,11 @@ def prepare(
     count = 1 if training.batches.is_resident and resources.memory is None else count
     grouped = pieces.build(formula, family, state, training, count, resources.cluster)
     counts = {grouping.name: len(grouping) for grouping in grouped.groupings}
+    of_table = [*table.source.notes, *notes.one_sided_levels(formula, table, state, family)]
+    if release:
+        release()
     mixed = assembly.build(grouped.pieces, family, counts, given_priors)
-    remarks += notes.omissions(formula, training, mixed)
-    remarks += table.source.notes
-    remarks += notes.one_sided_levels(formula, table, state, family)
+    remarks += notes.omissions(formula, training, mixed) + of_table
     if given_priors is not None:
         remarks += notes.influential_priors(mixed)
     return Prepared(

@@ -104,7 +104,7 @@ class MixedModel:
     def latent_gaussian(self) -> tuple[LatentGaussian, Globals]:
         """Return a model of any number of grouping factors. The rows must be in one piece."""
         rows = self.rows.first
-        columns = rows.z.T.copy()
+        columns = np.ascontiguousarray(rows.z.T)
         factors = zip(rows.groups, spans(self.widths), strict=True)
         model = LatentGaussian(
             fixed=rows.x,
