@@ -4,7 +4,6 @@ import inspect
 
 import numpy as np
 import pytest
-import typer
 
 import platewise as pw
 from platewise import api
@@ -72,7 +71,7 @@ def test_a_prediction_takes_no_word_for_a_flag(sleep_ml, name):
 
 
 def test_every_command_that_reads_a_table_takes_an_encoding_and_a_sheet():
-    top = typer.main.get_command(app).commands
+    top = app.commands
     options = [{x.name for x in y.params} for y in (top | top["deep"].commands).values()]
     options.append({x.name for x in top["fit"].params})
     readers = [names for names in options if names & {"data", "covariates"}]

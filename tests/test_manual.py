@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import platewise as pw
 from platewise.cli import cache
@@ -42,7 +41,7 @@ def shell_lines(script):
 
 def commands(command=None, path=()):
     """Return every command and group of commands, by the words that name it."""
-    command = command or typer.main.get_command(app)
+    command = command or app
     found = {path: command}
     for name, inner in getattr(command, "commands", {}).items():
         found |= commands(inner, (*path, name))

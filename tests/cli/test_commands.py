@@ -143,7 +143,7 @@ def test_bad_input_exits_with_2_and_a_message(run_here, arguments, message):
 def test_help_imports_no_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "platewise", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "typer" in done.stderr
+    assert "click" in done.stderr
     assert "numpy" not in done.stderr.split()
 
 

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
 lazy import pandas as pd
 
 from platewise import api
 from platewise.cli import cache, outputs
+from platewise.cli.commands import Argument, Option
 from platewise.cli.options import Data, Json, Saved, Seed
 from platewise.errors import FileError, ModelError
 from platewise.report.progress import progress_bar
@@ -16,15 +16,15 @@ lazy from platewise.mixed import result
 lazy from platewise.mixed.result import UNSEEN, MixedFit
 lazy from platewise.report.frames import escaped
 
-Table = Annotated[Path | None, typer.Option(help="Write a CSV or Parquet file instead.")]
+Table = Annotated[Path | None, Option(help="Write a CSV or Parquet file instead.")]
 Groups = Annotated[
     Literal["known", "new", "zero"],
-    typer.Option(help="known: use the fitted groups. new: their population. zero: no effects."),
+    Option(help="known: use the fitted groups. new: their population. zero: no effects."),
 ]
-Scale = Annotated[str, typer.Option(help="response, or link.")]
+Scale = Annotated[str, Option(help="response, or link.")]
 By = Annotated[
     str | None,
-    typer.Option(help="A predictor to set to each of its values in turn, or 'month=2,8'."),
+    Option(help="A predictor to set to each of its values in turn, or 'month=2,8'."),
 ]
 
 
@@ -35,7 +35,7 @@ def predict(
     groups: Groups = "known",
     scale: Scale = "response",
     observation: Annotated[
-        bool, typer.Option("--observation", help="Give the limits of a new observation.")
+        bool, Option("--observation", help="Give the limits of a new observation.")
     ] = False,
     seed: Seed = 0,
 ) -> None:
@@ -61,7 +61,7 @@ def predict(
 def simulate(
     saved: Saved,
     data: Data,
-    draws: Annotated[int, typer.Option(help="The number of data sets.")] = 100,
+    draws: Annotated[int, Option(help="The number of data sets.")] = 100,
     out: Table = None,
     groups: Groups = "known",
     seed: Seed = 0,
@@ -74,7 +74,7 @@ def simulate(
 def effects(
     saved: Saved,
     data: Data,
-    predictor: Annotated[list[str] | None, typer.Option(help="By default, all of them.")] = None,
+    predictor: Annotated[list[str] | None, Option(help="By default, all of them.")] = None,
     by: By = None,
     groups: Groups = "new",
     scale: Scale = "response",
@@ -89,10 +89,8 @@ def effects(
 def contrast(
     saved: Saved,
     data: Data,
-    first: Annotated[list[str], typer.Option(help="For example 'dose=2'. May be repeated.")],
-    second: Annotated[
-        list[str] | None, typer.Option(help="By default, the rows as they are.")
-    ] = None,
+    first: Annotated[list[str], Option(help="For example 'dose=2'. May be repeated.")],
+    second: Annotated[list[str] | None, Option(help="By default, the rows as they are.")] = None,
     by: By = None,
     groups: Groups = "new",
     scale: Scale = "response",
@@ -116,7 +114,7 @@ def residuals(
 def loo(
     saved: Saved,
     data: Data,
-    unit: Annotated[str, typer.Option(help="rows, groups, or a grouping factor.")] = "rows",
+    unit: Annotated[str, Option(help="rows, groups, or a grouping factor.")] = "rows",
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -127,9 +125,7 @@ def loo(
 
 def groups(
     saved: Saved,
-    icc: Annotated[
-        bool, typer.Option("--icc", help="Print intraclass correlations instead.")
-    ] = False,
+    icc: Annotated[bool, Option("--icc", help="Print intraclass correlations instead.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print every group's effects."""
@@ -138,10 +134,8 @@ def groups(
 
 
 def compare(
-    saved: Annotated[list[Path], typer.Argument(metavar="FIT...", help="Two or more saved fits.")],
-    data: Annotated[
-        Path | None, typer.Option(help="For posteriors: the table they fitted.")
-    ] = None,
+    saved: Annotated[list[Path], Argument(metavar="FIT...", help="Two or more saved fits.")],
+    data: Annotated[Path | None, Option(help="For posteriors: the table they fitted.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compare posteriors by cross-validation and evidence, or maxima by AIC and tests."""
@@ -152,18 +146,18 @@ def compare(
 
 def plot(
     saved: Saved,
-    out: Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")],
+    out: Annotated[Path, Option(help="A .png, .pdf or .svg file.")],
     data: Annotated[
-        Path | None, typer.Argument(metavar="[DATA]", help="For check, residuals and effect.")
+        Path | None, Argument(metavar="[DATA]", help="For check, residuals and effect.")
     ] = None,
     kind: Annotated[
         str | None,
-        typer.Option(
+        Option(
             help="coefficients, groups, check, residuals, effect or convergence. By default, "
             "effect with a predictor, check with DATA, and otherwise coefficients."
         ),
     ] = None,
-    predictor: Annotated[str | None, typer.Option(help="The one whose effect to draw.")] = None,
+    predictor: Annotated[str | None, Option(help="The one whose effect to draw.")] = None,
     by: By = None,
 ) -> None:
     """Draw a saved fit."""

@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from platewise import api
 from platewise.cli import deep_answers, fitting, options
+from platewise.cli.commands import Group, Option
 from platewise.cli.deep_answers import Covariates, Data, Key, integers, load, source_of
 from platewise.cli.fitting import FitOptions
 from platewise.cli.options import Json, given
@@ -19,46 +18,46 @@ from platewise.io import files
 from platewise.io.datasets.demo import DIGITS
 lazy from platewise.deep.result import DeepFit
 
-app = options.new_app("Fit and use deep latent Gaussian models.")
+app = Group("deep", help="Fit and use deep latent Gaussian models.")
 
 
 def fit(
     data: Data,
-    latent: Annotated[int, typer.Option(help="The size of each example's z.")],
+    latent: Annotated[int, Option(help="The size of each example's z.")],
     hidden: Annotated[
-        str, typer.Option(help="The hidden layers' widths, or 'none' for a linear decoder.")
+        str, Option(help="The hidden layers' widths, or 'none' for a linear decoder.")
     ] = "256,256",
     likelihood: Annotated[
-        str, typer.Option(help="gaussian, bernoulli, poisson or negative_binomial.")
+        str, Option(help="gaussian, bernoulli, poisson or negative_binomial.")
     ] = "gaussian",
     binarise: Annotated[
         bool,
-        typer.Option("--binarise", "--binarize", help="Cut cells at the middle of their range."),
+        Option("--binarise", "--binarize", help="Cut cells at the middle of their range."),
     ] = False,
     noise: Annotated[
-        str | None, typer.Option(help="Gaussian noise: shared (images) or columns (tables).")
+        str | None, Option(help="Gaussian noise: shared (images) or columns (tables).")
     ] = None,
-    method: Annotated[str, typer.Option(help="mcmc-em, vae, iwae or ais.")] = "mcmc-em",
+    method: Annotated[str, Option(help="mcmc-em, vae, iwae or ais.")] = "mcmc-em",
     particles: Annotated[
-        int | None, typer.Option(help="Draws for iwae (default: 16), or steps for ais (8).")
+        int | None, Option(help="Draws for iwae (default: 16), or steps for ais (8).")
     ] = None,
-    minutes: Annotated[float | None, typer.Option(help="Or a time to finish in.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Examples in a minibatch.")] = None,
+    minutes: Annotated[float | None, Option(help="Or a time to finish in.")] = None,
+    batch_size: Annotated[int | None, Option(help="Examples in a minibatch.")] = None,
     held_out: Annotated[
-        float | None, typer.Option(help="The share of examples kept to check for overfitting.")
+        float | None, Option(help="The share of examples kept to check for overfitting.")
     ] = None,
     regularisation: Annotated[
-        float | None, typer.Option(help="A multiple of the usual weight decay. 0 turns it off.")
+        float | None, Option(help="A multiple of the usual weight decay. 0 turns it off.")
     ] = None,
     start: Annotated[
-        Path | None, typer.Option(metavar="FIT", help="Start from this fit's decoder.")
+        Path | None, Option(metavar="FIT", help="Start from this fit's decoder.")
     ] = None,
     key: Key = None,
     drop: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out. Repeatable.")
+        list[str] | None, Option(metavar="COLUMN", help="Leave a column out. Repeatable.")
     ] = None,
     covariate: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Condition on a column. Repeatable.")
+        list[str] | None, Option(metavar="COLUMN", help="Condition on a column. Repeatable.")
     ] = None,
     covariates: Covariates = None,
     *,

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from platewise import api
 from platewise.cli import cache, outputs
+from platewise.cli.commands import Argument, Option
 from platewise.cli.options import Json, Saved, Seed, given
 from platewise.errors import FileError, ModelError
 from platewise.report.progress import progress_bar
@@ -14,15 +13,15 @@ lazy from platewise.deep.result import DeepFit
 lazy from platewise.io import arrays
 
 Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A .npy, .npz or IDX file, or a table's file.")
+    Path, Argument(metavar="DATA", help="A .npy, .npz or IDX file, or a table's file.")
 ]
-Key = Annotated[str | None, typer.Option(help="Which array of a .npz file to read.")]
+Key = Annotated[str | None, Option(help="Which array of a .npz file to read.")]
 Covariates = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Covariates that are not columns of DATA.")
+    Path | None, Option(metavar="FILE", help="Covariates that are not columns of DATA.")
 ]
 Result = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Write .npy, .csv or .parquet, or draw .png, .pdf or .svg."),
+    Option(metavar="FILE", help="Write .npy, .csv or .parquet, or draw .png, .pdf or .svg."),
 ]
 
 _SIMULATED = 128
@@ -31,16 +30,16 @@ _SIMULATED = 128
 def evaluate(
     saved: Saved,
     data: Data,
-    chains: Annotated[int | None, typer.Option(help="Annealing runs for each example.")] = None,
-    temperatures: Annotated[int | None, typer.Option(help="Rungs (default: as needed).")] = None,
+    chains: Annotated[int | None, Option(help="Annealing runs for each example.")] = None,
+    temperatures: Annotated[int | None, Option(help="Rungs (default: as needed).")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Also measure the bias, by reverse annealing.")
+        bool, Option("--check", help="Also measure the bias, by reverse annealing.")
     ] = False,
     key: Key = None,
     covariates: Covariates = None,
     seed: Seed = 0,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write each example's value and error.")
+        Path | None, Option(metavar="FILE", help="Write each example's value and error.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -72,7 +71,7 @@ def evaluate(
 def spectrum(
     saved: Saved,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw it as .png, .pdf or .svg.")
+        Path | None, Option(metavar="FILE", help="Draw it as .png, .pdf or .svg.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -100,7 +99,7 @@ def reconstruct(
     saved: Saved,
     data: Data,
     components: Annotated[
-        str | None, typer.Option(metavar="K", help="How many to keep, or a list such as 1,5,20.")
+        str | None, Option(metavar="K", help="How many to keep, or a list such as 1,5,20.")
     ] = None,
     key: Key = None,
     covariates: Covariates = None,
@@ -118,7 +117,7 @@ def reconstruct(
 def impute(
     saved: Saved,
     data: Data,
-    draws: Annotated[int | None, typer.Option(help="Draw this many fillings instead.")] = None,
+    draws: Annotated[int | None, Option(help="Draw this many fillings instead.")] = None,
     key: Key = None,
     covariates: Covariates = None,
     seed: Seed = 0,
@@ -130,8 +129,8 @@ def impute(
 
 def sample(
     saved: Saved,
-    count: Annotated[int, typer.Option("--count", "-n", help="How many examples.")] = 64,
-    means: Annotated[bool, typer.Option("--means", help="Leave out the cells' noise.")] = False,
+    count: Annotated[int, Option("--count", "-n", help="How many examples.")] = 64,
+    means: Annotated[bool, Option("--means", help="Leave out the cells' noise.")] = False,
     covariates: Covariates = None,
     seed: Seed = 0,
     out: Result = None,

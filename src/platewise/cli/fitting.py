@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from platewise.cli import cache, endings
+from platewise.cli.commands import Option
 from platewise.cli.options import Json, Out, Seed, given
 from platewise.errors import ClusterError, ModelError
 from platewise.io import files
@@ -23,28 +22,26 @@ class FitOptions:
     """The options of both `fit` and `deep fit`."""
 
     leapfrog_steps: Annotated[
-        int | None, typer.Option(help="For mcmc-em: the length of an HMC update (default: 10).")
+        int | None, Option(help="For mcmc-em: the length of an HMC update (default: 10).")
     ] = None
     step_size: Annotated[
         float | None,
-        typer.Option(help="For mcmc-em: a fixed step and unit mass, with no adaptation."),
+        Option(help="For mcmc-em: a fixed step and unit mass, with no adaptation."),
     ] = None
-    epochs: Annotated[int | None, typer.Option(help="Passes over the data.")] = None
-    learning_rate: Annotated[
-        float | None, typer.Option(help="The peak of the cosine schedule.")
-    ] = None
+    epochs: Annotated[int | None, Option(help="Passes over the data.")] = None
+    learning_rate: Annotated[float | None, Option(help="The peak of the cosine schedule.")] = None
     memory: Annotated[
         float | None,
-        typer.Option(metavar="GB", help="Beyond this, the data wait on disk (default: 2)."),
+        Option(metavar="GB", help="Beyond this, the data wait on disk (default: 2)."),
     ] = None
     coordinator: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="For several processes: where 0 listens."),
+        Option(metavar="HOST:PORT", help="For several processes: where 0 listens."),
     ] = None
-    processes: Annotated[int | None, typer.Option(help="Their number.")] = None
-    process_id: Annotated[int | None, typer.Option(help="This one's, from 0.")] = None
+    processes: Annotated[int | None, Option(help="Their number.")] = None
+    process_id: Annotated[int | None, Option(help="This one's, from 0.")] = None
     detect: Annotated[
-        bool, typer.Option("--detect-cluster", help="Take those two from Slurm or Open MPI.")
+        bool, Option("--detect-cluster", help="Take those two from Slurm or Open MPI.")
     ] = False
     seed: Seed = 0
     out: Out = None

@@ -3,29 +3,28 @@
 import re
 from typing import Annotated
 
-import typer
-
+from platewise.cli.commands import Option
 from platewise.errors import ModelError
 from platewise.mixed import families
 
-Family = Annotated[str, typer.Option(help=f"One of {', '.join(families.NAMES)}.")]
-Link = Annotated[str | None, typer.Option(help="probit or cloglog, in place of logit.")]
+Family = Annotated[str, Option(help=f"One of {', '.join(families.NAMES)}.")]
+Link = Annotated[str | None, Option(help="probit or cloglog, in place of logit.")]
 Dispersion = Annotated[
-    str | None, typer.Option(help="A formula for the log of sigma or the like: '~ x'.")
+    str | None, Option(help="A formula for the log of sigma or the like: '~ x'.")
 ]
 ZeroInflation = Annotated[
-    str | None, typer.Option(help="A formula for the log odds of an extra zero: '~ x'.")
+    str | None, Option(help="A formula for the log odds of an extra zero: '~ x'.")
 ]
-Weights = Annotated[str | None, typer.Option(help="The column of row weights.")]
+Weights = Annotated[str | None, Option(help="The column of row weights.")]
 WeightType = Annotated[
     str | None,
-    typer.Option(help="frequency if the weights count rows, or precision if they are lmer's."),
+    Option(help="frequency if the weights count rows, or precision if they are lmer's."),
 ]
 Priors = Annotated[
-    list[str] | None, typer.Option(help="For example 'x = Normal(0, 1)'. May be repeated.")
+    list[str] | None, Option(help="For example 'x = Normal(0, 1)'. May be repeated.")
 ]
-Reml = Annotated[bool, typer.Option("--reml", help="Restricted maximum likelihood.")]
-Ml = Annotated[bool, typer.Option("--ml", help="Maximum likelihood, with no priors.")]
+Reml = Annotated[bool, Option("--reml", help="Restricted maximum likelihood.")]
+Ml = Annotated[bool, Option("--ml", help="Maximum likelihood, with no priors.")]
 
 
 def priors(texts: list[str] | None) -> dict[str, str] | None:

@@ -6,12 +6,12 @@ import sys
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, get_args
-lazy from importlib.metadata import version
 
-import typer
+import click
 
 from platewise import api
 from platewise.cli import answers, cache, deep, endings, fitting, formulas, many, options, outputs
+from platewise.cli.commands import Group, Option
 from platewise.cli.fitting import FitOptions
 from platewise.cli.options import Data, Json, Out, Saved, given
 from platewise.errors import ModelError, PlatewiseError
@@ -21,24 +21,12 @@ from platewise.report.text import printable
 from platewise.runtime.settings import patient_collector
 lazy from platewise.mixed.result import MixedFit
 
-app = options.new_app()
-app.add_typer(deep.app, name="deep")
-
 DEMO_FORMULA = "late ~ center(hour) + log(distance) + origin + (1 + center(hour) | date)"
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"platewise {version('platewise')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+@click.group(cls=Group)
+@click.version_option(package_name="platewise", message="platewise %(version)s")
+def app() -> None:
     """Fit mixed and deep latent models: MCMC's answer, faster than the biased methods."""
 
 
@@ -55,7 +43,7 @@ def demo(out: Out = None, as_json: Json = False) -> None:
 
 def fit(
     data: Data,
-    formula: Annotated[str, typer.Option(help="For example 'y ~ x + (1 + x | group)'.")],
+    formula: Annotated[str, Option(help="For example 'y ~ x + (1 + x | group)'.")],
     family: formulas.Family = "gaussian",
     link: formulas.Link = None,
     dispersion: formulas.Dispersion = None,
@@ -63,34 +51,34 @@ def fit(
     weights: formulas.Weights = None,
     weight_type: formulas.WeightType = None,
     prior: formulas.Priors = None,
-    prior_only: Annotated[bool, typer.Option("--prior-only", help="Draw from the priors.")] = False,
+    prior_only: Annotated[bool, Option("--prior-only", help="Draw from the priors.")] = False,
     reml: formulas.Reml = False,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Give a maximum's scales their profile limits.")
+        bool, Option("--profile", help="Give a maximum's scales their profile limits.")
     ] = False,
     ml: formulas.Ml = False,
     method: Annotated[
         str | None,
-        typer.Option(help="elbo, local-iw, local-ais, global-iw, global-ais or mcmc-em."),
+        Option(help="elbo, local-iw, local-ais, global-iw, global-ais or mcmc-em."),
     ] = None,
     particles: Annotated[
-        int | None, typer.Option(help="The method's draws or annealing steps (default: 16).")
+        int | None, Option(help="The method's draws or annealing steps (default: 16).")
     ] = None,
     proposal: Annotated[
         str | None,
-        typer.Option(
+        Option(
             help=f"The method's (default: diagonal): {', '.join(get_args(methods.ProposalName))}."
         ),
     ] = None,
     covariance: Annotated[
         str | None,
-        typer.Option(help="Of the method's global Gaussian: full (default) or diagonal."),
+        Option(help="Of the method's global Gaussian: full (default) or diagonal."),
     ] = None,
-    steps: Annotated[int | None, typer.Option(help="The method's gradient steps.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Groups in a minibatch.")] = None,
+    steps: Annotated[int | None, Option(help="The method's gradient steps.")] = None,
+    batch_size: Annotated[int | None, Option(help="Groups in a minibatch.")] = None,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Keep the run here, and carry on if it was stopped."),
+        Option(metavar="FILE", help="Keep the run here, and carry on if it was stopped."),
     ] = None,
     *,
     shared: FitOptions,
@@ -120,6 +108,7 @@ def summary(saved: Saved, as_json: Json = False) -> None:
 
 
 options.add(app, demo, fit, many.fit_many, summary, *answers.COMMANDS)
+app.add_command(deep.app)
 
 
 def _method(name: str | None, tuning: dict[str, Any]) -> methods.AnyMethod | None:

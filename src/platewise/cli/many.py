@@ -4,11 +4,10 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from platewise import api
 from platewise.cli import cache, formulas, outputs
 from platewise.cli.answers import Table
+from platewise.cli.commands import Option
 from platewise.cli.options import Data, Seed
 from platewise.errors import ModelError
 from platewise.io.tables.table_file import TableFile
@@ -17,14 +16,14 @@ from platewise.report.progress import progress_bar
 
 def fit_many(
     data: Data,
-    formula: Annotated[str, typer.Option(help="With no response: '~ x + (1 | group)'.")],
+    formula: Annotated[str, Option(help="With no response: '~ x + (1 | group)'.")],
     responses: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A table or an array, with a column for each response."),
+        Option(metavar="FILE", help="A table or an array, with a column for each response."),
     ] = None,
     response: Annotated[
         list[str] | None,
-        typer.Option(help="Or a column of DATA, or a pattern such as 'gene*'. May be repeated."),
+        Option(help="Or a column of DATA, or a pattern such as 'gene*'. May be repeated."),
     ] = None,
     family: formulas.Family = "gaussian",
     link: formulas.Link = None,

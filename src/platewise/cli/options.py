@@ -6,38 +6,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+import click
 
+from platewise.cli import commands
+from platewise.cli.commands import Argument, Group, Option
 from platewise.errors import ModelError
 from platewise.io.tables.table_file import TableFile
 
-Saved = Annotated[Path, typer.Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
+Saved = Annotated[Path, Argument(metavar="FIT", help="A file saved by 'fit --out'.")]
 Data = Annotated[
     Path,
-    typer.Argument(metavar="DATA", help="A table's file or folder, or - for standard input."),
+    Argument(metavar="DATA", help="A table's file or folder, or - for standard input."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="That of a text file, such as cp1251 (default: detected).")
+    str | None, Option(help="That of a text file, such as cp1251 (default: detected).")
 ]
-Sheet = Annotated[str | None, typer.Option(help="The name of a workbook's sheet to read.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds every draw.")]
-Out = Annotated[Path | None, typer.Option(metavar="FIT", help="Save the fit to this file.")]
+Sheet = Annotated[str | None, Option(help="The name of a workbook's sheet to read.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of a table.")]
+Seed = Annotated[int, Option(help="Seeds every draw."), click.IntRange(min=0)]
+Out = Annotated[Path | None, Option(metavar="FIT", help="Save the fit to this file.")]
 
 
-def new_app(about: str | None = None) -> typer.Typer:
-    return typer.Typer(
-        help=about,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-
-
-def add(app: typer.Typer, *commands: Callable[..., None]) -> None:
-    for command in commands:
-        app.command()(_expanded(command))
+def add(app: Group, *functions: Callable[..., None]) -> None:
+    for function in functions:
+        app.add_command(commands.of(_expanded(function)))
 
 
 def _expanded(command: Callable[..., None]) -> Callable[..., None]:
