@@ -147,9 +147,20 @@ def test_help_imports_no_numpy():
     assert "numpy" not in done.stderr.split()
 
 
-def test_programs_are_cached_in_a_private_folder(fitted, folder):
+def test_programs_are_cached_in_a_private_folder(run, folder, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    run(
+        "fit",
+        "sleep.csv",
+        "--formula",
+        "Reaction ~ (1 | Subject)",
+        "--method",
+        "elbo",
+        "--steps",
+        "5",
+    )
     assert (folder / "cache/platewise").stat().st_mode & 0o077 == 0
-    assert any("contribution" in path.name for path in (folder / "cache/platewise").iterdir())
+    assert any((folder / "cache/platewise").glob("*-cache"))
 
 
 def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):

@@ -87,7 +87,7 @@ def _adds_up(cell: float, others: np.ndarray) -> bool:
     """Tell whether a cell is the sum or the count of the others."""
     # Among a few values, or sparse or signed ones, a cell often equals the sum by chance.
     stands_out = all(abs(cell) > 2 * np.abs(x).max(initial=0) for x in (others[:256], others))
-    return (stands_out and np.count_nonzero(others) > 5) and (
+    return bool(stands_out and np.count_nonzero(others) > 5) and (
         cell == len(others) or math.isclose(cell, others.sum(), rel_tol=1e-3)
     )
 
