@@ -66,7 +66,7 @@ class Table:
         return len(self.rows)
 
     def where(self, keep: np.ndarray) -> Table:
-        return dataclasses.replace(self, rows=self.rows[keep])
+        return self if keep.all() else dataclasses.replace(self, rows=self.rows[keep])
 
     def over[Outcome](self, function: Callable[[Table], Outcome]) -> list[Outcome]:
         """Apply a function to each batch of the whole table, to learn something of all its rows."""
