@@ -16,6 +16,7 @@ LEVELS = np.arange(ROWS) % 4, np.arange(ROWS) % 3
 Y, SLOPE, SIDE, OFFSET = np.random.default_rng(0).normal(size=(4, ROWS))
 X = np.column_stack([np.ones(ROWS), SLOPE])
 WEIGHT = 1.0 + np.arange(ROWS) % 2
+REPEATED = np.repeat(np.arange(ROWS), WEIGHT.astype(int))
 # Theta is two coefficients, a diagonal L, and the coefficient of log sigma.
 JACOBIAN = np.eye(7)[:, [0, 1, 2, 5, 6]]
 POSITIONS = np.array([[0.1, 0.2, 0.5, 0.8, 0.1], [-0.3, 0.0, 1.2, 0.2, -0.2]])
@@ -54,13 +55,16 @@ def density_of(side, *, is_gaussian, restricted=False):
     return EPDensity.of(model, derive, np.ones(5) / 4, restricted=restricted, executor=Executor())
 
 
-def exact(position, side, restricted):
+def covariance_at(position, side):
     """A row of weight two is there twice."""
-    rows = np.repeat(np.arange(ROWS), WEIGHT.astype(int))
     log_sigma = np.full(ROWS, position[4]) if side is None else SIDE * position[4] + side[1]
     shared = (sd**2 * np.equal.outer(x, x) for sd, x in zip(position[2:4], LEVELS, strict=True))
-    covariance = np.diag(np.exp(2 * log_sigma[rows])) + sum(shared)[rows][:, rows]
-    residual, x = (Y - OFFSET - X @ position[:2])[rows], X[rows, : 2 * restricted]
+    return np.diag(np.exp(2 * log_sigma[REPEATED])) + sum(shared)[REPEATED][:, REPEATED]
+
+
+def exact(position, side, restricted):
+    covariance, x = covariance_at(position, side), X[REPEATED, : 2 * restricted]
+    residual = (Y - OFFSET - X @ position[:2])[REPEATED]
     deviance = np.linalg.slogdet(covariance)[1] + residual @ np.linalg.solve(covariance, residual)
     return -(deviance + np.linalg.slogdet(x.T @ np.linalg.solve(covariance, x) / 2 / np.pi)[1]) / 2
 
@@ -80,6 +84,19 @@ def test_a_gaussian_response_is_exact_alone_and_in_a_batch(how, side):
         assert value == pytest.approx(exact(position, side, restricted), abs=1e-8)
         np.testing.assert_allclose(slope, (ahead - back) / 2e-5, atol=1e-6)
     assert density.with_particles(64, 1).num_particles == 0
+
+
+@pytest.mark.parametrize("side", SIDES.values(), ids=SIDES)
+def test_the_average_information_is_that_of_the_dense_covariance(side):
+    density, position = density_of(side, is_gaussian=True), POSITIONS[0]
+    inverse, x = np.linalg.inv(covariance_at(position, side)), X[REPEATED]
+    weighted = inverse @ (Y - OFFSET - X @ position[:2])[REPEATED]
+    steps = 1e-5 * np.eye(5)
+    slopes = [covariance_at(position + h, side) - covariance_at(position - h, side) for h in steps]
+    moved = np.array(slopes) / 2e-5 @ weighted
+    expected = moved @ inverse @ moved.T / 2
+    expected[:2, :2] = x.T @ inverse @ x
+    np.testing.assert_allclose(density.information(density.sweep(position)), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("is_gaussian", [True, False])

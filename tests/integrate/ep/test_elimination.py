@@ -45,6 +45,16 @@ def test_elimination_agrees_with_dense_algebra(seed, is_dense, monkeypatch):
             assert 2 * log_pivots.sum() == pytest.approx(np.linalg.slogdet(inverse)[1])
 
 
+def test_a_block_that_is_large_enough_for_panels_agrees_too():
+    rng, rows = np.random.default_rng(0), 6000
+    levels = [rng.permutation(rows) % count for count in (520, 501)]
+    pattern, a = Pattern([Factor(x, np.ones((1, rows))) for x in levels]), np.ones((2, rows))
+    dense = sparse.coo_array((a.ravel(), (pattern.index.ravel(), np.tile(np.arange(rows), 2))))
+    inverse = np.linalg.inv(np.eye(pattern.size) + dense @ dense.T)
+    expected = inverse[pattern.index[:, None], pattern.index].sum(axis=1)
+    np.testing.assert_allclose(Factorisation(pattern, a, a[0]).with_eta(), expected, atol=1e-10)
+
+
 @pytest.mark.parametrize("entries", [50, 3000, 40_000])
 def test_a_sparse_product_of_any_size_is_the_dense_one(entries):
     rng = np.random.default_rng(0)

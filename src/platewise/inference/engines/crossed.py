@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 
 import numpy as np
@@ -150,10 +149,10 @@ def _find_mode(
 
 def _scored(density: EPDensity, here: Sweep, tolerance: float) -> tuple[Sweep, Curvature]:
     """Take Newton steps with the average information, plus one for the flat directions."""
-    for steps_left in itertools.count(_MAX_SCORING_STEPS, -1):
+    guess = Curvature(np.eye(len(here.position)))
+    for _ in range(_MAX_SCORING_STEPS):
         guess = hessian.from_precision(density.information(here) + np.eye(len(here.position)))
-        there = bfgs.ascend(density, here, guess, tolerance=tolerance, steps=min(steps_left, 1))[0]
-        if there is here:
+        last, here = here, bfgs.ascend(density, here, guess, tolerance=tolerance, steps=1)[0]
+        if here is last:
             break
-        here = there
     return here, guess

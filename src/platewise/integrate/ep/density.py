@@ -95,7 +95,7 @@ class _WarmStarts:
     def record(self, positions: np.ndarray, at: Approximation) -> None:
         """Count the approximations that converged, and keep their sites if those are wanted."""
         self.tries += int(at.converged.sum())
-        if self.visited is not None:
+        if self.visited is not None and at.following:
             by_position = (each[at.converged] for each in (positions, *at.following.sites))
             self.visited += [(x, Sites(*sites)) for x, *sites in zip(*by_position, strict=True)]
 
@@ -127,7 +127,7 @@ class _Found(NamedTuple):
     value: np.ndarray
     gradient: np.ndarray
     converged: np.ndarray
-    state: SiteStart | Solution
+    state: SiteStart | Solution | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -259,9 +259,9 @@ class EPDensity(DeterministicDensity):
                 some = some[~done]
             elif len(some) == 1:
                 return
-            for half in np.array_split(some, 2) if len(some) else ():
-                if len(half):
-                    fill(half)
+            # Halving finds the positions that spoil a batch, which are then tried alone.
+            for half in filter(len, np.array_split(some, 2)):
+                fill(half)
 
         has_start = self.integrals.linear or self._starts.start
         count = math.ceil(len(positions) / (self.pattern.batch_size if has_start else 1))

@@ -73,8 +73,8 @@ class _SparseCoupling:
     def product(self, entries: np.ndarray) -> np.ndarray:
         found = np.empty_like(self._values)
         for cells, starts, columns in self._cliques:
-            values, right = self._values.take(cells, -1), entries.take(starts + columns, -1)
-            found[..., cells] = np.einsum("...gij,...egj->...egi", right, values)
+            values = self._values.take(cells, -1).swapaxes(-2, -3)
+            found[..., cells] = (values @ entries.take(starts + columns, -1)).swapaxes(-2, -3)
         return found
 
 

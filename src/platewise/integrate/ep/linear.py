@@ -158,7 +158,7 @@ class LinearModel:
             root, change = inverse_root(products[..., :-1, :-1]).mT, np.zeros(products.shape)
             best = np.matvec(root, np.vecmat(products[..., -1, :-1], root))
             change[..., :-1, :-1], change[..., -1, -1] = root.mT, 1
-            change[..., -1, :-1] = -(best if theta.fixed is None else theta.fixed)
+            change[..., -1, :-1] -= best if theta.fixed is None else theta.fixed
             u, rest = change @ u, change @ rest
         else:
             residual = values[-1] - theta.fixed @ values[:-1]
@@ -198,12 +198,12 @@ class LinearModel:
         is r' V^-1 D V^-1 E V^-1 r / 2.
         """
         gaussian, rows, rest = at.gaussian, self.rows, at.rest[-1]
-        is_scale = changes.loadings.any(axis=(1, 2)) | changes.extras.any(axis=1)
-        moved = 2 * changes.extras[is_scale] @ rows.side * rest
-        for column, loadings in zip(moved, changes.loadings[is_scale], strict=True):
+        scales = np.flatnonzero(changes.loadings.any(axis=(1, 2)) | changes.extras.any(axis=1))
+        moved = 2 * changes.extras[scales] @ rows.side * rest
+        for column, loadings in zip(moved, changes.loadings[scales], strict=True):
             column += self.pattern.spread(in_a := loadings.T @ rows.z, at.u[-1])
             column += gaussian.spread(self.pattern.gather(in_a, at.precision * rest))
         of_fixed = _regress(gaussian, at.precision, rows.values[:-1])[2]
         found = changes.fixed @ of_fixed @ changes.fixed.T
-        found[np.ix_(is_scale, is_scale)] += _regress(gaussian, at.precision, moved)[2] / 2
+        found[np.ix_(scales, scales)] += _regress(gaussian, at.precision, moved)[2] / 2
         return found

@@ -54,7 +54,7 @@ class Pattern:
         ends = np.cumsum(sizes[order])[np.argsort(order)]
         self.places = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
         self.spans = [range(e - w, e) for e, w in zip(np.cumsum(widths), widths, strict=True)]
-        self.index = np.array(
+        self.index: np.ndarray = np.array(
             [
                 place.start + effect * count + factor.level
                 for factor, place, count in zip(factors, self.places, self.counts, strict=True)

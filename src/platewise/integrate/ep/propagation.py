@@ -50,23 +50,24 @@ class Approximation(NamedTuple):
 
     Attributes:
         sites: Its sites, described from each row's mean eta.
+        log_means: The log of each row's mean ratio.
+        following: The sites that would have been tried next. A Gaussian response needs neither
+            this nor the rest.
         sd: Each eta's standard deviation.
         with_eta: The covariance of each row's effects with its eta.
-        log_means: The log of each row's mean ratio.
-        moments: The first four of the standardised eta, weighted by that ratio.
-        following: The sites that would have been tried next.
+        moments: The first four of the standardised eta, weighted by the ratio.
     """
 
     theta: Theta
     gaussian: Factorisation
     u: np.ndarray
     sites: Sites
-    sd: np.ndarray
-    with_eta: np.ndarray
     log_means: np.ndarray
-    moments: np.ndarray
-    following: SiteStart
-    converged: np.ndarray
+    converged: np.ndarray | np.bool
+    following: SiteStart | None = None
+    sd: np.ndarray = np.empty(0)
+    with_eta: np.ndarray = np.empty(0)
+    moments: np.ndarray = np.empty(0)
 
     @property
     def by_effect(self) -> np.ndarray:
@@ -98,7 +99,7 @@ class Propagation:
     ) -> Approximation | None:
         """Iterate from `start` or, failing that, from the mode. None means an overflow.
 
-        `added` goes on top of the model's offset. A batch needs a start, unless it is Gaussian.
+        `added` goes on top of the model's offset. A batch needs a start.
         """
         a, found = theta.loadings.mT @ self.columns, None
         offset = theta.fixed @ self.model.fixed.T + self.model.offset + added
@@ -118,28 +119,19 @@ class Propagation:
         by_a = shift[..., None, :] * at.u.take(self.pattern.index, -1)
         by_a -= precision[..., None, :] * at.with_eta
         extras = at.theta.extras
-        if extras.size:
+        if extras.size and at.following:
             extras = self._precise.score(extras, at.sites, at.sd, at.following.num_nodes)
         return Theta(fixed=shift @ self.model.fixed, loadings=self.columns @ by_a.mT, extras=extras)
 
     def _exact(self, theta: Theta, a: np.ndarray, offset: np.ndarray) -> Approximation | None:
-        """A Gaussian likelihood is its own site. What only the corrections read is left empty."""
+        """A Gaussian likelihood is its own site."""
         _, shift, precision = self._precise.expand(theta.extras, offset)
-        gaussian, empty = Factorisation(self.pattern, a, precision), np.empty(0)
+        gaussian = Factorisation(self.pattern, a, precision)
         u = gaussian.solve(gaussian.gather(shift))
         sites = Sites(offset, shift, precision).moved(offset + gaussian.spread(u))
-        log_means = self._precise.expand(theta.extras, sites.centre)[0]
+        values = self._precise.expand(theta.extras, sites.centre)[0]
         found = Approximation(
-            theta=theta,
-            gaussian=gaussian,
-            u=u,
-            sites=sites,
-            sd=empty,
-            with_eta=empty,
-            log_means=log_means,
-            moments=empty,
-            following=SiteStart(sites, 0),
-            converged=np.ones(u.shape[:-1], bool),
+            theta=theta, gaussian=gaussian, u=u, sites=sites, log_means=values, converged=np.True_
         )
         return found if np.isfinite(found.value).all() else None
 

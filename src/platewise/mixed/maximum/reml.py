@@ -49,7 +49,7 @@ class RestrictedLikelihood(DeterministicDensity):
             z=np.hstack(z),
             values=np.hstack(values),
             side=np.hstack(side),
-            log_sigma=np.sum(log_sigma, axis=0),
+            log_sigma=np.array(log_sigma).sum(axis=0),
         )
         return RestrictedLikelihood(
             linear=LinearModel(rows, model.widths or [1], restricted=True),
