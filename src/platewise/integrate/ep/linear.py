@@ -17,7 +17,7 @@ import numpy as np
 lazy from jaxtyping import Float, Int
 
 from platewise.integrate.ep.elimination import Factorisation, inverse_root
-from platewise.integrate.ep.indexing import totals
+from platewise.integrate.ep.indexing import flattened, totals
 from platewise.integrate.ep.pattern import Pattern
 from platewise.model.latent_gaussian import Factor, Observed, Theta
 
@@ -198,7 +198,7 @@ class LinearModel:
         is r' V^-1 D V^-1 E V^-1 r / 2.
         """
         gaussian, rows, rest = at.gaussian, self.rows, at.rest[-1]
-        scales = np.flatnonzero(changes.loadings.any(axis=(1, 2)) | changes.extras.any(axis=1))
+        scales = np.flatnonzero(np.hstack([flattened(changes.loadings), changes.extras]).any(1))
         moved = 2 * changes.extras[scales] @ rows.side * rest
         for column, loadings in zip(moved, changes.loadings[scales], strict=True):
             column += self.pattern.spread(in_a := loadings.T @ rows.z, at.u[-1])
