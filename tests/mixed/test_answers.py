@@ -17,6 +17,7 @@ from platewise.io.pieces import Pieces
 from platewise.mixed import families
 from platewise.mixed.build import assembly
 from platewise.mixed.build.pieces import Piece
+from platewise.mixed.build.standard import Standard
 from platewise.mixed.formula.design import Matrices, Matrix
 
 IN_GATE = "cbpp", "sleepstudy"
@@ -94,7 +95,7 @@ def test_the_prior_is_numpyros_with_its_jacobian(size, double_precision):
     fixed, group = Matrix(list("1abc"), x), Matrix(list("1abc")[:size], x[:, :size])
     design = Matrices(fixed, [[group]], {})
     piece = Piece(design, families.Response(y), [np.arange(50) // 5], np.arange(50))
-    mixed = assembly.build(Pieces.of(piece), families.named("gaussian"), {"g": 10}, {})
+    mixed = assembly.build(Standard.of(Pieces.of(piece)), families.named("gaussian"), {"g": 10}, {})
     vector = rng.normal(size=len(mixed.starts[0])) / 2
     steps = vector + 1e-20j * np.eye(len(vector))
     reported = mixed.reported(steps)

@@ -23,6 +23,7 @@ from platewise.mixed import families, notes, recovery
 from platewise.mixed.build import assembly, identification, pieces, priors
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.model import MixedModel
+from platewise.mixed.build.standard import Standard
 from platewise.mixed.families import Family, outcomes
 from platewise.mixed.families.contract import ROLES
 from platewise.mixed.fitted import Fitted
@@ -130,7 +131,7 @@ def prepare(
     of_table = [*table.source.notes, *notes.one_sided_levels(formula, table, state, family)]
     if release:
         release()
-    mixed = assembly.build(grouped.pieces, family, counts, given_priors)
+    mixed = assembly.build(Standard.of(grouped.pieces), family, counts, given_priors)
     remarks += notes.omissions(formula, training, mixed) + of_table
     if given_priors is not None:
         remarks += notes.influential_priors(mixed)

@@ -5,13 +5,16 @@ rounding. The others interpolate in a table of normal scores, which is good to s
 tails of 1e-20.
 """
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, SupportsFloat
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, SupportsFloat, cast
 
 import numpy as np
 from numpy.polynomial import Chebyshev
+lazy from scipy import special
 
 # Numerators and denominators of algorithm AS 241 (Wichura, 1988), highest power first.
 # fmt: off
@@ -38,6 +41,21 @@ _NUM_PANELS = 1536
 # A table reaches out to where the log density has fallen by about this much.
 _DEPTH = 75.0
 _NUM_INTERPOLATED = 24
+_uses_scipy = contextvars.ContextVar("uses_scipy", default=False)
+
+
+@contextlib.contextmanager
+def from_scipy() -> Iterator[None]:
+    """Use SciPy's own functions, whose import is quicker than hundreds of tables."""
+    with _uses_scipy.set(True):
+        yield
+
+
+def _or_scipys[Function: Callable[..., Any]](function: Function) -> Function:
+    def chosen(*arguments: Any) -> Any:
+        return (getattr(special, function.__name__) if _uses_scipy.get() else function)(*arguments)
+
+    return cast("Function", functools.wraps(function)(chosen))
 
 
 def ndtr(x: Any) -> Any:
@@ -68,11 +86,13 @@ def ndtri(p: Any) -> Any:
     return found.reshape(np.shape(p))[()]
 
 
+@_or_scipys
 def stdtr(df: SupportsFloat, t: Any) -> Any:
     """Return the distribution function of Student's t."""
     return ndtr(_student(float(df)).score(np.arcsinh(t)))
 
 
+@_or_scipys
 def stdtrit(df: Any, p: float) -> Any:
     """Return one quantile of Student's t, for any number of degrees of freedom."""
     score = ndtri(p)
@@ -98,6 +118,7 @@ def gammaincinv(shape: SupportsFloat, p: Any) -> Any:
     return shape * np.exp(_gamma(float(shape)).point(ndtri(p)))
 
 
+@_or_scipys
 def chdtri(df: SupportsFloat, p: Any) -> Any:
     """Return the value that a chi-square variable exceeds with probability p."""
     return df * np.exp(_gamma(float(df) / 2).point(-ndtri(p)))

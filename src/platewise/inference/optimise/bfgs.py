@@ -4,6 +4,7 @@ The particles are held fixed, so the objective is smooth and has a real stopping
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -94,14 +95,14 @@ def ascend(
             break
         moved = there.position - here.position
         trust_radius = max(1.0, 2 * np.abs(moved).max())
-        guess = _update(guess, moved, here.gradient - there.gradient)
+        guess = Curvature(updated(guess.root, moved, here.gradient - there.gradient))
         here = there
     return here, guess
 
 
 def _line_search(density: MarginalDensity, here: Sweep, step: Vector) -> Sweep | None:
     """Shorten a step until the density rises. Return None if none does."""
-    rounding = 4 * np.finfo(density.dtype).eps * (abs(here.value) + density.num_rows)
+    rounding = rounding_error(density.dtype, here.value, density.num_rows)
     for _ in range(12):
         there = density.sweep(here.position + step)
         gain, slope = there.value - here.value, here.gradient @ step
@@ -115,13 +116,18 @@ def _line_search(density: MarginalDensity, here: Sweep, step: Vector) -> Sweep |
     return None
 
 
-def _update(guess: Curvature, moved: Vector, change: Vector) -> Curvature:
-    """Apply the BFGS update to the inverse's root, with Powell's damping."""
-    s, y = np.linalg.solve(guess.root, moved), guess.root.T @ change
-    if not 0 < s @ s < np.inf:
-        return guess
-    if s @ y < 0.2 * (s @ s):
-        share = 0.8 * (s @ s) / (s @ s - s @ y)
-        y = share * y + (1 - share) * s
-    correction = np.outer(moved, s * np.sqrt((s @ y) / (s @ s)) - y) / (s @ y)
-    return Curvature(guess.root + correction)
+def rounding_error(dtype: np.dtype, value: float | np.ndarray, num_rows: int) -> Any:
+    """Return that of a log density whose rows were worked out in this precision."""
+    return 4 * np.finfo(dtype).eps * (abs(value) + num_rows)
+
+
+@np.errstate(all="ignore")
+def updated(root: np.ndarray, moved: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Apply the BFGS update to the inverse's root, or to each of several, with Powell's damping."""
+    s, y = np.linalg.solve(root, moved[..., None]), root.mT @ change[..., None]
+    square, product = s.mT @ s, s.mT @ y
+    share = np.where(product < 0.2 * square, 0.8 * square / (square - product), 1)
+    y = share * y + (1 - share) * s
+    product = s.mT @ y
+    correction = moved[..., None] * (s * np.sqrt(product / square) - y).mT / product
+    return np.where((square > 0) & (square < np.inf), root + correction, root)

@@ -85,16 +85,30 @@ def measure(
     """
     is_central = Policy(density).central_differences
     for _ in range(attempts):
-        # A flat direction has an enormous sd, which is no guide to a small step.
-        reach = np.abs(guess.root / np.maximum(1, np.abs(position))[:, None]).max(axis=0)
-        steps = (guess.root * _DIFFERENCE / np.maximum(reach, 1)).T
+        steps = difference_steps(position, guess.root)
         back = -steps if is_central else 0 * steps[:1]
         slopes = density.evaluate(position + np.vstack([steps, back]), gradient=True)[1]
         change = (slopes[len(steps) :] - slopes[: len(steps)]) / (2 if is_central else 1)
-        inverse, scaled = np.linalg.inv(steps), change @ steps.T
-        measured = from_precision(inverse @ (scaled + scaled.T) / 2 @ inverse.T)
-        stretch = np.linalg.svd(np.linalg.solve(guess.root, measured.root), compute_uv=False)
-        guess = measured
-        if stretch.min() > 1 / 5 and stretch.max() < 5:
+        before, guess = guess, from_differences(steps, change)
+        if is_like(before.root, guess.root):
             break
     return guess
+
+
+def difference_steps(position: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """Return a small step along each column of a root, or of each of several, as rows."""
+    # A flat direction has an enormous sd, which is no guide to a small step.
+    reach = np.abs(root / np.maximum(1, np.abs(position))[..., None]).max(axis=-2, keepdims=True)
+    return (root * _DIFFERENCE / np.maximum(reach, 1)).mT
+
+
+def from_differences(steps: Matrix, falls: Matrix) -> Curvature:
+    """Return the curvature by which the gradient `falls` over each step."""
+    inverse, scaled = np.linalg.inv(steps), falls @ steps.T
+    return from_precision(inverse @ (scaled + scaled.T) / 2 @ inverse.T)
+
+
+def is_like(guessed: Matrix, measured: Matrix) -> bool:
+    """Tell whether steps along one root had suitable lengths for measuring another."""
+    stretch = np.linalg.svd(np.linalg.solve(guessed, measured), compute_uv=False)
+    return bool(stretch.min() > 1 / 5 and stretch.max() < 5)

@@ -125,6 +125,11 @@ def _is_typical(pilot: Marginal, here: Sweep) -> bool:
     return bool(np.abs(ratio - 1).max() < 0.04 and sample.support >= _PILOT_SUPPORT)
 
 
+def wanted_error(num_groups: int) -> float:
+    """Return the Monte Carlo error of the log density that a fit aims for."""
+    return 0.02 + 0.003 * math.sqrt(num_groups)
+
+
 def log_density_at(
     rng: np.random.Generator,
     density: Marginal,
@@ -140,7 +145,7 @@ def log_density_at(
     """
     density = density.during("Measuring the likelihood")
     count = check_count(density, density.num_particles)
-    wanted = 0.02 + 0.003 * math.sqrt(density.totals.groups)
+    wanted = wanted_error(density.totals.groups)
     while True:
         seeds = int(rng.integers(2**32)), int(rng.integers(2**32))
         found = density.with_particles(count).replicate(position, seeds, _MIN_EFFECTIVE)

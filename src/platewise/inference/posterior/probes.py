@@ -106,13 +106,22 @@ def check_standard_errors(
     On a ridge, or where a parameter is infinite, the curvature is an accident of where the
     search stopped. A standard error along the longest axes then leads far below the maximum.
     """
-    axes, lengths, _ = np.linalg.svd(curvature.root)
-    steps = (axes * lengths).T[: Policy(density).num_checked_axes]
-    points = centre + np.vstack([steps, -steps])
+    points = centre + standard_errors(curvature, Policy(density).num_checked_axes)
     density = density.during("Checking the standard errors")
-    values = density.evaluate(points, gradient=False)[0]
+    return flatness(centre, curvature, log_likelihood - density.evaluate(points, gradient=False)[0])
+
+
+def standard_errors(curvature: Curvature, count: int | None) -> Positions:
+    """Return a step of one standard error each way along the `count` longest axes."""
+    axes, lengths, _ = np.linalg.svd(curvature.root)
+    steps = (axes * lengths).T[:count]
+    return np.vstack([steps, -steps])
+
+
+def flatness(centre: Vector, curvature: Curvature, falls: np.ndarray) -> list[Problem]:
+    """Grade the log-likelihood's `falls` over those steps."""
     flat = np.any(curvature.sd > 1e4 * np.maximum(1, np.abs(centre)))
-    fall = math.inf if flat or not np.isfinite(values).all() else log_likelihood - values.min()
+    fall = math.inf if flat or not np.isfinite(falls).all() else falls.max()
     cause = (
         "The likelihood is almost flat in some direction, so the standard errors mean little. "
         "A parameter may be infinite or not identified."

@@ -25,14 +25,13 @@ _SUIT_FLOAT32 = ("poisson", "log"), ("bernoulli", "logit"), ("binomial", "logit"
 
 
 def build(
-    plain: Pieces[Piece],
+    standard: Standard,
     family: Family,
     groups: dict[str, int],
     given_priors: Mapping[str, object] | None,
 ) -> MixedModel:
-    """Standardise the data, and write the model for them. Without priors, it is for a maximum."""
-    standard = Standard.of(plain)
-    pooled = PooledFit.of(standard, family)
+    """Write the model for standardised data. Without priors, it is for a maximum."""
+    plain, pooled = standard.plain, PooledFit.of(standard, family)
     pieces = standard.pieces.map(pooled.residuals) if family.rescales else standard.pieces
     extras = _extras(family, standard, pieces, pooled.unit)
     parameters = _parameters(standard, pooled, extras, ml=given_priors is None)

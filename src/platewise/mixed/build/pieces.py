@@ -98,14 +98,28 @@ def build(
     ]
     for grouping in groupings:
         _require_groups(formula, grouping)
-    if formula.weights and "weight_type" not in formula.texts:
-        _require_plain_weights(formula.weights[0], family, pieces)
-    if not family.is_discrete and any(each.role == "dispersion" for each in family.extras):
-        _require_variation_within(formula, pieces, groupings)
+    _require_suitable(formula, family, pieces, groupings)
     counts = [len(each[0]) if each else 0 for each in local]
     before = sum(cluster.gather(sum(counts))[: cluster.process_id])
     firsts = np.cumsum([before, *counts])[:-1].tolist()
     return Grouped(pieces=pieces, groupings=groupings, firsts=firsts)
+
+
+def require_response(
+    formula: Formula, family: Family, pieces: Pieces[Piece], groupings: list[Grouping]
+) -> None:
+    """Make the checks of `build` again, for pieces that were given another response."""
+    _require_variation(formula.response.text, pieces.over(lambda x: _extremes(x.response)))
+    _require_suitable(formula, family, pieces, groupings)
+
+
+def _require_suitable(
+    formula: Formula, family: Family, pieces: Pieces[Piece], groupings: list[Grouping]
+) -> None:
+    if formula.weights and "weight_type" not in formula.texts:
+        _require_plain_weights(formula.weights[0], family, pieces)
+    if not family.is_discrete and any(each.role == "dispersion" for each in family.extras):
+        _require_variation_within(formula, pieces, groupings)
 
 
 def _require_groups(formula: Formula, grouping: Grouping) -> None:

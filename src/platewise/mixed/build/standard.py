@@ -13,6 +13,7 @@ from platewise.mixed.build import basis
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.parameters import joined
 from platewise.mixed.build.pieces import Piece
+from platewise.mixed.families import Response
 from platewise.mixed.formula.design import Matrices, Matrix
 
 # In standard deviations of a group slope's column.
@@ -61,6 +62,11 @@ class Standard(NamedTuple):
             factors=factors,
             sides=sides,
         )
+
+    def with_response(self, response: Response) -> Standard:
+        """Give rows that are in one piece another response."""
+        both = (Pieces.of(x.first._replace(response=response)) for x in (self.pieces, self.plain))
+        return self._replace(pieces=next(both), plain=next(both))
 
     @property
     def effects(self) -> list[Basis]:

@@ -66,13 +66,16 @@ class SamplingDistribution(NamedTuple):
 
 
 @one_blas_thread()
-def of(model: MixedModel, result: Result) -> SamplingDistribution:
+def of(
+    model: MixedModel, result: Result, known: list[Stratum] | None = None
+) -> SamplingDistribution:
+    """The design's strata may be `known` from another response."""
     size, is_reml = len(model.parameters.origin), result.measure.startswith("restricted")
     many = max(_MANY_GROUPS, _MANY_FOR_A_COLUMN * size)
     # An effect whose column is zero in most groups rests on few, and its error then shows it.
     diagonal, error = (model.parameters.split(x)[1] for x in (result.centre, result.curvature.sd))
     reads = min(model.counts, default=0) < many or np.any(diagonal**2 < 2 * many * error**2)
-    effects = (strata.of if reads else strata.without_reading)(model)
+    effects = (known or strata.of(model)) if reads else strata.without_reading(model)
     has_few = min((each.size for each in effects), default=0) < many
     factors = spans(model.widths)
     df = max(_frequency(model) - size - sum(effects[x.start].df for x in factors), 1)

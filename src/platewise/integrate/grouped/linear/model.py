@@ -26,6 +26,13 @@ from platewise.runtime.pytrees import map_arrays
 _MAX_KEPT_POINTS = 2**18
 
 
+def as_lanes(array: np.ndarray, count: int) -> np.ndarray:
+    """Repeat an array for `count` values of theta, unless a middle axis has one for each."""
+    if array.ndim == 3:
+        return array.reshape(len(array), -1)
+    return array if count == 1 else np.tile(array, count)
+
+
 class LinearModel:
     """A chunk at several values of theta. The lanes have all its groups for each in turn."""
 
@@ -56,7 +63,7 @@ class LinearModel:
         for side in chunk.rows.sides:
             own = thetas[:, at : (at := at + (1 if side is None else side[0].shape[1]))]
             self._extras.append(own.repeat(segments)[None] if side is None else linear(own, *side))
-        self._y, self._weight = map_arrays(self._for_each_theta, chunk.rows[:2])
+        self._y, self._weight = map_arrays(lambda x: as_lanes(x, self._count), chunk.rows[:2])
         self._widths = None if chunk.widths is None else self._for_each_theta(chunk.widths)
         self._firsts = None if self._widths is None else self._widths.cumsum() - self._widths
         self._at_mode: tuple[Expansion, np.ndarray] | None = None
