@@ -16,12 +16,27 @@ from platewise.io.tables.table import Table, quoted
 from platewise.mixed.formula.design import repeated
 
 
+class Column(NamedTuple):
+    """One response's place and label, and its cells or why they cannot be read."""
+
+    number: int
+    label: Hashable
+    cells: pa.Array | DataError
+
+
 class Responses(NamedTuple):
     """Their labels, and what reads the cells of one. That refuses a response that is spoilt."""
 
     labels: list[Hashable]
     cells: Callable[[int], pa.Array]
     num_rows: int
+
+    def column(self, number: int) -> Column:
+        try:
+            cells = self.cells(number)
+        except DataError as error:
+            cells = error
+        return Column(number=number, label=self.labels[number], cells=cells)
 
 
 def read(responses: Any, data: Any, table: Table) -> Responses:
@@ -78,15 +93,15 @@ def _matching(names: list[str], columns: Columns) -> list[str]:
 
 def _of_table(columns: Columns, responses: Any, data: Any, table: Table) -> Responses:
     index, other = table.source.index, columns.table.source.index
-    both = index is not None and other is not None and len(index) == len(other)
-    if both and not index.equals(other):
+    is_as_long = len(columns.table) == len(table)
+    if is_as_long and index is not None and other is not None and not index.equals(other):
         raise DataError(
             "The data and the responses have different indexes. Align them with "
             "responses.loc[data.index], or pair them by position with .to_numpy()."
         )
     names = columns.names
     if isinstance(responses, str | os.PathLike):
-        has_key = names and len(columns.table) == len(table) and names[0] in table.source.names
+        has_key = names and is_as_long and names[0] in table.source.names
         names = names[1:] if has_key and _is_key(names[0], columns.table, data) else names
     labels = {str(each): each for each in getattr(responses, "columns", ()) if _is_label(each)}
     return _of_columns(columns, names)._replace(labels=[labels.get(x, x) for x in names])

@@ -1,7 +1,6 @@
 """What the responses share: a formula's right side, its options and its table, checked once."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,21 +15,11 @@ from platewise.mixed import fitting
 from platewise.mixed.families import Family
 from platewise.mixed.formula import design, expressions, parser
 from platewise.mixed.formula.parser import Formula
+from platewise.mixed.many.responses import Column
 from platewise.report.summary import Summary
 from platewise.runtime.executor import Executor
 
 _DEFAULT_FIT: dict[str, Any] = {"method": None, "batch_size": None, "budget": Budget()}
-
-
-def _parse(text: str, texts: dict[str, str]) -> Formula:
-    """Parse a formula that has no left side."""
-    if not text.lstrip().startswith("~"):
-        raise FormulaError(
-            f"The responses are given apart, so write the formula like '~ x + (1 | group)', not "
-            f"{text!r:.200}."
-        )
-    formula = parser.parse("response " + text.lstrip(), **texts)
-    return dataclasses.replace(formula, texts=formula.texts | {"formula": text})
 
 
 class Shared(NamedTuple):
@@ -38,7 +27,6 @@ class Shared(NamedTuple):
 
     formula: Formula
     table: Table
-    family: Family
     options: fitting.Options
     ml: bool
     seed: int
@@ -53,49 +41,72 @@ class Shared(NamedTuple):
         ml: bool,
         seed: int,
     ) -> Shared:
-        formula = _parse(text, texts)
         require_whole_number("seed", seed, least=0)
-        family = fitting.checked_family(formula, options, ml := ml or options.reml, _DEFAULT_FIT)
+        formula = _parse(text, texts)
         table = formula.read(data)
         formula = formula.for_columns(table.source.names)
         for name in formula.columns[1:]:
-            # Each column is then checked and parsed once.
+            # Each column is then found and parsed once.
             table.missing(name)
-        return Shared(formula, table, family=family, options=options, ml=ml, seed=seed)
+        return Shared(formula, table=table, options=options, ml=ml or options.reml, seed=seed)
 
-    def including(self, label: Hashable, cells: pa.Array) -> tuple[Formula, Table]:
+    @property
+    def family(self) -> Family:
+        return fitting.checked_family(self.formula, self.options, self.ml, _DEFAULT_FIT)
+
+    @property
+    def has_built_in_family(self) -> bool:
+        return isinstance(self.options.family, str)
+
+    def including(self, column: Column) -> tuple[Formula, Table]:
         """Return the formula and the table of one response."""
-        source, name = self.table.source, str(label)
+        if isinstance(column.cells, Exception):
+            raise column.cells
+        name = text = str(column.label)
         # The design may have a column of that name.
-        while name in source.columns or name in self.formula.columns[1:]:
+        while name in self.table.source.columns:
             name += "_"
-        response = dataclasses.replace(expressions.column(name), text=str(label))
+        response = dataclasses.replace(expressions.column(name), text=text)
         formula = dataclasses.replace(self.formula, response=response)
-        return formula, self.table.including(name, cells)
+        return formula, self.table.including(name, column.cells)
 
-    def fit(self, label: Hashable, cells: pa.Array) -> Summary:
+    def fit(self, column: Column) -> Summary:
         """Fit one response as `platewise.fit` would."""
-        formula, table = self.including(label, cells)
+        formula, table = self.including(column)
         how = _DEFAULT_FIT | {"ml": self.ml, "seed": self.seed, "executor": Executor()}
         return fitting.fit(formula, Pieces.of(table), self.options, Resources(), **how).summary()
 
-    def rehearsed(self) -> fitting.Prepared:
+    def rehearsed(self) -> tuple[fitting.Prepared, design.TrainingRows]:
         """Prepare a stand-in response that has no faults, so that any refusal is of the rest."""
-        formula, table = self.including("response", pa.array(self._stand_in()))
+        family, (formula, table) = self.family, self._including(self._stand_in())
         training = design.training_rows(formula, Pieces.of(table))
-        # The names of an ordered response's parameters depend on its levels.
-        is_named = not (self.ml or self.family.response_type.is_ordered)
-        priors = self.options.priors or {} if is_named else None
-        return fitting.prepare(formula, self.family, priors, training, Resources())
+        # The names that priors can have depend on an ordered response's levels.
+        has_priors = not (self.ml or family.response_type.is_ordered)
+        priors = (self.options.priors or {}) if has_priors else None
+        return fitting.prepare(formula, family, priors, training, Resources()), training
+
+    def _including(self, values: np.ndarray) -> tuple[Formula, Table]:
+        return self.including(Column(number=0, label="each response", cells=pa.array(values)))
 
     def _stand_in(self) -> np.ndarray:
         count, response_type = len(self.table), self.family.response_type
         if not response_type.is_discrete:
             return np.random.default_rng(0).uniform(0.1, 0.9, count)
         values = np.zeros(count)
-        usable = design.usable_rows(*self.including("response", pa.array(values)))[0]
+        usable = design.usable_rows(*self._including(values))[0]
         values[usable.rows[::2]] = 1
         if response_type.has_trials and self.formula.weights:
             trials = usable.numbers(self.formula.weights[0])
             values[usable.rows] = (trials + values[usable.rows]) // 2 / trials
         return values
+
+
+def _parse(text: str, texts: dict[str, str]) -> Formula:
+    """Parse a formula that has no left side."""
+    if not text.lstrip().startswith("~"):
+        raise FormulaError(
+            "The responses are given apart, so write the formula like '~ x + (1 | group)', not "
+            f"{text!r:.200}."
+        )
+    formula = parser.parse("response " + text.lstrip(), **texts)
+    return dataclasses.replace(formula, texts=formula.texts | {"formula": text})
