@@ -1,5 +1,8 @@
 """Nested and crossed factors, against published values, dense algebra and quadrature."""
 
+from unittest import mock
+
+import examples
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +13,8 @@ from threadpoolctl import threadpool_limits
 import platewise as pw
 from platewise.inference.engines import crossed as crossed_engine
 from platewise.inference.result import FitStatus
+from platewise.integrate.grouped.marginal import Marginal
+from platewise.mixed import fitting
 
 
 @pytest.fixture(autouse=True)
@@ -179,3 +184,22 @@ def test_a_maximum_whose_sites_never_settle_is_refused_with_the_cause():
     table = {"y": 2 * rng.normal(size=100)[g] + 0.1 * rng.standard_cauchy(200), "a": g // 5, "b": g}
     with pytest.raises(pw.ModelError, match="too far from Gaussian"):
         pw.fit("y ~ 1 + (1 | a/b)", table, family="student_t", ml=True)
+
+
+@pytest.mark.parametrize("ml", [True, False])
+def test_long_gaussian_groups_have_one_answer_from_their_cross_products(ml, monkeypatch):
+    table = examples.simulate("gaussian", np.arange(50, 150, 8))
+
+    def frame():
+        fit = pw.fit("y ~ x + (1 | g)", table, ml=ml)
+        assert fit.verdict == "ok"
+        return pd.concat([fit.summary().to_frame(), fit.group_effects()])
+
+    with mock.patch.object(Marginal, "of_formula", None):
+        merged = frame()
+    monkeypatch.setattr(fitting, "_MIN_MERGED_ROWS", np.inf)
+    by_rows = frame()
+    # They have at least 1,000 and 2,000 effective draws.
+    error = np.sqrt(1 / 1000 + 1 / 2000)
+    assert ((merged["estimate"] - by_rows["estimate"]) / by_rows["sd"]).abs().max() < 4 * error
+    np.testing.assert_allclose(merged["sd"], by_rows["sd"], rtol=4 * error)

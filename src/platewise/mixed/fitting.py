@@ -42,6 +42,8 @@ from platewise.runtime.journal import Journal
 from platewise.runtime.settings import one_blas_thread
 
 _MAX_KEPT_ROWS = 500_000
+# The closed form keeps draws of every effect, and on fewer rows it saves little.
+_MAX_MERGED_EFFECTS, _MIN_MERGED_ROWS = 8192, 1000
 
 
 class Options(NamedTuple):
@@ -215,7 +217,7 @@ def _run(
         return fitted, rows._replace(allows_single=is_single)
 
     build = as_latent_gaussian
-    if factors <= 1 and not reml:
+    if factors <= 1 and not (reml or _suits_cross_products(mixed, how)):
         how = how | {"log_concave": mixed.family.log_concave or not factors}
         if _is_tuned(how) or _needs_compiling(mixed):
             build, how["other_starts"] = as_hierarchy, mixed.starts[1:]
@@ -230,6 +232,14 @@ def _run(
         value = result.value + np.linalg.slogdet(mixed.parameters.to_coefficients)[1]
         result = result._replace(measure="restricted_log_likelihood", value=float(value))
     return result
+
+
+def _suits_cross_products(mixed: MixedModel, how: dict[str, Any]) -> bool:
+    """Tell whether a few long groups are Gaussian, so that no sweep need read their rows."""
+    is_free = mixed.rows.is_whole and how["executor"].journal is None and not _is_tuned(how)
+    size = int(np.dot(mixed.counts, mixed.widths))
+    is_long = 0 < size <= _MAX_MERGED_EFFECTS and mixed.num_rows >= max(_MIN_MERGED_ROWS, 5 * size)
+    return is_free and is_long and mixed.has_one_sigma
 
 
 def _needs_compiling(mixed: MixedModel) -> bool:

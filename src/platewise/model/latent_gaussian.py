@@ -76,7 +76,7 @@ class LatentGaussian(NamedTuple):
     Attributes:
         expansion: `expansion(y, eta, *extras)` for NumPy arrays that broadcast together.
         row_likelihood: `row_likelihood(row, eta, coefficients)` for one row of `rows`, in JAX.
-        is_gaussian: Whether the log-likelihood is quadratic in eta.
+        is_gaussian: Whether the value is -(y - eta)^2 exp(-2 extra) / 2 - extra.
         allows_single: Whether it is accurate in single precision.
     """
 
