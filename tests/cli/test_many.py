@@ -53,7 +53,7 @@ def test_columns_of_the_table_give_the_librarys_answer(run, expected):
 
 
 def test_a_second_table_has_its_own_conventions_and_may_have_a_key(run, expected):
-    DATA[["sample"]].join(GENES).to_csv("genes.csv", index=False, sep=";", decimal=",")
+    GENES.assign(SAMPLE=DATA["sample"]).to_csv("genes.csv", index=False, sep=";", decimal=",")
     run("design.csv", "--responses", "genes.csv", "--out", "fits.parquet")
     assert_same(pd.read_parquet("fits.parquet"), expected)
 
@@ -68,6 +68,15 @@ def test_rows_in_another_order_are_refused(run):
     DATA[["sample"]].join(GENES).sort_values("sample").to_csv("genes.csv", index=False)
     with pytest.raises(pw.DataError, match="row 3, 'sample' is 's10' in the responses but 's2'"):
         run("design.csv", "--responses", "genes.csv")
+
+
+def test_numbers_that_both_tables_have_must_agree_and_are_still_fitted(run):
+    DATA.join(GENES[["gene1"]]).to_csv("some.csv", index=False)
+    GENES.to_csv("genes.csv", index=False)
+    assert run("some.csv", "--responses", "genes.csv").err == "Verdicts: 3 ok.\n"
+    GENES[::-1].to_csv("genes.csv", index=False)
+    with pytest.raises(pw.DataError, match="row 1, 'gene1' is"):
+        run("some.csv", "--responses", "genes.csv")
 
 
 def test_a_name_cannot_run_in_a_spreadsheet(run):

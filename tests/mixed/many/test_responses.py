@@ -49,6 +49,7 @@ class NeverDense(sparse.csc_array):
     [
         COUNTS.to_numpy(),
         COUNTS.to_numpy(">f4"),
+        COUNTS.to_numpy(object),
         COUNTS.to_numpy().tolist(),
         NeverDense(COUNTS.to_numpy()),
         sparse.coo_matrix(COUNTS.to_numpy(float)),
@@ -67,6 +68,11 @@ def test_a_matrix_gives_the_same_under_the_numbers_of_its_columns(responses, exp
 )
 def test_named_columns_give_the_same(responses, expected):
     pd.testing.assert_frame_equal(fit_many(responses, DATA.join(COUNTS)), expected)
+
+
+def test_one_name_is_a_column_and_not_a_file(expected):
+    found = fit_many("a", DATA.join(COUNTS))
+    np.testing.assert_allclose(found[NUMBERS], expected.loc["a", NUMBERS], atol=1e-3)
 
 
 def test_a_response_may_have_a_predictors_name(expected):

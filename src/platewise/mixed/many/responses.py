@@ -2,8 +2,9 @@
 
 import dataclasses
 import fnmatch
+import numbers
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 from platewise.errors import DataError, listed
 from platewise.io import arrays
 from platewise.io.arrays import Columns
-from platewise.io.tables.table import Table, quoted
+from platewise.io.tables.table import Table
 from platewise.mixed.formula.design import repeated
 
 
@@ -41,6 +42,10 @@ class Responses(NamedTuple):
 
 def read(responses: Any, data: Any, table: Table) -> Responses:
     """`table` has the columns that the formula reads of the `data`."""
+    if isinstance(responses, str) and responses in table.source.names:
+        responses = [responses]
+    elif isinstance(responses, np.ndarray) and responses.ndim == 2 and responses.dtype == object:
+        responses = dict(enumerate(responses.T))
     if hasattr(responses, "tocsc") and responses.ndim == 2:
         found = _of_sparse(responses.tocsc())
     elif (names := _as_names(responses)) is not None:
@@ -100,34 +105,47 @@ def _of_table(columns: Columns, responses: Any, data: Any, table: Table) -> Resp
             "responses.loc[data.index], or pair them by position with .to_numpy()."
         )
     names = columns.names
-    if isinstance(responses, str | os.PathLike):
-        has_key = names and is_as_long and names[0] in table.source.names
-        names = names[1:] if has_key and _is_key(names[0], columns.table, data) else names
-    labels = {str(each): each for each in getattr(responses, "columns", ()) if _is_label(each)}
+    if is_as_long and isinstance(responses, str | os.PathLike):
+        keys = _keys(columns, data, table)
+        names = [name for name in names if name not in keys]
+    given = responses if isinstance(responses, Mapping) else getattr(responses, "columns", ())
+    labels = {str(each): each for each in given if isinstance(each, numbers.Number)}
     return _of_columns(columns, names)._replace(labels=[labels.get(x, x) for x in names])
 
 
-def _is_label(name: Any) -> bool:
-    return isinstance(name, Hashable) and not isinstance(name, tuple)
+def _keys(responses: Columns, data: Any, table: Table) -> set[str]:
+    """A file has no index, so any column that the data also have must be the same there.
+
+    Return those of them that are text.
+    """
+    known, keys = {name.lower() for name in table.source.names}, set()
+    if not (shared := [name for name in responses.names if name.lower() in known]):
+        return keys
+    design = _columns(data)
+    spellings = {name.lower(): name for name in design.names} | {x: x for x in design.names}
+    for name in shared:
+        ours = _comparable(name, responses)
+        theirs = _comparable(spellings.get(name) or spellings[name.lower()], design)
+        if (differs := ours != theirs).any():
+            row = differs.argmax()
+            raise DataError(
+                f"In {table.place(row)}, {name!r} is {ours[row]!r} in the responses but "
+                f"{theirs[row]!r} in the data. Put their rows in the same order."
+            )
+        if isinstance(next(filter(None, ours), None), str):
+            keys.add(name)
+    return keys
 
 
-def _is_key(name: str, responses: Table, data: Any) -> bool:
-    """A file has no index, so a first column that the data also have must be the same there."""
-    tables = responses, Table.read(data, quoted(name))
-    ours, theirs = (_as_text(name, each) for each in tables)
-    if (differs := ours != theirs).any():
-        row = differs.argmax()
-        raise DataError(
-            f"In {responses.place(row)}, {name!r} is {ours[row]!r} in the responses but "
-            f"{theirs[row]!r} in the data. Put their rows in the same order."
-        )
-    return len(set(ours)) == len(ours)
-
-
-def _as_text(name: str, table: Table) -> np.ndarray:
-    found, present = np.full(len(table), "", object), ~table.missing(name)
-    codes, levels, _ = table.where(present).labels(name)
-    found[present] = np.array(levels, object)[codes]
+def _comparable(name: str, columns: Columns) -> np.ndarray:
+    """Return a column's numbers or else its labels, with None where it is missing."""
+    found, present = np.full(len(columns.table), None), ~columns.table.missing(name)
+    table = columns.table.where(present)
+    try:
+        found[present] = table.numbers(name)
+    except DataError:
+        codes, levels, _ = table.labels(name)
+        found[present] = np.array(levels, object)[codes]
     return found
 
 
