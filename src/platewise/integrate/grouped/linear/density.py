@@ -9,7 +9,7 @@ import numpy as np
 from platewise.integrate.grouped import importance
 from platewise.integrate.grouped.contract import Contribution, Request
 from platewise.integrate.grouped.linear import layout
-from platewise.integrate.grouped.linear.model import LinearModel, as_lanes
+from platewise.integrate.grouped.linear.model import FormulaModel, as_lanes
 from platewise.model.derived import Derive
 from platewise.model.latent_gaussian import Expansion, Factor, LatentGaussian
 from platewise.runtime.pytrees import map_arrays
@@ -39,7 +39,7 @@ class LinearDensity:
         modes: np.ndarray,
         request: Request,
     ) -> Contribution:
-        model = LinearModel(self.expansion, chunk, thetas, seeds, is_quadratic=self.is_quadratic)
+        model = FormulaModel(self.expansion, chunk, thetas, seeds, is_quadratic=self.is_quadratic)
         guess = as_lanes(modes, len(thetas))
         found = importance.estimate(model, thetas.shape[1], guess, np.zeros_like(guess), request)
 

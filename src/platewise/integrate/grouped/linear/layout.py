@@ -18,6 +18,7 @@ ROWS_IN_A_CALL = 2**15
 
 # The work on a segment that does not depend on its rows, in rows, if groups have several.
 _SEGMENT_COST = 4
+_GROUP_COST = 1
 # Longer sums lose digits in single precision.
 _MAX_DEPTH = 256
 
@@ -30,6 +31,7 @@ class Chunk:
         group: The groups' numbers.
         widths: Their numbers of segments, or None if each has one.
         points: The particles that were last asked for, which a search asks for again and again.
+            All chunks share it, so that its size has a bound.
     """
 
     fixed: Annotated[np.ndarray, "depth columns segments"]
@@ -38,7 +40,7 @@ class Chunk:
     rows: Observed
     group: Annotated[np.ndarray, "groups"]
     widths: Annotated[np.ndarray, "groups"] | None
-    points: dict[tuple, tuple] = dataclasses.field(default_factory=dict)
+    points: dict[tuple, tuple]
 
 
 class Part(NamedTuple):
@@ -59,7 +61,7 @@ def pack(
     model: LatentGaussian, factor: Factor, batches: list[np.ndarray], dtype: type
 ) -> list[list[Part]]:
     """Pack each batch of groups into chunks of its own."""
-    sizes, numbers = np.bincount(factor.level), itertools.count()
+    sizes, numbers, points = np.bincount(factor.level), itertools.count(), {}
     order, starts = np.argsort(factor.level, kind="stable"), np.cumsum(sizes) - sizes
 
     def part(groups: np.ndarray) -> Part:
@@ -82,6 +84,7 @@ def pack(
             columns=factor.columns.take(index, axis=1).astype(dtype),
             rows=rows._replace(weight=weight if rows.weight is None else weight * rows.weight),
             group=groups,
+            points=points,
             widths=widths if widths.max() > 1 else None,
         )
         leaders = np.arange(len(groups))
@@ -91,8 +94,10 @@ def pack(
 
     def parts(batch: np.ndarray) -> list[Part]:
         batch = batch[np.argsort(sizes[batch], kind="stable")]
-        total = sizes[batch].sum()
-        shares = np.cumsum(sizes[batch]) * -(-total // ROWS_IN_A_CALL) // (total + 1)
+        work = np.cumsum(sizes[batch] + _GROUP_COST)
+        # An even number keeps two cores busy to the end.
+        count = 2 * -(-work[-1] // (2 * ROWS_IN_A_CALL)) if work[-1] > ROWS_IN_A_CALL else 1
+        shares = work * count // (work[-1] + 1)
         return list(map(part, np.split(batch, np.flatnonzero(np.diff(shares)) + 1)))
 
     return [parts(batch) if len(batch) else [] for batch in batches]

@@ -23,7 +23,7 @@ from platewise.montecarlo import logistic
 from platewise.runtime.backend import Array
 from platewise.runtime.pytrees import map_arrays
 
-_MAX_KEPT_POINTS = 2**18
+_MAX_KEPT_POINTS = 2**20
 
 
 def as_lanes(array: np.ndarray, count: int) -> np.ndarray:
@@ -33,7 +33,7 @@ def as_lanes(array: np.ndarray, count: int) -> np.ndarray:
     return array if count == 1 else np.tile(array, count)
 
 
-class LinearModel:
+class FormulaModel:
     """A chunk at several values of theta. The lanes have all its groups for each in turn."""
 
     leads = np.True_
@@ -117,7 +117,8 @@ class LinearModel:
 
         if (self._seeds != self._seeds[0]).any():
             return drawn(self._seeds)
-        kept, key = self._chunk.points, (self._seeds[0], settings.number, settings.tail, block)
+        kept = self._chunk.points
+        key = self._chunk.group[0], self._seeds[0], settings.number, settings.tail, block
         if (found := kept.get(key)) is None:
             found = drawn(self._seeds[:1])
             if found.points.size * (len(kept) + 1) > _MAX_KEPT_POINTS:
