@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 lazy import joblib
 
@@ -35,7 +36,7 @@ def _in_processes[Task, Outcome](
     """joblib's workers neither fork nor run the user's script again, so that needs no guard."""
     settings = {"initializer": _leave_the_gpu, "idle_worker_timeout": _IDLE_SECONDS}
     with joblib.parallel_config("loky", inner_max_num_threads=1, **settings):
-        pool = joblib.Parallel(workers, return_as="generator", batch_size=1, max_nbytes=None)
+        pool: Any = joblib.Parallel(workers, return_as="generator", max_nbytes=None)
     yield from pool(map(joblib.delayed(function), tasks))
 
 

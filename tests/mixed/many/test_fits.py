@@ -7,7 +7,7 @@ from reference import quadrature
 from scipy import special, stats
 
 import platewise as pw
-from platewise.inference.optimise import lockstep
+from platewise.inference import lockstep
 from platewise.mixed.many import fitting
 from platewise.mixed.many.shared import Shared
 from platewise.montecarlo import quantiles

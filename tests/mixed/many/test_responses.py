@@ -64,7 +64,7 @@ def test_a_matrix_gives_the_same_under_the_numbers_of_its_columns(responses, exp
 
 
 @pytest.mark.parametrize(
-    "responses", [["z", "a", "b"], COUNTS.columns, ("z", "[ab]"), pl.from_pandas(COUNTS)], ids=type
+    "responses", [["z", "a", "b"], COUNTS.columns, ("Z", "[ab]"), pl.from_pandas(COUNTS)], ids=type
 )
 def test_named_columns_give_the_same(responses, expected):
     pd.testing.assert_frame_equal(fit_many(responses, DATA.join(COUNTS)), expected)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from platewise.inference.optimise import lockstep
+from platewise.inference import lockstep
 from platewise.inference.result import Result
 from platewise.integrate.grouped.linear.layout import ROWS_IN_A_CALL
 from platewise.integrate.grouped.responses import ResponseLanes

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from platewise.errors import DataError, listed
@@ -42,17 +43,12 @@ class Responses(NamedTuple):
 
 def read(responses: Any, data: Any, table: Table) -> Responses:
     """`table` has the columns that the formula reads of the `data`."""
-    if isinstance(responses, str) and responses in table.source.names:
-        responses = [responses]
-    elif isinstance(responses, np.ndarray) and responses.ndim == 2 and responses.dtype == object:
-        responses = dict(enumerate(responses.T))
+    responses = _in_usual_form(responses, table)
     if hasattr(responses, "tocsc") and responses.ndim == 2:
         found = _of_sparse(responses.tocsc())
     elif (names := _as_names(responses)) is not None:
         columns = _columns(data)
         found = _of_columns(columns, _matching(names, columns))
-    elif hasattr(responses, "to_frame") and not hasattr(responses, "columns"):
-        return read(responses.to_frame(), data, table)
     elif isinstance(given := arrays.read(responses), Columns):
         found = _of_table(given, responses, data, table)
     else:
@@ -70,11 +66,20 @@ def read(responses: Any, data: Any, table: Table) -> Responses:
     return found
 
 
+def _in_usual_form(responses: Any, table: Table) -> Any:
+    """Make a list of one column's name, and a table of a Series or of an array of objects."""
+    if isinstance(responses, str):
+        return [responses] if responses in table.source.names else responses
+    if isinstance(responses, np.ndarray):
+        is_table = responses.ndim == 2 and responses.dtype == object
+        return dict(enumerate(responses.T)) if is_table else responses
+    return responses.to_frame() if isinstance(responses, pd.Series) else responses
+
+
 def _as_names(responses: Any) -> list[str] | None:
     """Return the items of a sequence of text, such as a list or a frame's `columns`."""
     is_flat = isinstance(responses, list | tuple) or getattr(responses, "ndim", None) == 1
-    is_series = hasattr(responses, "iloc")
-    if is_flat and not is_series and all(isinstance(each, str) for each in responses):
+    if is_flat and all(isinstance(each, str) for each in responses):
         return list(map(str, responses))
     return None
 
@@ -86,10 +91,11 @@ def _columns(data: Any) -> Columns:
 
 
 def _matching(names: list[str], columns: Columns) -> list[str]:
-    """A name that no column has may be a pattern."""
+    """A name that no column has may be a pattern, or be in another case."""
     known, found = set(columns.names), []
     for name in names:
         matches = [name] if name in known else fnmatch.filter(columns.names, name)
+        matches = matches or [x for x in columns.names if fnmatch.fnmatch(x.lower(), name.lower())]
         if not matches:
             columns.require([name])
         found += matches

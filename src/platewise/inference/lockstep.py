@@ -90,12 +90,13 @@ class _Searches:
         is_sound &= new.effective_size.min(axis=1) >= LIMITS["worst_group_effective_size"]
         steps = np.array([probes.standard_errors(each, None) for each in curvatures.values()])
         falls = old.value[:, None] - self._around(which, steps, gradient=False).value
-        for k in np.flatnonzero(is_sound & np.isfinite(new.value)):
-            curvature, gradient = curvatures[which[k]], new.gradient[k]
+        is_sound &= np.isfinite(new.value)
+        for k, (place, curvature) in enumerate(curvatures.items()):
+            gradient = new.gradient[k]
             centre = new.position[k] + curvature.step(gradient)
             is_steady = curvature.distance(gradient - old.gradient[k]) <= bfgs.CONVERGED
-            if is_steady and not probes.flatness(centre, curvature, falls[k]):
-                found[int(which[k])] = Result(
+            if is_sound[k] and is_steady and not probes.flatness(centre, curvature, falls[k]):
+                found[place] = Result(
                     draws=centre[None],
                     value=float(new.value[k]),
                     error=float(errors[k]),
