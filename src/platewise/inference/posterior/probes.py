@@ -13,7 +13,7 @@ import numpy as np
 from platewise.inference.optimise.hessian import Curvature
 from platewise.inference.policy import Policy
 from platewise.inference.verdict import Problem, graded
-from platewise.integrate.marginal_density import MarginalDensity, Vector
+from platewise.integrate.marginal_density import MarginalDensity, Positions, Vector
 
 # The normal quantiles at the middles of eight equal parts of the half line.
 _MAGNITUDES = np.array([0.078, 0.237, 0.402, 0.579, 0.776, 1.010, 1.318, 1.863])
