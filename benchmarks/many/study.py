@@ -1,7 +1,8 @@
 """Maxima of many Poisson responses of 1,000 rows in 50 groups, by `fit_many` and by loops.
 
 Each is timed in a new process, after its imports and one fit. glmm has 7 nodes, and runs both as
-it comes and spared the refits for its likelihood-ratio tables.
+it comes and spared the refits for its likelihood-ratio tables. Processor seconds leave out those of
+any workers.
 """
 
 import argparse

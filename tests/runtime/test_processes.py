@@ -23,7 +23,7 @@ def test_brief_work_stays_in_this_process():
     assert [each[:2] for each in found] == [(task, os.getpid()) for task in range(5)]
 
 
-@pytest.mark.parametrize(("threads", "here"), [(False, 1), (True, 16)])
+@pytest.mark.parametrize(("threads", "here"), [(False, 1), (True, 2)])
 def test_long_work_moves_to_workers_of_one_core(monkeypatch, threads, here):
     monkeypatch.setattr(processes, "_TRIAL_SECONDS", -1)
     monkeypatch.setattr(processes, "_MIN_SECONDS_LEFT", -1)

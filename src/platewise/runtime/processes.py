@@ -13,7 +13,9 @@ from platewise.runtime.threads import in_parallel, num_cores
 # The pace of less work than this is mostly that of its imports.
 _TRIAL_SECONDS = 1.0
 # A worker takes about a second to start.
-_MIN_SECONDS_LEFT = 4.0
+_MIN_SECONDS_LEFT = 3.0
+# More would only wait for the interpreter.
+_THREADS = 2
 _IDLE_SECONDS = 10
 
 
@@ -22,7 +24,7 @@ def spread[Task, Outcome](
 ) -> Iterator[Outcome]:
     """Map over `count` tasks, in order. They begin in this process, in `threads` if those help."""
     tasks, start, done, cores = iter(tasks), time.monotonic(), 0, num_cores()
-    for some in itertools.batched(tasks, 8 * cores if threads else 1, strict=False):
+    for some in itertools.batched(tasks, _THREADS if threads else 1, strict=False):
         yield from in_parallel(function, some)
         done, seconds = done + len(some), time.monotonic() - start
         is_long = seconds > _TRIAL_SECONDS and seconds / done * (count - done) > _MIN_SECONDS_LEFT

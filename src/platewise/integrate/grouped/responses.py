@@ -13,7 +13,7 @@ from platewise.model.latent_gaussian import LatentGaussian
 from platewise.runtime.pytrees import map_arrays
 
 # Longer calls leave the interpreter free for the other threads' work on their responses.
-_BLOCKS_IN_A_CALL = 2
+_BLOCKS_IN_A_CALL = 5
 
 
 class Sweeps(NamedTuple):

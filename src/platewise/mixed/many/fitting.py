@@ -17,7 +17,7 @@ from platewise.runtime.progress import Progress
 from platewise.runtime.settings import one_blas_thread, usual_arithmetic
 
 _STAGE = "Fitting the responses"
-_BATCH = 40
+_BATCH = 100
 # The sweeps of a larger table use every core already.
 _MAX_ROWS_FOR_PROCESSES = 100_000
 
