@@ -23,6 +23,8 @@ Tail = Callable[[Any], Expansion]
 
 # Beyond this the likelihood is as good as zero, and the square of its slope is still finite.
 _MAX_LOG_HAZARD = 300
+# An exponential that overflows gives a chance of exactly 0 or 1.
+_saturating = np.errstate(over="ignore")
 
 
 class Link(NamedTuple):
@@ -105,7 +107,7 @@ LINKS = {
     "log": Link(np.log, np.exp),
     "logit": Link(
         forward=lambda p: np.log(p) - np.log1p(-p),
-        inverse=lambda eta: 1 / (1 + np.exp(-eta)),
+        inverse=_saturating(lambda eta: 1 / (1 + np.exp(-eta))),
         below=lambda eta: logistic_above(eta, -1),
         above=logistic_above,
         variance=math.pi**2 / 3,
@@ -119,7 +121,7 @@ LINKS = {
     ),
     "cloglog": Link(
         forward=lambda p: np.log(-np.log1p(-p)),
-        inverse=lambda eta: -np.expm1(-np.exp(eta)),
+        inverse=_saturating(lambda eta: -np.expm1(-np.exp(eta))),
         below=_extreme_below,
         above=_extreme_above,
         variance=math.pi**2 / 6,
