@@ -146,3 +146,17 @@ def test_a_second_mode_at_a_tight_prior_is_not_passed_over():
     priors = {"x": f"StudentT(7, 0, {0.04 * error})"}
     summary = pw.fit("y ~ x", {"x": x, "y": 8 * error * x + noise}, priors=priors).summary()
     assert any("two separate peaks" in problem.cause for problem in summary.problems)
+
+
+@pytest.mark.parametrize(
+    ("text", "prior"),
+    [("Normal(0, 8.5)", stats.norm(0, 8.5)), ("Logistic(0, 0.5)", stats.logistic(0, 0.5))],
+)
+def test_a_mode_where_the_noise_takes_up_a_priors_misfit_is_found(text, prior):
+    y = np.random.default_rng(0).normal(200, 3, 60)
+    mean, sigma = np.linspace(-100, 210, 1000)[:, None], np.geomspace(1, 1000, 300)
+    squares = len(y) * (y.var() + (y.mean() - mean) ** 2)
+    log_density = prior.logpdf(mean) + stats.t.logpdf(sigma / (2.5 * y.std(ddof=1)), 3)
+    shares = special.softmax(log_density - (len(y) - 1) * np.log(sigma) - squares / sigma**2 / 2)
+    found = pw.fit("y ~ 1", {"y": y}, priors={"Intercept": text}).summary().parameters["Intercept"]
+    assert found.estimate == pytest.approx(np.sum(shares * mean), abs=0.1 * found.sd)

@@ -53,6 +53,9 @@ def build(
 
     starts = parameters.starts(pooled.start, _stretch(standard), joined(x.start for x in extras))
     starts = starts if is_far.any() else starts[:1]
+    at_priors = priors.starts(
+        terms, parameters, starts[0], standard.num_rows, has_noise=family.rescales
+    )
     rows, constant = _rows(pieces, family, extras, pooled.unit)
     likelihood.check(family, rows.first.observed, parameters.split(starts[0])[3])
     return MixedModel(
@@ -69,7 +72,7 @@ def build(
         constant=constant,
         is_single=is_single,
         far_from_zero=[flat[j][0] for j in np.flatnonzero(is_far)],
-        starts=starts + priors.starts(terms, parameters, starts[0], standard.num_rows),
+        starts=starts + at_priors,
     )
 
 

@@ -109,10 +109,9 @@ class Truncated(NamedTuple):
         values = ", ".join(f"{each:.6g}" for each in self.distribution.parameters.values())
         return f"{self.distribution.name}({values})" + ", truncated" * (self.mass < 1 - 1e-9)
 
-    @property
-    def heavy_tailed_core(self) -> tuple[float, float] | None:
-        """The location and scale of a Student-t or a Cauchy, whole, folded or truncated."""
-        if (base := self.distribution.base).name not in ("StudentT", "Cauchy", "HalfCauchy"):
+    def core(self, *kinds: str) -> tuple[float, float] | None:
+        """Return the location and scale of one of these kinds, whole, folded or truncated."""
+        if (base := self.distribution.base).name not in kinds:
             return None
         return base.parameters.get("loc", 0.0), base.parameters["scale"]
 

@@ -40,8 +40,8 @@ class MixedModel:
         far_from_zero: The group slopes whose columns lie many sd from zero, unless the
             priors are for those columns centred.
         starts: Where to search from. Such a slope can give two modes: one where it hardly varies,
-            and one where it does and the intercepts at zero are far apart. So can a heavy-tailed
-            prior that is far from the data.
+            and one where it does and the intercepts at zero are far apart. So can a prior
+            that is far from the data.
     """
 
     family: Family

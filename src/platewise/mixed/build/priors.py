@@ -11,6 +11,7 @@ from platewise.errors import ModelError, nearest
 from platewise.mixed.build import distributions
 from platewise.mixed.build.basis import Basis
 from platewise.mixed.build.distributions import (
+    RANGES,
     Distribution,
     HalfStudent,
     Lkj,
@@ -32,6 +33,8 @@ _LKJ = 2
 _SCALES_APART = 5
 # On a link's scale or in residual sd. A start any further off could overflow.
 _MAX_MOVE = 10
+# In residual sd. Wider scales gain little from a shorter move, and a longer one loses all digits.
+_ABSORBED_MOVES = 1, 1e4
 _MAX_STARTS = 8
 _COMPLEX_STEP = 1e-100
 
@@ -276,28 +279,43 @@ def _linear_map(terms: list[Term], parameters: Parameterisation) -> tuple[np.nda
 
 
 def starts(
-    terms: list[Term], parameters: Parameterisation, first: np.ndarray, num_rows: int
+    terms: list[Term],
+    parameters: Parameterisation,
+    first: np.ndarray,
+    num_rows: int,
+    *,
+    has_noise: bool,
 ) -> list[np.ndarray]:
-    """Move the first start to the centre of each heavy-tailed prior that is far from it.
+    """Move the first start to the centre of each prior that is far from it.
 
-    The posterior can have one mode there and another at the data. Of many such starts, keep those
-    where the log density that the prior gains is most like what the likelihood roughly loses.
+    The posterior can have one mode there and another at the data, if either has heavy tails. The
+    likelihood of a response that `has_noise` does, since its scales can widen to take up a misfit.
+    Of many such starts, keep those where the log density that the prior gains is most like what the
+    likelihood roughly loses.
     """
-    found = []
-    for term in terms:
-        prior = term.distribution
-        if not isinstance(prior, Truncated) or (core := prior.heavy_tailed_core) is None:
+    found, (rows, shifts) = [], _linear_map(terms, parameters)
+    for term, row, shift in zip(terms, rows, shifts, strict=True):
+        prior, can_widen = term.distribution, has_noise and term.link == "identity"
+        heavy, light = None, prior if isinstance(prior, Normal) else None
+        if isinstance(prior, Truncated):
+            heavy = prior.core("StudentT", "Cauchy", "HalfCauchy")
+            light = prior.core("Normal", "Logistic")
+        if (core := heavy or (light if can_widen else None)) is None:
             continue
-        (location, scale), (low, high), link = core, prior.limits, LINKS[term.link]
-        row, shift = (each[0] for each in _linear_map([term], parameters))
+        (location, scale), (low, high), link = core, RANGES[term.link], LINKS[term.link]
         now, centre = row @ first + shift, np.clip(location, low + scale, high - scale)
         if (apart := abs(link.inverse(now) - centre) / scale) < _SCALES_APART:
             continue
         # In the orthonormal design, the shortest move is the one that changes the fit least.
         move = row * (link.forward(centre) - now) / (row @ row)
+        if (length := np.linalg.norm(move)) < _ABSORBED_MOVES[0] and not heavy:
+            continue
         # The likelihood levels off as a group sd goes to zero.
-        if term.kind == "sd" or np.linalg.norm(move) < _MAX_MOVE:
+        if term.kind == "sd" or length < (_ABSORBED_MOVES[1] if can_widen else _MAX_MOVE):
             mismatch = abs(math.log(num_rows * (move @ move) / (8 * math.log(apart))))
+            if can_widen:
+                scales = rows[[each.link == "log" for each in terms]]
+                move += np.linalg.pinv(scales).sum(axis=1) * math.log(math.hypot(1, length))
             found.append((0 if term.kind == "sd" else mismatch, first + move))
     return [start for _, start in sorted(found, key=lambda each: each[0])[:_MAX_STARTS]]
 
