@@ -16,7 +16,7 @@ from platewise.integrate.marginal_density import MarginalDensity, Sweep, Vector
 
 _PILOT_SUPPORT = 300
 # A pilot this many times smaller than the data is worth a check that it can be probed instead.
-_SUBSAMPLE_SHARE = 20
+_SUBSAMPLE_SHARE = 3
 # With fewer particles, the density can be too rough to optimise.
 _SMOOTH = 256
 _MIN_EFFECTIVE = LIMITS["worst_group_effective_size"]
@@ -68,12 +68,13 @@ def find_mode(
 ) -> Mode[Marginal]:
     """Maximise, then raise the particle count until fresh particles stop moving the estimate."""
     density = fresh(rng, density.during("Finding the mode"), first_count(density))
-    here, guess = _approach(density, start, effort)
+    here, guess, of_pilot = _approach(density, start, effort)
     while True:
-        remeasure, count = functools.partial(_curvature, thinned(density)), density.num_particles
+        remeasure = functools.partial(_curvature, thinned(density), of_pilot)
+        count, of_pilot = density.num_particles, None
         here, guess = bfgs.maximise(density, here, guess, steps=effort.steps, remeasure=remeasure)
         more = fresh(rng, density.during("Checking with fresh draws"), check_count(density, count))
-        check = more.sweep(here.position)
+        check = here if density.is_exact else more.sweep(here.position)
         move = guess.distance(check.gradient - here.gradient) if check.value > -np.inf else np.inf
         is_stuck = bfgs.convergence_problems(here, guess) and count < _SMOOTH
         if (move <= bfgs.CONVERGED and not is_stuck) or not effort.allows(8 * count, density):
@@ -87,40 +88,47 @@ def find_mode(
     cause = f"With {count} particles a group, the estimate still moves by {move:.2g} sd."
     mode.problems.extend(graded(move, 2 * bfgs.CONVERGED, 0.5, cause, bfgs.NEXT_STEP))
     is_small = _SUBSAMPLE_SHARE * pilot.totals.groups <= density.totals.groups
-    if is_small and _is_typical(thinned(density).pilot(), here):
+    if is_small and _is_typical(thinned(density).pilot().sweep(here.position), here):
         mode = mode._replace(subsample=pilot)
     return mode if mode.problems else mode.stepped(check.gradient)
 
 
-def _approach(density: Marginal, start: Vector, effort: Effort) -> tuple[Sweep, Curvature]:
+def _approach(
+    density: Marginal, start: Vector, effort: Effort
+) -> tuple[Sweep, Curvature, Mode | None]:
     """Get near the mode with few particles and, if there is one, the pilot sample of groups."""
-    pilot = thinned(density).pilot()
+    pilot, of_pilot = thinned(density).pilot(), None
     here = bfgs.first_sweep(pilot, start)
     guess = hessian.initial(pilot, here)
     if pilot.weight != 1:
         here, guess = bfgs.maximise(pilot, here, guess, tolerance=1.0, steps=effort.steps)
+        of_pilot = Mode.at(pilot, here, guess) if guess.ascent is None else None
     elif pilot.num_particles != density.num_particles:
         steps = min(len(start) + 12, effort.steps)
         here, guess = bfgs.ascend(pilot, here, guess, tolerance=1.0, steps=steps)
     else:
-        return here, guess
+        return here, guess, None
     # A row that the pilot lacks may overflow at the pilot's maximum.
-    return bfgs.first_sweep(density, here.position, fallback=start), guess
+    return bfgs.first_sweep(density, here.position, fallback=start), guess, of_pilot
 
 
-def _curvature(density: Marginal, here: Sweep, guess: Curvature) -> Curvature:
+def _curvature(
+    density: Marginal, of_pilot: Mode | None, here: Sweep, guess: Curvature
+) -> Curvature:
+    """Use the pilot's, at its own mode or else at this one, if it is typical there."""
+    if of_pilot is not None and _is_typical(of_pilot.last, here):
+        return of_pilot.curvature
     pilot = density.pilot()
-    is_enough = pilot.weight != 1 and _is_typical(pilot, here)
+    is_enough = pilot.weight != 1 and _is_typical(pilot.sweep(here.position), here)
     return hessian.measure(pilot if is_enough else density, here.position, guess)
 
 
-def _is_typical(pilot: Marginal, here: Sweep) -> bool:
+def _is_typical(sample: Sweep, here: Sweep) -> bool:
     """Tell whether the pilot groups' scores show that they have the shape of all the groups.
 
     They must reproduce the standard errors that all groups' scores give, and not by luck: many
     of them must inform every parameter.
     """
-    sample = pilot.sweep(here.position)
     ratio = hessian.from_precision(sample.outer).sd / hessian.from_precision(here.outer).sd
     return bool(np.abs(ratio - 1).max() < 0.04 and sample.support >= _PILOT_SUPPORT)
 

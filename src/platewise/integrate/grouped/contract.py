@@ -226,6 +226,11 @@ class ChunkDensity(Protocol):
         """Fewer rows than this, over all values of theta, would not repay threads."""
         ...
 
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether every group's log density is, so that particles have no error."""
+        ...
+
     def request(self, number: int, **options: Any) -> Request: ...
 
     def __call__(

@@ -171,6 +171,10 @@ class Marginal:
         return self.particles.number
 
     @property
+    def is_exact(self) -> bool:
+        return self.density.is_quadratic
+
+    @property
     def is_split(self) -> bool:
         """Whether some group has several modes, each with a proposal of its own."""
         return any(self.executor.gather(self.has_mixture))
@@ -326,7 +330,8 @@ class Marginal:
 
         def of_shard(shard: Marginal) -> np.ndarray:
             sets = (shard.with_particles(self.num_particles, seed) for seed in seeds)
-            (first, sizes), (second, more) = (each.by_group(position) for each in sets)
+            first, sizes = one = next(sets).by_group(position)
+            second, more = one if self.is_exact else next(sets).by_group(position)
             variance = np.sum(np.tanh((second - first) / 2) ** 2)
             value = np.sum(log_mean_exp(np.array([first, second]))) + variance / 2
             sizes = np.nan_to_num(sizes + more)

@@ -73,7 +73,8 @@ def pack(
         index = order[np.repeat(starts[groups], widths) + np.minimum(place, length - 1)]
 
         def taken(column: np.ndarray) -> np.ndarray:
-            found = np.moveaxis(column.take(index, axis=0), 1, -1)
+            # `take` would first copy the whole of a matrix that is stored by columns.
+            found = np.moveaxis(column[index], 1, -1)
             return np.ascontiguousarray(found, dtype if found.dtype.kind == "f" else None)
 
         rows = map_arrays(taken, model.rows)
@@ -81,7 +82,7 @@ def pack(
         chunk = Chunk(
             fixed=taken(model.fixed),
             offset=taken(model.offset) if len(model.offset) > 1 else None,
-            columns=factor.columns.take(index, axis=1).astype(dtype),
+            columns=factor.columns[:, index].astype(dtype, order="C"),
             rows=rows._replace(weight=weight if rows.weight is None else weight * rows.weight),
             group=groups,
             points=points,

@@ -40,6 +40,7 @@ class CompiledDensity:
     estimator: Estimator
     block: int
     min_threaded_rows = 0
+    is_quadratic = False
 
     def request(self, number: int, **options: Any) -> Request:
         return _request(number, len(self.fallback), **options)
