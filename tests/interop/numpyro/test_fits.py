@@ -146,7 +146,7 @@ def test_many_binary_rows_give_the_same_answer_in_single_precision(monkeypatch):
     expected = pw.fit("y ~ x1 + x2 + x3 + x4 + (1 | g)", table, family="bernoulli").summary()
 
     def recorded(rng, engine, *rest, **options):
-        dtypes.append(engine.job.data.dtype)
+        dtypes.append(engine.job().data.dtype)
         return run(rng, engine, *rest, **options)
 
     monkeypatch.setattr(driver, "_default_fit", recorded)
